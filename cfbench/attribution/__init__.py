@@ -1,0 +1,1 @@
+"""What an attribution method is given, and how methods are found and run."""

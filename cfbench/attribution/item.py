@@ -1,0 +1,94 @@
+"""What an attribution method is given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from cfbench.text import Fields, Unit
+
+if TYPE_CHECKING:
+    import torch
+
+    from cfbench.predictors.base import Predictor
+    from cfbench.predictors.encoding import Encoded
+
+
+@dataclass(frozen=True)
+class Item:
+    """One prediction to explain. It doesn't hold the gold label."""
+
+    id: str
+    encoded: Encoded
+    predictor: Predictor
+    target: int  # the label with the highest score, as a column of `scores`
+    foil: int  # the second highest
+    rng: np.random.Generator  # the same for this example and method in any run with this seed
+
+    @property
+    def fields(self) -> Fields:
+        return dict(self.encoded.fields)
+
+    @property
+    def units(self) -> list[Unit]:
+        return list(self.encoded.units)
+
+    @property
+    def embeddings(self) -> torch.Tensor:
+        """(tokens, width): the input embeddings of the units' tokens, in float32 on the CPU."""
+        return self.predictor.embeddings(self.encoded).float().cpu()
+
+    def scores(self, keep: ArrayLike, strategy: str = "att-zero") -> np.ndarray:
+        """(rows, labels): label scores for each row of `keep` (rows, units), with the units not kept replaced.
+
+        `strategy` is `erase`, `unk`, `mask`, `att-zero` or `pad`. One keep-mask (units,) gives (labels,).
+        """
+        return score_all([self], [keep], strategy)[0]
+
+    def gradient(self) -> torch.Tensor:
+        """(tokens, width): the margin's gradient at `embeddings`."""
+        return margin_gradients([self])[0]
+
+    def margin(self, scores: torch.Tensor) -> torch.Tensor:
+        return scores[..., self.target] - scores[..., self.foil]
+
+    def to_units(self, token_scores: ArrayLike | torch.Tensor) -> np.ndarray:
+        """(..., units) from (..., tokens): a unit with several tokens gets their sum."""
+        values = np.asarray(token_scores).astype(np.float64)
+        sizes = [len(positions) for positions in self.encoded.unit_tokens]
+        if values.shape[-1:] != (sum(sizes),):
+            raise ValueError(f"to_units needs a score for each of {sum(sizes)} tokens, not the shape {values.shape}")
+        return np.add.reduceat(values, np.cumsum([0, *sizes[:-1]]), axis=-1)
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A request for gradients at the embeddings of an example's text tokens."""
+
+    encoded: Encoded
+    objectives: Callable[[torch.Tensor], torch.Tensor]  # from label scores (labels,) to one value, or (objectives,)
+    move: Callable[[torch.Tensor], torch.Tensor] | None = None  # from the embeddings to where to take the gradient
+
+
+def score_all(items: Sequence[Item], keeps: Sequence[ArrayLike], strategy: str = "att-zero") -> list[np.ndarray]:
+    """`Item.scores` for several items, batched across them."""
+    predictor = items[0].predictor
+    masks = [np.asarray(keep).astype(bool) for keep in keeps]
+    rows, ends = [], []
+    for item, mask in zip(items, masks, strict=True):
+        if mask.shape[-1:] != (units := len(item.units),):
+            raise ValueError(f"keep needs a column for each of {units} units, not the shape {mask.shape}")
+        rows += [predictor.variant(item.encoded, keep, strategy) for keep in mask.reshape(-1, units)]
+        ends.append(len(rows))
+    parts = np.split(predictor.scores(rows), ends[:-1])
+    return [part.reshape(*mask.shape[:-1], len(predictor.labels)) for part, mask in zip(parts, masks, strict=True)]
+
+
+def margin_gradients(items: Sequence[Item]) -> list[torch.Tensor]:
+    """`Item.gradient` for several items, batched across them."""
+    found = items[0].predictor.gradients([Probe(item.encoded, item.margin) for item in items])
+    return [gradients[0] for gradients in found]

@@ -1,0 +1,118 @@
+"""The `@method` decorator, and finding the functions that have it."""
+
+import importlib
+import importlib.util
+import inspect
+import pkgutil
+import re
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from cfbench.digests import digest
+from cfbench.errors import UserError, brief, unknown
+
+F = TypeVar("F", bound=Callable[..., Any])
+_ATTRIBUTE = "cfbench_method"
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    function: Callable[..., Any]
+    batched: bool
+    version: int
+
+    @property
+    def summary(self) -> str:
+        return (inspect.getdoc(self.function) or "").partition("\n")[0]
+
+    @property
+    def file(self) -> Path:
+        return Path(inspect.getfile(inspect.unwrap(self.function)))
+
+    @property
+    def source_digest(self) -> str:
+        return digest(self.file.read_text(encoding="utf-8", errors="replace"))
+
+    @property
+    def parameters(self) -> dict[str, inspect.Parameter]:
+        """Its options: every parameter after the item."""
+        _, *options = inspect.signature(self.function, eval_str=True).parameters.values()
+        return {option.name: option for option in options}
+
+    def options(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Every option's value: the given ones converted to their parameters' types, and the defaults."""
+        parameters = self.parameters
+        values = {name: parameter.default for name, parameter in parameters.items()}
+        for key, value in given.items():
+            if key not in parameters:
+                raise unknown(f"{self.name} option", key, parameters)
+            try:
+                values[key] = TypeAdapter(_type_of(parameters[key])).validate_python(value)
+            except ValidationError as error:
+                raise UserError(f"{self.name}:{key}={value}: {error.errors()[0]['msg']}.") from error
+        for key, value in values.items():
+            if value is inspect.Parameter.empty:
+                raise UserError(f"{self.name} needs the option '{key}'. Write it as {self.name}:{key}=VALUE.")
+        return values
+
+
+def _type_of(parameter: inspect.Parameter) -> Any:
+    if parameter.annotation is not parameter.empty:
+        return parameter.annotation
+    return type(parameter.default) if isinstance(parameter.default, int | float) else Any
+
+
+def method(name: str, *, batched: bool = False, version: int = 1) -> Callable[[F], F]:
+    """Make a function an attribution method. It takes an `Item` and returns a score for each of its units.
+
+    A `batched` one takes a list of items and returns a list. Further parameters become the method's options.
+    """
+    if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name) or name == "all":
+        raise UserError('A method needs a name of letters, digits and hyphens, as in @method("my-method").')
+
+    def mark(function: F) -> F:
+        setattr(function, _ATTRIBUTE, Method(name, function, batched, version))
+        return function
+
+    return mark
+
+
+def find_methods(include_paths: Sequence[Path] = ()) -> dict[str, Method]:
+    builtin = importlib.import_module("cfbench.methods")
+    names = [f"{builtin.__name__}.{module.name}" for module in pkgutil.iter_modules(builtin.__path__)]
+    modules = [importlib.import_module(name) for name in names]
+    modules += [_import_file(path) for folder in include_paths for path in _method_files(folder)]
+    methods: dict[str, Method] = {}
+    for module in modules:
+        for value in vars(module).values():
+            if isinstance(found := getattr(value, "__dict__", {}).get(_ATTRIBUTE), Method):
+                earlier = methods.setdefault(found.name, found)
+                if earlier.function.__code__ != found.function.__code__:
+                    raise UserError(f"The method '{found.name}' is in {earlier.file} and in {found.file}. Rename one.")
+    return methods
+
+
+def _method_files(folder: Path) -> list[Path]:
+    """Only files that use the decorator, since importing a user's other scripts would run them."""
+    paths = sorted([*folder.glob("*.py"), *folder.glob("[!.]*/*.py")])
+    return [path for path in paths if re.search(rb"^\s*@(\w+\.)?method\b", path.read_bytes(), re.MULTILINE)]
+
+
+def _import_file(path: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(f"cfbench_included_{digest(str(path.resolve()))}", path)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    if (folder := str(path.resolve().parent)) not in sys.path:
+        sys.path.append(folder)  # so that it can import the files beside it
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        raise UserError(f"Can't load the method file {path} ({brief(error)}). Correct it or move it away.") from error
+    return module

@@ -1,0 +1,119 @@
+"""cfbench train"""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import click
+
+from cfbench.cli import options
+from cfbench.config.choices import choose_strategies, parse_choices
+from cfbench.config.profile import Training, changed_training, load_profile
+from cfbench.console import note
+from cfbench.data.examples import training_examples
+from cfbench.errors import UserError
+from cfbench.plan import Settings, choose_predictor
+from cfbench.storage import ensure_writable
+
+# For a model that no profile has a recipe for. Full fine-tuning takes a far smaller rate than LoRA.
+FULL_FINE_TUNING = Training(steps=300, learning_rate=5e-5)
+
+steps = click.option("--steps", type=click.IntRange(min=1), help="Optimizer steps.")
+learning_rate = click.option("--learning-rate", type=click.FloatRange(min=0, min_open=True), help="The peak rate.")
+lora_rank = click.option("--lora-rank", type=click.IntRange(min=0), help="0 is full fine-tuning.")
+
+
+@click.group()
+def train() -> None:
+    """Train an editor or a predictor on a task's training split, and print its folder."""
+
+
+def _given(chosen: dict[str, Any], *names: str) -> dict[str, str]:
+    """Take these options out of `chosen`, and return those that were given."""
+    values = {name: chosen.pop(name) for name in names}
+    return {name: str(value) for name, value in values.items() if value is not None}
+
+
+@train.command()
+@options.task
+@options.profile("small")
+@click.option(
+    "--strategy", "--editor", "strategies", multiple=True, help="Editors, by commas. [default: the profile's]"
+)
+@click.option("--model", help="Start from this model instead of the profile's.")
+@steps
+@learning_rate
+@lora_rank
+@options.machine
+def editor(task_name: str, **chosen: Any) -> None:
+    """Train editors. 'evaluate' does this by itself where one is missing."""
+    changes = _given(chosen, "model", "steps", "learning_rate", "lora_rank")
+    settings = Settings(**chosen)
+    task = options.one_task(task_name, settings)
+    profile = load_profile(settings.profile, task, settings.include_paths)
+    trainable = [name for name, spec in profile.editors.items() if spec.training]
+    choices = parse_choices(settings.strategies or trainable)
+    if not choices or any(choice.name in set(profile.strategies) - set(trainable) for choice in choices):
+        raise UserError(f"Only these editors of '{profile.profile}' are trained: {', '.join(trainable) or 'none'}.")
+    for choice in choices:
+        choice.options |= changes
+    specs = {label: spec for label, spec in choose_strategies(choices, profile, task).items() if spec and spec.training}
+
+    from cfbench.editors.loading import check_editor
+    from cfbench.models.hardware import check_memory, choose_hardware
+    from cfbench.training.editors import trained_editor
+
+    hardware = choose_hardware(settings.device, settings.dtype, settings.batch_size)
+    check_memory(hardware, None, specs.values())
+    examples = training_examples(task, settings.data_dir)
+    for spec in specs.values():
+        check_editor(spec)
+    for label, spec in specs.items():
+        click.echo(trained_editor(spec, task, examples, hardware))
+        note(f"Use it with: cfbench evaluate --task {task_name} --profile {settings.profile} --strategy {label}")
+
+
+@train.command()
+@options.task
+@options.profile("small-ft")
+@click.option("--model", help="Start from this model. A causal one stays causal; any other gets a head.")
+@click.option("--classifier", is_flag=True, help="Give a causal model a classification head too.")
+@options.prompt_style
+@steps
+@learning_rate
+@lora_rank
+@click.option("--output", type=options.OUTPUT, help="Also copy the model to this new folder.")
+@options.machine
+def predictor(task_name: str, classifier: bool, output: Path | None, **chosen: Any) -> None:
+    """Fine-tune a causal language model or a classifier.
+
+    A causal model follows the profile's recipe; a classifier is fine-tuned in full for 300 steps.
+    """
+    changes = _given(chosen, "steps", "learning_rate", "lora_rank")
+    settings = Settings(**chosen)
+    task = options.one_task(task_name, settings)
+    profile = load_profile(settings.profile, task, settings.include_paths)
+    if output:
+        ensure_writable(output, "Give another folder with --output.")
+        if any(output.iterdir()):
+            raise UserError(f"{output} is not empty. Give a new folder with --output.")
+
+    from cfbench.models.hardware import check_memory, choose_hardware
+    from cfbench.predictors.source import resolve_source
+    from cfbench.training.predictors import trained_predictor
+
+    spec = choose_predictor(profile, settings)
+    spec = spec.model_copy(update={"family": "classifier", "prompt": "auto"} if classifier else {})
+    recipe = profile.predictor.training or FULL_FINE_TUNING
+    if (settings.model or classifier) and resolve_source(
+        spec.model_copy(update={"training": recipe})
+    ).family != "causal":
+        recipe = FULL_FINE_TUNING
+    spec = spec.model_copy(update={"training": changed_training(recipe, changes, "The training options")})
+    hardware = choose_hardware(settings.device, settings.dtype, settings.batch_size)
+    check_memory(hardware, spec, ())
+    folder = trained_predictor(spec, task, training_examples(task, settings.data_dir), hardware)
+    if output:
+        folder = shutil.copytree(folder, output, dirs_exist_ok=True)
+    click.echo(folder)
+    note(f"Use it with: cfbench evaluate --task {task_name} --model {folder}")

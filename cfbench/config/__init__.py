@@ -1,0 +1,1 @@
+"""Task and profile files: their schemas, and how they are found and read."""

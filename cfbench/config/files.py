@@ -1,0 +1,122 @@
+"""Reading YAML with `include`, and turning a schema's complaints into one clear message."""
+
+from collections.abc import Iterable
+from importlib import resources
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+import yaml
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from cfbench.errors import UserError, unknown
+
+MAX_YAML_BYTES = 1_000_000
+MAX_YAML_VALUES = 100_000  # counted with aliases expanded
+
+
+class Schema(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
+
+
+S = TypeVar("S", bound=BaseModel)
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, and keeps `yes`, `no` and `true` as text: they are labels as often as flags."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:bool", _Loader.construct_yaml_str)
+
+
+def builtin_folder() -> Path:
+    return Path(str(resources.files("cfbench.tasks")))
+
+
+def yaml_files(folder: Path, pattern: str = "*") -> list[Path]:
+    found = (path for path in folder.glob(pattern) if path.suffix.lower() in (".yaml", ".yml"))
+    return sorted(path for path in found if not any(part.startswith(".") for part in path.relative_to(folder).parts))
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > MAX_YAML_BYTES:
+            raise UserError(f"{path} is over {MAX_YAML_BYTES:,} bytes, too large for a task or profile file.")
+        # Given bytes, PyYAML recognises UTF-8 and UTF-16 byte order marks.
+        content = yaml.load(path.read_bytes(), _Loader)
+    except OSError as error:
+        raise UserError(f"Can't read {path}: {error.strerror}.") from error
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        fix = "Indent with spaces, and quote values that hold ': ' or begin with '{'."
+        raise UserError(f"{path}{line}: not valid YAML ({error.problem}). {fix}") from error
+    except yaml.YAMLError as error:
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except RecursionError as error:
+        raise UserError(f"{path} is nested too deeply for a task or profile file.") from error
+    if not isinstance(content, dict):
+        raise UserError(f"{path} must hold 'key: value' lines.")
+    _refuse_huge(content, path)
+    return content
+
+
+def _refuse_huge(content: dict[str, Any], path: Path) -> None:
+    waiting: list[Any] = [content]
+    count = 0
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, dict | list):
+            count += len(value)
+            if count > MAX_YAML_VALUES:
+                raise UserError(f"{path} expands to over {MAX_YAML_VALUES:,} values. Remove its nested aliases.")
+            waiting.extend(value.values() if isinstance(value, dict) else value)
+
+
+def read_with_includes(path: Path, builtin: Path) -> list[tuple[Path, dict[str, Any]]]:
+    """The file's content after that of the files it includes. An include is sought beside it, then in `builtin`."""
+    layers: list[tuple[Path, dict[str, Any]]] = []
+    while True:
+        content = read_yaml(path)
+        layers.insert(0, (path, content))
+        if (name := content.pop("include", None)) is None:
+            return layers
+        seen = {earlier.resolve() for earlier, _ in layers}
+        found = [other for other in (path.parent / str(name), builtin / str(name)) if other.is_file()]
+        fresh = [other for other in found if other.resolve() not in seen]
+        if not fresh:
+            problem = "includes it in turn" if found else "is neither beside it nor built in"
+            raise UserError(f"{path} includes '{name}', which {problem}. Correct its 'include'.")
+        path = fresh[0]
+
+
+def validated(schema: type[S], content: Any, source: str) -> S:
+    try:
+        return schema.model_validate(content)
+    except ValidationError as error:
+        # A misspelt key is also a missing one, and the misspelling is the better thing to be told.
+        problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        location = [str(part) for part in problem["loc"]]
+        if problem["type"] == "extra_forbidden":
+            message = str(unknown("key", location[-1], _keys_at(schema, location[:-1])))
+        elif problem["type"] == "missing":
+            message = f"The key '{'.'.join(location)}' is missing. Add it."
+        else:
+            where = f"'{'.'.join(location)}': " if location else ""
+            message = f"{where}{problem['msg'].removeprefix('Value error, ')}."
+        raise UserError(f"{source}: {message}") from error
+
+
+def _keys_at(schema: type[BaseModel], location: Iterable[str]) -> list[str]:
+    for part in location:
+        if field := schema.model_fields.get(part):
+            options = [field.annotation, *get_args(field.annotation)]
+            schema = next((kind for kind in options if isinstance(kind, type) and issubclass(kind, BaseModel)), schema)
+    return list(schema.model_fields)

@@ -1,0 +1,134 @@
+"""A profile: the predictor, the editors and the budgets of a run."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from cfbench.config.files import Schema, builtin_folder, read_with_includes, read_yaml, validated, yaml_files
+from cfbench.config.task import Task
+from cfbench.errors import unknown
+
+TOKEN_STRATEGIES = {
+    "erase": "Deletes the selected tokens.",
+    "unk": "Puts the unknown token in their place.",
+    "mask": "Puts the mask token in their place.",
+    "att-zero": "Leaves them in place and sets their attention mask to zero.",
+}
+TRAINING_OPTIONS = ("steps", "epochs", "batch_size", "learning_rate", "lora_rank", "seed")
+
+
+class Lora(Schema):
+    rank: PositiveInt
+    alpha: PositiveFloat | None = None  # twice the rank
+
+
+class Training(Schema):
+    steps: PositiveInt | None = None
+    epochs: PositiveInt | None = None
+    batch_size: PositiveInt = 16
+    learning_rate: PositiveFloat = 1e-4
+    schedule: Literal["linear", "halving", "constant"] = "linear"
+    lora: Lora | None = None
+    seed: NonNegativeInt = 0
+
+    @model_validator(mode="after")
+    def _one_budget(self) -> Self:
+        if (self.steps is None) == (self.epochs is None):
+            raise ValueError("give either steps or epochs")
+        return self
+
+
+def changed_training(training: Training, options: dict[str, Any], source: str) -> Training:
+    """The recipe with some of TRAINING_OPTIONS set. A `lora_rank` of 0 means full fine-tuning."""
+    changes = dict(options)
+    if "steps" in changes or "epochs" in changes:
+        changes = {"steps": None, "epochs": None} | changes
+    if (rank := changes.pop("lora_rank", None)) is not None:
+        changes["lora"] = None if str(rank) == "0" else {"rank": rank}
+    return validated(Training, training.model_dump() | changes, source)
+
+
+class ModelSpec(Schema):
+    model: str
+    parameters: PositiveFloat | None = None  # stated, so that memory can be checked before any download
+    training: Training | None = None
+
+
+class PredictorSpec(ModelSpec):
+    adapter: str | None = None
+    family: Literal["auto", "causal", "classifier"] = "auto"
+    prompt: Literal["auto", "plain", "chat", "tuned"] = "auto"
+    num_fewshot: NonNegativeInt = 0
+    calibration_texts: NonNegativeInt = 0
+
+
+class EditorSpec(ModelSpec):
+    kind: Literal["causal", "cmlm", "prompted"]
+    guidance: NonNegativeFloat = 2.0
+    decoding: Literal["constrained", "free"] = "constrained"
+    extra_tokens: NonNegativeInt = 2
+    beams: PositiveInt = 3
+    window: int = Field(default=128, ge=8)  # the most tokens of text that the editor sees at once
+
+    @property
+    def family(self) -> Literal["causal", "masked"]:
+        return "causal" if self.kind == "causal" else "masked"
+
+    @model_validator(mode="after")
+    def _fits_its_kind(self) -> Self:
+        if (self.training is None) != (self.kind == "prompted"):
+            raise ValueError("causal and cmlm editors need 'training', and a prompted one has none")
+        if self.decoding == "free" and self.kind != "causal":
+            raise ValueError("only a causal editor can decode freely")
+        return self
+
+
+class Profile(Schema):
+    profile: str
+    description: str = ""
+    limit: PositiveInt = 200
+    predictor: PredictorSpec
+    editors: dict[str, EditorSpec] = {}
+    strategies: list[str] = Field(min_length=1)  # those that run unless others are asked for
+    method_options: dict[str, dict[str, Any]] = {}
+
+    @model_validator(mode="after")
+    def _distinct_names(self) -> Self:
+        if taken := sorted(set(self.editors) & set(TOKEN_STRATEGIES)):
+            raise ValueError(f"'{taken[0]}' is a token strategy; give the editor another name")
+        return self
+
+
+def profile_files(include_paths: Sequence[Path] = ()) -> dict[str, Path]:
+    paths = yaml_files(builtin_folder() / "profiles")
+    paths += [path for folder in include_paths for path in yaml_files(folder, "**/*")]
+    return {str(name): path for path in paths if (name := read_yaml(path).get("profile"))}
+
+
+def load_profile(name: str, task: Task | None = None, include_paths: Sequence[Path] = ()) -> Profile:
+    """The named profile or YAML file. After each included profile come the task's changes to that profile."""
+    if name.lower().endswith((".yaml", ".yml")):
+        path = Path(name)
+    elif name in (known := profile_files(include_paths)):
+        path = known[name]
+    else:
+        raise unknown("profile", name, known)
+    content: dict[str, Any] = {}
+    source = str(path)
+    for _, layer in read_with_includes(path, builtin_folder() / "profiles"):
+        content = overlay(content, layer)
+        if task and (changes := task.profiles.get(str(layer.get("profile")))):
+            content = overlay(content, changes)
+            source = f"{path}, as the task '{task.task}' changes it"
+    return validated(Profile, content, source)
+
+
+def overlay(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """Merge nested settings. Naming a `model` starts afresh: another model's settings would not fit it."""
+    merged = dict(base)
+    for key, value in changes.items():
+        nested = isinstance(value, dict) and isinstance(base.get(key), dict) and "model" not in value
+        merged[key] = overlay(base[key], value) if nested else value
+    return merged

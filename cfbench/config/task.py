@@ -1,0 +1,133 @@
+"""A task: a data set, its labels, and the words that predictors and editors need for it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import Field, PositiveInt, field_validator, model_validator
+
+from cfbench.config import templates
+from cfbench.config.files import Schema, builtin_folder, read_with_includes, read_yaml, validated, yaml_files
+from cfbench.errors import UserError, unknown
+
+NAME_PATTERN = r"^\w[\w.-]*$"
+
+
+class Chat(Schema):
+    user: str
+    answer: str = ""  # how the assistant's answer begins; the label is its next word
+
+
+class Metadata(Schema, extra="allow"):
+    version: str = "1"
+
+
+class Task(Schema):
+    task: str = Field(pattern=NAME_PATTERN)
+    description: str = ""
+    tag: list[str] = []
+    dataset_path: str
+    dataset_name: str | None = None
+    training_split: str | None = None
+    test_split: str
+    doc_to_text: str
+    doc_to_choice: list[str] = Field(min_length=2)
+    doc_to_target: str = "label"
+    fields: dict[str, str] = {}  # field name: column. Read `columns`, which also covers its absence
+    replace: dict[str, str] = {}
+    max_words: PositiveInt | None = None
+    min_editor_words: PositiveInt = 1
+    chat: Chat | None = None
+    tuned_prompt: str | None = None
+    cues: dict[str, str] = {}
+    profiles: dict[str, dict[str, Any]] = {}
+    metadata: Metadata = Metadata()
+
+    @property
+    def labels(self) -> list[str]:
+        return self.doc_to_choice
+
+    @property
+    def columns(self) -> dict[str, str]:
+        if self.fields:
+            return self.fields
+        names = templates.variables(self.doc_to_text)
+        return {"text": names[0]} if len(names) == 1 else {name: name for name in names}
+
+    @field_validator("tag", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+    @field_validator("doc_to_text")
+    @classmethod
+    def _column_or_template(cls, value: str) -> str:
+        return f"{{{{{value}}}}}" if value.isidentifier() else value
+
+    @field_validator("doc_to_target")
+    @classmethod
+    def _column(cls, value: str) -> str:
+        return value.strip("{} ")
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if len({label.strip().casefold() for label in self.labels} - {""}) < len(self.labels):
+            raise ValueError("the labels in doc_to_choice must differ, and none may be empty")
+        if self.cues and set(self.cues) != set(self.labels):
+            raise ValueError(f"cues needs exactly one entry for each label: {', '.join(self.labels)}")
+        if not self.columns:
+            raise ValueError("doc_to_text must name the text's column, as in 'Review: {{text}}'")
+        for template in (self.doc_to_text, self.chat and self.chat.user, self.tuned_prompt):
+            if template is not None:
+                templates.with_markers(template, self.columns)
+        return self
+
+
+def load_task_file(path: Path) -> Task:
+    content: dict[str, Any] = {}
+    for file, layer in read_with_includes(path, builtin_folder()):
+        # A data folder is named relative to the file that names it, wherever the command runs.
+        if str(layer.get("dataset_path")).startswith(("./", "../")):
+            layer["dataset_path"] = str((file.parent / layer["dataset_path"]).resolve())
+        content |= layer
+    return validated(Task, content, str(path))
+
+
+class TaskIndex:
+    """The built-in task files and those in `include_paths`, by task, group and tag name."""
+
+    def __init__(self, include_paths: Sequence[Path] = ()) -> None:
+        self.files: dict[str, Path] = {}
+        self.groups: dict[str, list[str]] = {}
+        for path in yaml_files(builtin_folder()):
+            self._add(path)
+        for folder in include_paths:
+            for path in yaml_files(folder, "**/*"):
+                self._add(path)
+
+    def _add(self, path: Path) -> None:
+        content = read_yaml(path)
+        name = content.get("task")
+        if "group" in content and isinstance(name, list):
+            self.groups[str(content["group"])] = [str(member) for member in name]
+        elif name is not None:  # a file without a name is a profile, or only there to be included
+            name = str(name)
+            if name in self.files and not self.files[name].samefile(path):
+                raise UserError(f"The task '{name}' is defined in {self.files[name]} and in {path}. Rename one.")
+            self.files[name] = path
+            tags = content.get("tag") or []
+            for tag in tags if isinstance(tags, list) else [tags]:
+                self.groups.setdefault(str(tag), []).append(name)
+
+    def load(self, names: Sequence[str]) -> list[Task]:
+        """Each name is a task, a group, a tag or a YAML file."""
+        paths = []
+        for name in names:
+            if name.lower().endswith((".yaml", ".yml")):
+                paths.append(Path(name))
+                continue
+            for member in [name] if name in self.files else self.groups.get(name, [name]):
+                if member not in self.files:
+                    raise unknown("task", member, [*self.files, *self.groups])
+                paths.append(self.files[member])
+        return [load_task_file(path) for path in dict.fromkeys(paths)]

@@ -1,0 +1,1 @@
+"""From a task's data set to examples."""

@@ -1,0 +1,130 @@
+"""From rows to examples: cleaning, exclusions and the seeded order that picks the sample."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import chain, zip_longest
+from pathlib import Path
+from typing import Any
+
+from cfbench.config.task import Task
+from cfbench.data.sources import Row, read_rows
+from cfbench.digests import digest
+from cfbench.errors import UserError, unknown
+from cfbench.text import Example, Fields
+
+_LONE_SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can spell half a character; tokenizers can't take it
+
+
+@dataclass
+class Split:
+    examples: list[Example]
+    excluded: Counter[str]  # reason: rows
+
+
+def load_split(task: Task, split: str, data_dir: Path | None = None) -> Split:
+    kept: dict[str, Example] = {}
+    excluded: Counter[str] = Counter()
+    for number, row in enumerate(read_rows(task, split, data_dir), start=1):
+        try:
+            example = _example(task, row)
+        except UserError as error:
+            raise UserError(f"Task '{task.task}', split '{split}', row {number}: {error}") from error
+        if reason := _reason_to_exclude(task, example):
+            excluded[reason] += 1
+        elif twin := kept.get(example.id):
+            excluded["repeated text"] += 1
+            # Where the twins' labels differ, the file's order must not decide which one stays.
+            kept[example.id] = min(twin, example, key=lambda candidate: digest(candidate.id, candidate.label))
+        else:
+            kept[example.id] = example
+    if not kept:
+        reasons = f" (left out: {describe_exclusions(excluded)})" if excluded else ""
+        raise UserError(f"The '{split}' split of '{task.task}' has no usable rows{reasons}. Check the task file.")
+    return Split(list(kept.values()), excluded)
+
+
+def training_examples(task: Task, data_dir: Path | None = None) -> list[Example]:
+    """The training split in a fixed order, without the texts that the evaluation split also has."""
+    if task.training_split is None:
+        raise UserError(
+            f"Training, calibration and few-shot prompts need training data, and the task '{task.task}' has no "
+            "'training_split'. Add one, or use a classifier with --profile quick, which needs none."
+        )
+    held_out = {example.id for example in load_split(task, task.test_split, data_dir).examples}
+    examples = [e for e in load_split(task, task.training_split, data_dir).examples if e.id not in held_out]
+    if not examples:
+        raise UserError(f"Every training text of '{task.task}' is also in its test split. Keep the two apart.")
+    return in_seeded_order(examples, "training")
+
+
+def in_seeded_order(examples: Iterable[Example], seed: int | str) -> list[Example]:
+    """An order that depends on the texts alone, so that a small sample is part of every larger one."""
+    return sorted(examples, key=lambda example: digest(seed, example.id))
+
+
+def labels_in_turn(examples: list[Example]) -> list[Example]:
+    """Reordered so that every leading part is as balanced as the data allows."""
+    by_label: dict[int | None, list[Example]] = {}
+    for example in examples:
+        by_label.setdefault(example.label, []).append(example)
+    return [example for example in chain(*zip_longest(*by_label.values())) if example]
+
+
+def examples_digest(examples: Iterable[Example]) -> str:
+    return digest(sorted((example.id, example.label) for example in examples))
+
+
+def describe_exclusions(excluded: Counter[str]) -> str:
+    return "; ".join(f"{reason}: {count:,}" for reason, count in excluded.most_common())
+
+
+def clean(task: Task, text: str) -> str:
+    for old, new in task.replace.items():
+        text = text.replace(old, new)
+    return _LONE_SURROGATE.sub("\ufffd", text).strip()
+
+
+def word_count(fields: Fields) -> int:
+    """Runs of non-space characters: a length that no tokenizer has a say in."""
+    return sum(len(text.split()) for text in fields.values())
+
+
+def _example(task: Task, row: Row) -> Example:
+    columns = task.columns
+    for column in (*columns.values(), task.doc_to_target):
+        if column not in row:
+            raise unknown("column", column, row)
+    fields = {}
+    for field, column in columns.items():
+        if isinstance(value := row[column], list | dict):
+            raise UserError(f"The column '{column}' must hold text, not a list or an object.")
+        fields[field] = clean(task, "" if value is None else str(value))
+    return Example(fields, _label(task.labels, row[task.doc_to_target]))
+
+
+def _label(labels: list[str], value: Any) -> int | None:
+    spelled = "" if value is None else str(value).strip().casefold()
+    names = [label.casefold() for label in labels]
+    if spelled in names:
+        return names.index(spelled)
+    number = spelled.removesuffix(".0")
+    if number in ("", "-1"):
+        return None
+    if number.isdecimal() and int(number) < len(labels) and not any(name.isdecimal() for name in names):
+        return int(number)
+    raise UserError(
+        f"The label {value!r} is neither one of {', '.join(labels)} nor a position in that list, counted from 0. "
+        "Correct the row or 'doc_to_choice'."
+    )
+
+
+def _reason_to_exclude(task: Task, example: Example) -> str | None:
+    if not all(example.fields.values()):
+        return "empty text"
+    if example.label is None:
+        return "no label"
+    if task.max_words and word_count(example.fields) > task.max_words:
+        return f"over {task.max_words} words"
+    return None

@@ -1,0 +1,1 @@
+"""Language models that rewrite spans of a text toward a label."""

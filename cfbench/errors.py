@@ -1,0 +1,31 @@
+"""The error that users are meant to see, and help in wording it."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """The input is wrong. The message names the cause and the fix; the command exits with status 2."""
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
+    choices = sorted(known)
+    nearest = difflib.get_close_matches(name.lower(), choices, n=1, cutoff=0.5)
+    hint = f" Did you mean '{nearest[0]}'?" if nearest else ""
+    listing = f"Choose from: {', '.join(choices)}." if choices else "There are none."
+    return UserError(f"Unknown {kind} '{name}'.{hint} {listing}")
+
+
+def brief(error: BaseException) -> str:
+    """One line about somebody else's exception, to quote in a message."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
+
+
+def causes(error: BaseException | None) -> list[BaseException]:
+    """The error and all behind it: libraries wrap the telling exception in a vague one."""
+    chain: list[BaseException] = []
+    while error is not None and error not in chain:
+        chain.append(error)
+        error = error.__cause__ or error.__context__
+    return chain

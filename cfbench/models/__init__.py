@@ -1,0 +1,1 @@
+"""What predictors, editors and training share: loading, hardware, batching."""

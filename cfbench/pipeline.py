@@ -1,0 +1,113 @@
+"""The one way through: examples, predictor, methods, strategies, records. Each stage runs over all examples."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
+
+from cfbench.attribution.running import Attribution, attribute
+from cfbench.console import note
+from cfbench.data.examples import describe_exclusions, training_examples
+from cfbench.editors.loading import check_editor, load_editor
+from cfbench.errors import UserError
+from cfbench.models.hardware import check_memory, choose_hardware
+from cfbench.plan import Plan
+from cfbench.predictors.base import Predictor
+from cfbench.predictors.loading import load_predictor
+from cfbench.predictors.predictions import Prediction, predict
+from cfbench.results.schema import Cost, Record
+from cfbench.strategies.replacing import EditorStrategy, Strategy, TokenStrategy
+from cfbench.strategies.search import Trial, search_flips
+from cfbench.strategies.selection import rank_units
+from cfbench.text import Example, Span
+from cfbench.training.editors import trained_editor
+
+
+class Run:
+    """One plan on its way through the stages: `predict`, `attribute`, then `search`."""
+
+    predictor: Predictor
+
+    def __init__(self, plan: Plan) -> None:
+        """Refuses what the machine is too small for, before anything is downloaded."""
+        settings = plan.settings
+        self.plan = plan
+        self.hardware = choose_hardware(settings.device, settings.dtype, settings.batch_size)
+        check_memory(self.hardware, plan.predictor, plan.editors)
+        self.training = cache(partial(training_examples, plan.task, settings.data_dir))
+        self.predictions: list[Prediction] = []
+        self.excluded: Counter[str] = Counter()
+        # The next three are keyed by the method's label.
+        self.records: dict[str, list[Record]] = {}
+        self.costs: dict[str, Cost] = {}
+        self._trials: dict[str, list[Trial]] = {}
+        self.strategy_identities: dict[str, dict[str, object]] = {}
+
+    def check(self) -> None:
+        """Meet now what would stop the run later: absent training data, and editors that can't be had."""
+        if any(editor.training for editor in self.plan.editors):
+            self.training()
+        for editor in self.plan.editors:
+            check_editor(editor)
+
+    def predict(self, examples: Sequence[Example]) -> None:
+        self.predictor = load_predictor(self.plan.predictor, self.plan.task, self.hardware, self.training)
+        identity = self.predictor.identity
+        style = f", {identity['prompt_style']} prompt" if "prompt_style" in identity else ""
+        note(
+            f"Predictor: {identity['name']} ({identity['family']}{style}, {identity['dtype']}, {self.hardware.device})"
+        )
+        self.predictions, self.excluded = predict(self.predictor, examples, self.plan.limit)
+        if not self.predictions:
+            raise UserError(
+                f"The predictor can take none of the texts ({describe_exclusions(self.excluded)}). "
+                "Use other texts, or another model."
+            )
+
+    def attribute(self) -> None:
+        # Training comes first: if it fails, no attributions are lost with it.
+        for editor in self.plan.editors:
+            if editor.training:
+                trained_editor(editor, self.plan.task, self.training(), self.hardware)
+        for method in self.plan.methods:
+            found, self.costs[method.label] = attribute(method, self.predictor, self.predictions, self.plan.method_seed)
+            pairs = list(zip(self.predictions, found, strict=True))
+            self.records[method.label] = [self._record(*pair) for pair in pairs]
+            self._trials[method.label] = [self._trial(*pair) for pair in pairs]
+
+    def search(self) -> Iterator[str]:
+        """Add one strategy after another to the records, and yield its label when it is done."""
+        trials = [trial for own in self._trials.values() for trial in own]
+        records = [record for own in self.records.values() for record in own]
+        for label in self.plan.strategies:
+            strategy = self._strategy(label)
+            self.strategy_identities[label] = strategy.identity
+            searches = search_flips(strategy, trials, self.plan.settings.all_levels, f"Searching with {label}")
+            del strategy  # one editor in memory at a time
+            for record, search in zip(records, searches, strict=True):
+                record.strategies[label] = search
+            yield label
+
+    def _strategy(self, label: str) -> Strategy:
+        if spec := self.plan.strategies[label]:
+            return EditorStrategy(load_editor(spec, self.plan.task, self.hardware, self.training), self.predictor)
+        return TokenStrategy(label, self.predictor)
+
+    def _trial(self, prediction: Prediction, attribution: Attribution) -> Trial:
+        if attribution.scores is None:
+            return Trial(prediction, None)
+        return Trial(prediction, rank_units(attribution.scores, self.plan.settings.seed, prediction.example.id))
+
+    def _record(self, prediction: Prediction, attribution: Attribution) -> Record:
+        example, labels = prediction.example, self.plan.task.labels
+        return Record(
+            id=example.id,
+            fields=example.fields,
+            prompt=prediction.encoded.prompt,
+            gold=None if example.label is None else labels[example.label],
+            target=labels[prediction.target],
+            foil=labels[prediction.foil],
+            margin=prediction.margin,
+            units=[Span(unit.field, unit.start, unit.end) for unit in prediction.encoded.units],
+            scores=None if attribution.scores is None else attribution.scores.tolist(),
+            error=attribution.error,
+        )

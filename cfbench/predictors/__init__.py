@@ -1,0 +1,1 @@
+"""The model being explained, behind one door."""

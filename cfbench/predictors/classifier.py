@@ -1,0 +1,50 @@
+"""A sequence classifier as the predictor."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from cfbench.console import note
+from cfbench.errors import UserError
+from cfbench.models.hardware import Hardware
+from cfbench.predictors.base import Predictor
+from cfbench.predictors.encoding import ClassifierEncoder, Row
+from cfbench.predictors.feeding import Patch
+
+
+class ClassifierPredictor(Predictor):
+    def __init__(self, model: Any, tokenizer: Any, labels: Sequence[str], hardware: Hardware) -> None:
+        ensure_pad_id(model, tokenizer)
+        super().__init__(model, ClassifierEncoder(tokenizer), labels, hardware)
+        self.outputs = match_labels(labels, [str(model.config.id2label[i]) for i in range(model.config.num_labels)])
+
+    def forward(self, rows: Sequence[Row], patches: Sequence[Patch] = ()) -> torch.Tensor:
+        with self.feeder.inputs(rows, patches) as inputs:
+            return self.model(**inputs).logits[:, self.outputs].float()
+
+
+def ensure_pad_id(model: Any, tokenizer: Any) -> None:
+    """A decoder's head reads the last token that is not padding, so it needs an id that no row ends with."""
+    if getattr(model.config, "pad_token_id", None) is None:
+        ids = tokenizer("a")["input_ids"]
+        candidates = (tokenizer.pad_token_id, tokenizer.eos_token_id, tokenizer.bos_token_id, tokenizer.unk_token_id)
+        model.config.pad_token_id = next((id_ for id_ in candidates if id_ not in (None, ids[-1])), None)
+
+
+def match_labels(labels: Sequence[str], outputs: Sequence[str]) -> list[int]:
+    """For each of the task's labels, the model's output: by name or short form (`neg`), or in order if unnamed."""
+    if len(outputs) == len(labels):
+        if all(re.fullmatch(r"LABEL_\d+", name) for name in outputs):
+            pairs = ", ".join(f"{name} = {label}" for name, label in zip(outputs, labels, strict=True))
+            note(f"The model's labels have no names; taking them in order: {pairs}.")
+            return list(range(len(labels)))
+        for alike in (str.__eq__, lambda a, b: a.startswith(b) or b.startswith(a)):
+            matches = [[i for i, name in enumerate(outputs) if alike(name.lower(), own.lower())] for own in labels]
+            if sorted(matches) == [[i] for i in range(len(labels))]:
+                return [match[0] for match in matches]
+    raise UserError(
+        f"The model's labels ({', '.join(outputs[:20])}) are not the task's ({', '.join(labels)}). "
+        "Use a classifier for this task, or give the model's names in the task's 'doc_to_choice'."
+    )

@@ -1,0 +1,126 @@
+"""From an example's fields to a predictor's tokens, knowing which token belongs to which unit."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from cfbench.errors import UserError
+from cfbench.models.tokens import TextTokenizer, Token, common_prefix_length
+from cfbench.predictors.prompts import Prompt, with_label
+from cfbench.predictors.units import token_units
+from cfbench.text import Fields, Unit
+
+
+class Row(NamedTuple):
+    """One input to the model. A negative id is a stand-in embedding (see stand_ins.py)."""
+
+    ids: tuple[int, ...]
+    attention: tuple[int, ...]
+    types: tuple[int, ...]  # which text of a pair each token is in
+
+
+@dataclass(frozen=True)
+class Encoded:
+    fields: Fields
+    prompt: str
+    row: Row
+    units: list[Unit]
+    unit_tokens: list[list[int]]  # each unit's positions in `row`
+
+    @property
+    def text_tokens(self) -> list[int]:
+        return [position for positions in self.unit_tokens for position in positions]
+
+
+def _encoded(fields: Fields, prompt: str, tokens: Sequence[tuple[Token, str | None]], types: Iterable[int]) -> Encoded:
+    """`tokens` pairs each token with its field, if it has one, and has offsets within that field."""
+    found = []
+    for field, text in fields.items():
+        own = [(i, token.start, token.end) for i, (token, owner) in enumerate(tokens) if owner == field]
+        found += token_units(field, text, own)
+    row = Row(tuple(token.id for token, _ in tokens), (1,) * len(tokens), tuple(types))
+    return Encoded(fields, prompt, row, [unit for unit, _ in found], [positions for _, positions in found])
+
+
+class ClassifierEncoder:
+    """A text, or a pair, between the tokenizer's special tokens."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        self._text = TextTokenizer(tokenizer)
+
+    def encode(self, fields: Fields) -> Encoded:
+        if len(fields) > 2:
+            raise UserError("A classifier takes one text or a pair. Name at most two fields, or use a causal model.")
+        # The tokenizer lays out placeholders, and each placeholder's place then gets its field's tokens.
+        layout = self.tokenizer(*["a"] * len(fields), return_token_type_ids=True)
+        waiting = dict(enumerate(fields.items()))
+        tokens: list[tuple[Token, str | None]] = []
+        types: list[int] = []
+        for id_, type_, owner in zip(layout["input_ids"], layout["token_type_ids"], layout.sequence_ids(), strict=True):
+            if owner is None:
+                tokens.append((Token(id_, 0, 0), None))
+            elif owner in waiting:
+                field, text = waiting.pop(owner)
+                tokens += [(token, field) for token in self._text.tokens(text)]
+            types += [type_] * (len(tokens) - len(types))
+        return _encoded(fields, "\n".join(fields.values()), tokens, types)
+
+
+class PromptEncoder:
+    """The whole prompt tokenised at once, as the model would get it from anyone else."""
+
+    def __init__(self, tokenizer: Any, prompt: Prompt) -> None:
+        self.tokenizer = tokenizer
+        self.prompt = prompt
+        self._text = TextTokenizer(tokenizer)
+        self._bos = self._text.frame()[0]
+
+    def encode(self, fields: Fields) -> Encoded:
+        prompt, spans = self.prompt.fill(fields)
+        tokens: list[tuple[Token, str | None]] = []
+        for token in self._tokens(prompt, spans.values()):
+            field = next((field for field in fields if _overlaps(token, spans[field])), None)
+            if field is not None:
+                start, end = spans[field]
+                token = Token(token.id, max(token.start, start) - start, min(token.end, end) - start)
+            tokens.append((token, field))
+        return _encoded(fields, prompt, tokens, [0] * len(tokens))
+
+    def label_ids(self, labels: Sequence[str], fields: Iterable[str]) -> list[list[int]]:
+        """Each label's tokens where it follows the prompt."""
+        prompt, _ = self.prompt.fill(dict.fromkeys(fields, "text"))
+        opening = [token.id for token in self._tokens(prompt, [])]
+        label_ids = []
+        for label in labels:
+            ids = [token.id for token in self._tokens(with_label(prompt, label), [])]
+            if common_prefix_length(opening, ids) < len(opening) or len(ids) == len(opening):
+                raise UserError(
+                    f"The label '{label}' merges with the end of the prompt, so it has no token of its own. "
+                    "End the prompt with a word or a colon."
+                )
+            label_ids.append(ids[len(opening) :])
+        if len(set(map(tuple, label_ids))) < len(labels):
+            raise UserError(f"This model's tokenizer can't tell the labels {', '.join(labels)} apart. Reword them.")
+        return label_ids
+
+    def _tokens(self, prompt: str, text_spans: Iterable[tuple[int, int]]) -> list[Token]:
+        encoding = self.tokenizer(prompt, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        tokens = []
+        for id_, (start, end) in zip(encoding["input_ids"], encoding["offset_mapping"], strict=True):
+            token = Token(id_, start, end)
+            if id_ in self._text.special and any(a <= start and end <= b for a, b in text_spans):
+                tokens += self._text.tokens(prompt[start:end], offset=start)
+            else:
+                tokens.append(token)
+        # A chat template usually spells the BOS token itself.
+        if [token.id for token in tokens[: len(self._bos)]] == self._bos:
+            return tokens
+        return [Token(id_, 0, 0) for id_ in self._bos] + tokens
+
+
+def _overlaps(token: Token, span: tuple[int, int]) -> bool:
+    return token.start < span[1] and token.end > span[0]
+
+
+Encoder = ClassifierEncoder | PromptEncoder

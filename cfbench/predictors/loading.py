@@ -1,0 +1,83 @@
+"""From a profile's predictor settings to a predictor that is ready to ask."""
+
+from collections.abc import Callable
+from itertools import islice
+
+from cfbench.config.profile import PredictorSpec
+from cfbench.config.task import Task
+from cfbench.data.examples import examples_digest, labels_in_turn
+from cfbench.errors import UserError
+from cfbench.models.hardware import Hardware
+from cfbench.models.loading import for_inference, load_model, load_tokenizer, merge_adapter, weights_digest
+from cfbench.predictors.base import Predictor
+from cfbench.predictors.causal import CausalPredictor
+from cfbench.predictors.classifier import ClassifierPredictor
+from cfbench.predictors.encoding import PromptEncoder
+from cfbench.predictors.prompts import build_prompt
+from cfbench.predictors.source import Source, resolve_source
+from cfbench.text import Example
+from cfbench.training.predictors import trained_predictor
+
+
+def load_predictor(
+    spec: PredictorSpec, task: Task, hardware: Hardware, training: Callable[[], list[Example]]
+) -> Predictor:
+    """`training` gives the training split; it is called only where the settings need it."""
+    name = spec.adapter or spec.model
+    if spec.training:
+        folder = trained_predictor(spec, task, training(), hardware)
+        name, spec = f"{name}-ft", spec.model_copy(update={"model": str(folder), "adapter": None, "training": None})
+    source = resolve_source(spec)
+    # Few-shot texts come first; calibration takes those after them.
+    balanced = labels_in_turn(training()) if spec.num_fewshot or spec.calibration_texts else []
+    if spec.num_fewshot > len(balanced):
+        raise UserError(f"The task has only {len(balanced)} training texts. Lower --num-fewshot.")
+    predictor = _build(source, task, balanced[: spec.num_fewshot], hardware)
+    predictor.identity |= {
+        "name": name,
+        "family": source.family,
+        "dtype": hardware.dtype_name,
+        "stand_ins": {role: stand_in.rule for role, stand_in in predictor.feeder.stand_ins.items()},
+        "trained": source.trained,
+    }
+    if spec.calibration_texts:
+        _calibrate(predictor, balanced[spec.num_fewshot :], spec.calibration_texts)
+    return predictor
+
+
+def _build(source: Source, task: Task, shots: list[Example], hardware: Hardware) -> Predictor:
+    tokenizer = load_tokenizer(source.model)
+    prompt = build_prompt(task, source.prompt, tokenizer, shots) if source.family == "causal" else None
+    head = {"num_labels": len(task.labels)} if source.adapter_has_head else {}
+    model = load_model(source.model, source.family, hardware.dtype, source.adapter_has_head, **head)
+    if source.adapter:
+        model = merge_adapter(model, source.adapter)
+    identity: dict[str, object] = {"weights": weights_digest(model)}
+    model = for_inference(model, hardware.device)
+    predictor: Predictor
+    if prompt:
+        predictor = CausalPredictor(model, PromptEncoder(tokenizer, prompt), task.labels, list(task.columns), hardware)
+        identity |= {
+            "prompt_style": prompt.style,
+            "prompt": prompt.fill({name: f"{{{{{name}}}}}" for name in [*task.columns, *prompt.shots]})[0],
+            "fewshot_examples": [shot.id for shot in shots],
+            "label_tokens": predictor.label_ids,
+        }
+    else:
+        predictor = ClassifierPredictor(model, tokenizer, task.labels, hardware)
+        identity["label_outputs"] = predictor.outputs
+    predictor.identity = identity
+    return predictor
+
+
+def _calibrate(predictor: Predictor, examples: list[Example], count: int) -> None:
+    """Small models lean toward one label: subtract each label's mean score on training texts."""
+    rows = ((example, predictor.encode(example.fields).row) for example in examples)
+    used = list(islice(((example, row) for example, row in rows if len(row.ids) <= predictor.window), count))
+    if not used:
+        raise UserError(
+            f"No training text is left that fits the model's {predictor.window} tokens with the prompt, so the model "
+            "can't be calibrated. Lower --num-fewshot, or use a model with a longer window."
+        )
+    predictor.offsets = predictor.scores([row for _, row in used]).mean(axis=0)
+    predictor.identity["calibration"] = {"texts": len(used), "examples": examples_digest(e for e, _ in used)}

@@ -1,0 +1,64 @@
+"""The words around the text that make a causal language model a classifier."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from cfbench.config.task import Task
+from cfbench.config.templates import marker, split_at_markers, with_markers
+from cfbench.errors import UserError
+from cfbench.text import Example, Fields
+
+
+@dataclass(frozen=True)
+class Prompt:
+    style: str
+    marked: str  # the prompt, with a marker wherever a text goes
+    shots: Fields  # the few-shot texts, by their markers' names
+
+    def fill(self, fields: Fields) -> tuple[str, dict[str, tuple[int, int]]]:
+        """The prompt for these fields, and where each field and few-shot text lies in it."""
+        texts = self.shots | fields
+        prompt, spans = "", {}
+        for i, part in enumerate(split_at_markers(self.marked)):
+            if i % 2:
+                spans[part] = (len(prompt), len(prompt) + len(texts[part]))
+            prompt += texts[part] if i % 2 else part
+        return prompt, spans
+
+
+def with_label(opening: str, label: str) -> str:
+    """The label as the next word: after a space, unless it starts a line or an answer."""
+    return f"{opening} {label}" if opening and not opening[-1].isspace() else opening + label
+
+
+def build_prompt(task: Task, style: str, tokenizer: Any, shots: Sequence[Example] = ()) -> Prompt:
+    if style == "auto":
+        style = "chat" if tokenizer.chat_template else "plain"
+    if style == "chat" and not tokenizer.chat_template:
+        raise UserError(f"{tokenizer.name_or_path} has no chat template. Use --prompt-style plain.")
+    template, answer = task.doc_to_text, ""
+    if style == "chat" and task.chat:
+        template, answer = task.chat.user, task.chat.answer.rstrip(" ")
+    elif style == "tuned":
+        template = task.tuned_prompt or template
+    # A trailing space would be a token of its own, after which no model expects a label.
+    question = with_markers(template, task.columns).rstrip(" ")
+
+    shot_texts: Fields = {}
+    solved = []
+    for number, shot in enumerate(shots):
+        asked = question
+        for field, text in shot.fields.items():
+            shot_texts[f"shot{number}_{field}"] = text
+            asked = asked.replace(marker(field), marker(f"shot{number}_{field}"))
+        solved.append((asked, task.labels[shot.label or 0]))
+
+    if style != "chat":
+        return Prompt(style, "\n\n".join([*(with_label(*pair) for pair in solved), question]), shot_texts)
+    messages = []
+    for asked, label in solved:
+        messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": with_label(answer, label)}]
+    messages.append({"role": "user", "content": question})
+    chat = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+    return Prompt(style, chat + answer, shot_texts)

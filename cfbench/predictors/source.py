@@ -1,0 +1,57 @@
+"""Working out what a predictor's name stands for, from its small files alone."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from cfbench.config.profile import PredictorSpec
+from cfbench.errors import UserError
+from cfbench.models.loading import adapter_config, is_causal, is_classifier, load_config
+from cfbench.training.store import read_manifest
+
+
+@dataclass(frozen=True)
+class Source:
+    model: str
+    adapter: str | None
+    family: Literal["causal", "classifier"]
+    prompt: str
+    adapter_has_head: bool
+    trained: dict[str, Any] | None  # how cfbench trained it, if it did
+
+
+def resolve_source(spec: PredictorSpec) -> Source:
+    model, adapter = spec.model, spec.adapter
+    settings = adapter_config(adapter or model)
+    if adapter and not settings:
+        raise UserError(f"{adapter} has no adapter_config.json, so it is no PEFT adapter. Give it as --model.")
+    if settings and not adapter:
+        model, adapter = settings["base_model_name_or_path"], model
+    adapter_has_head = bool(settings and settings.get("task_type") == "SEQ_CLS")
+    config = load_config(model)
+    if config.is_encoder_decoder:
+        raise UserError(f"{model} is an encoder-decoder, which cfbench can't explain. Use an encoder or a causal LM.")
+
+    family = spec.family
+    if family == "auto":
+        if adapter_has_head or is_classifier(config):
+            family = "classifier"
+        elif is_causal(config):
+            family = "causal"
+        elif spec.training:
+            family = "classifier"
+        else:
+            raise UserError(
+                f"{model} is neither a causal language model nor a sequence classifier. "
+                f"Give it a head with: cfbench train predictor --task TASK --model {model}"
+            )
+    if family == "classifier" and (spec.num_fewshot or spec.prompt in ("plain", "chat")):
+        raise UserError(f"{model} is a classifier and takes no prompt. Leave out the prompt and few-shot options.")
+
+    manifest = read_manifest(Path(adapter or model))
+    prompt: str = spec.prompt
+    if prompt == "auto" and manifest:
+        prompt = manifest["recipe"].get("prompt_style", prompt)
+    elif prompt == "auto" and spec.training:
+        prompt = "tuned"
+    return Source(model, adapter, family, prompt, adapter_has_head, manifest and manifest["recipe"])

@@ -1,0 +1,1 @@
+"""Tables and pages made from results. Nothing here imports torch."""

@@ -1,0 +1,44 @@
+"""The leaderboard as a Markdown file and a plain HTML page."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
+
+from cfbench.console import printable
+from cfbench.errors import UserError
+from cfbench.reports import tables
+from cfbench.reports.boards import Board
+from cfbench.storage import ensure_writable, write_atomically
+
+PAGES = {"index.html": "leaderboard.html", "README.md": "leaderboard.md"}
+SIGNATURE = "<!-- Made by cfbench leaderboard. -->"
+# An underscore inside a word, as in ag_news, is plain text already.
+_MARKDOWN_SYNTAX = re.compile(r"[\\`*\[\]|#~$!]|(?<![^\W_])_|_(?![^\W_])")
+
+
+def markdown_text(text: str) -> str:
+    escaped = _MARKDOWN_SYNTAX.sub(r"\\\g<0>", " ".join(printable(text).split()))
+    return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+
+
+def write_leaderboard(boards: Sequence[Board], output: Path) -> list[Path]:
+    ensure_writable(output, "Give another folder with --output.")
+    for path in (output / page for page in PAGES):
+        if path.exists() and SIGNATURE.encode() not in path.read_bytes():
+            raise UserError(f"{path} exists and is not a cfbench leaderboard. Give another folder with --output.")
+    environment = Environment(
+        loader=PackageLoader("cfbench.reports"),
+        autoescape=select_autoescape(["html"]),
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters["md"] = markdown_text
+    sections = [(board, [tables.overview(board), tables.details(board), tables.costs(board)]) for board in boards]
+    for page, template in PAGES.items():
+        text = environment.get_template(template).render(sections=sections, legend=tables.LEGEND, signature=SIGNATURE)
+        write_atomically(output / page, text)
+    return [output / page for page in PAGES]

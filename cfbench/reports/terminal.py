@@ -1,0 +1,94 @@
+"""Tables and explanations in the terminal. Every string goes in as `Text`, so none is read as markup."""
+
+import re
+from difflib import SequenceMatcher
+
+from rich import box
+from rich.table import Table as RichTable
+from rich.text import Text
+
+from cfbench.console import printable, stdout
+from cfbench.reports import tables
+from cfbench.reports.boards import Board
+from cfbench.results.schema import Record, Step
+from cfbench.text import spans_in, splice
+
+FOR_TARGET, FOR_FOIL = (255, 140, 0), (60, 140, 255)  # orange and blue stay apart for colour-blind readers
+TOP_UNITS = 5
+
+
+def print_table(table: tables.Table) -> None:
+    shown = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for i, name in enumerate(table.header):
+        shown.add_column(Text(printable(name)), justify="left" if i < table.name_columns else "right", overflow="fold")
+    for row in table.rows:
+        shown.add_row(*map(_cell, row))
+    stdout.print(shown)
+
+
+def _cell(cell: tables.Cell) -> Text:
+    text = Text(printable(cell.text), style="bold" if cell.best else "")
+    return text.append(f" {cell.detail}", style="dim") if cell.detail else text
+
+
+def print_board(board: Board) -> None:
+    stdout.print()
+    stdout.print(printable(board.title), style="bold")
+    stdout.print(printable(board.caption))
+    print_table(tables.details(board))
+    print_table(tables.costs(board))
+
+
+def print_explanation(method: str, record: Record) -> None:
+    heading = f"{method}: {record.target} rather than {record.foil}, margin {record.margin:.2f}"
+    stdout.print(printable(heading), style="bold")
+    if record.scores is None:
+        stdout.print(printable(f"The method failed: {record.error}"))
+        return
+    fields = record.fields or {}
+    for field, text in fields.items():
+        stdout.print(_heat_map(field, text, record, record.scores))
+    top = sorted(zip(record.scores, record.units, strict=True), key=lambda pair: -pair[0])[:TOP_UNITS]
+    listed = ", ".join(f"{fields[unit.field][unit.start : unit.end]} {score:.3g}" for score, unit in top)
+    stdout.print(printable(f"Highest scores: {listed}"), style="dim")
+    for strategy, search in record.strategies.items():
+        outcome = f"flipped at {search.flipped_at}%" if search.flipped_at else "never flipped"
+        stdout.print()
+        stdout.print(Text.assemble((printable(strategy), "bold"), f": {outcome}"))
+        grid = RichTable.grid(padding=(0, 2))
+        grid.add_column(justify="right")
+        grid.add_column(justify="right")
+        grid.add_column(overflow="fold")
+        for step in search.steps:
+            margin = Text("none" if step.margin is None else f"{step.margin:+.2f}", "green" if step.flipped else "")
+            grid.add_row(f"  {step.percent}%", margin, _edit(record, step))
+        stdout.print(grid)
+
+
+def _heat_map(field: str, text: str, record: Record, scores: list[float]) -> Text:
+    shown = Text(printable(text))
+    largest = max(map(abs, scores)) or 1.0
+    for unit, score in zip(record.units, scores, strict=True):
+        if unit.field == field:
+            colour = FOR_TARGET if score > 0 else FOR_FOIL
+            shade = ",".join(str(round(255 - (255 - part) * abs(score) / largest)) for part in colour)
+            shown.stylize(f"black on rgb({shade})", unit.start, unit.end)
+    return shown
+
+
+def _edit(record: Record, step: Step) -> Text:
+    """The edited text with its new words marked, or the original with the selected units in brackets."""
+    shown = []
+    for field, original in (record.fields or {}).items():
+        edited = (step.fields or {})[field]
+        if step.fields == record.fields:
+            spans = spans_in(field, [record.units[i] for i in step.selected])
+            edited = splice(original, spans, [f"⟦{original[start:end]}⟧" for start, end in spans])
+        words = re.findall(r"\w+|\W", printable(edited))
+        matcher = SequenceMatcher(None, re.findall(r"\w+|\W", printable(original)), words, autojunk=False)
+        parts = [
+            ("".join(words[a:b]), "" if kind == "equal" else "bold magenta")
+            for kind, _, _, a, b in matcher.get_opcodes()
+        ]
+        shown.append(Text.assemble(*parts))
+    return Text("\n").join(shown)

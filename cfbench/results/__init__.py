@@ -1,0 +1,1 @@
+"""Records, the figures computed from them, and their files. Nothing here imports torch."""

@@ -1,0 +1,131 @@
+"""Writing results without losing earlier ones, and reading them back with their figures recomputed."""
+
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from filelock import FileLock
+
+from cfbench.config.files import validated
+from cfbench.console import warn
+from cfbench.digests import digest
+from cfbench.errors import UserError, brief
+from cfbench.results.metrics import summary_figures
+from cfbench.results.schema import FORMAT_VERSION, Record, Result, Summary
+from cfbench.storage import file_name, write_atomically
+
+SAMPLES_SUFFIX = ".samples.jsonl"
+
+
+def setup_id(summary: Summary) -> str:
+    """Equal for results that may share a ranking. A model is its weights, whatever it was called."""
+    setup = summary.setup.model_dump()
+    setup["predictor"] = {key: value for key, value in setup["predictor"].items() if key not in ("name", "trained")}
+    return digest(summary.task, setup)[:8]
+
+
+def summary_path(output: Path, summary: Summary) -> Path:
+    model = re.split(r"[/\\]", summary.setup.predictor["name"].rstrip("/\\"))[-1]
+    return output / summary.task / f"{file_name(model)}-{setup_id(summary)}" / f"{file_name(summary.method)}.json"
+
+
+def save_result(output: Path, result: Result) -> Path:
+    """Write the result. Strategies that an earlier run of the same method and set-up left there are kept."""
+    path = summary_path(output, result.summary)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_name(".lock")):
+        if path.exists():
+            result = _with_earlier_strategies(result, path)
+        # The summary goes last: it is what readers look for.
+        write_atomically(_samples_path(path), "".join(f"{record_json(record)}\n" for record in result.records))
+        write_atomically(path, f"{result.summary.model_dump_json(indent=2)}\n")
+    return path
+
+
+def record_json(record: Record) -> str:
+    """In ASCII, so that no reader takes a text's own line separators for the end of the row."""
+    return json.dumps(record.model_dump(mode="json"))
+
+
+def _with_earlier_strategies(result: Result, path: Path) -> Result:
+    try:
+        earlier = read_result(path)
+    except UserError as error:
+        return _set_aside(result, path, f"could not be read ({error})")
+    summary = result.summary
+    if earlier.summary.method_identity != summary.method_identity:
+        return _set_aside(result, path, "came from other code or options")
+    by_id = {record.id: record for record in earlier.records}
+    records = [
+        record.model_copy(update={"strategies": by_id[record.id].strategies | record.strategies})
+        for record in result.records
+    ]
+    changes = summary_figures(records, summary.setup.labels)
+    changes["strategies"] = earlier.summary.strategies | summary.strategies
+    return Result(summary.model_copy(update=changes), records)
+
+
+def _set_aside(result: Result, path: Path, reason: str) -> Result:
+    for file in (path, _samples_path(path)):
+        if file.exists():
+            file.replace(file.with_name(f"{file.name}.replaced"))
+    warn(f"The earlier {path.name} {reason}. It is now {path}.replaced")
+    return result
+
+
+def _samples_path(summary: Path) -> Path:
+    return summary.with_suffix(SAMPLES_SUFFIX)
+
+
+def read_result(path: Path) -> Result:
+    samples = _samples_path(path)
+    try:
+        content = json.loads(path.read_bytes())
+        version = content.get("format_version") if isinstance(content, dict) else None
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise UserError(f"{path} has format version {version}, newer than this cfbench reads. Upgrade cfbench.")
+        summary = validated(Summary, content, str(path))
+        lines = [line for line in samples.read_bytes().splitlines() if line.strip()]
+        records = [validated(Record, json.loads(line), f"{samples}, row {i}") for i, line in enumerate(lines, start=1)]
+    except (OSError, ValueError) as error:
+        raise UserError(f"Can't read {path} with its samples file ({brief(error)}). Run that method again.") from error
+    if problem := _disagreement(summary, records):
+        raise UserError(f"{path} doesn't agree with {samples.name}: {problem}. Run that method again.")
+    return Result(summary.model_copy(update=summary_figures(records, summary.setup.labels)), records)
+
+
+def _disagreement(summary: Summary, records: list[Record]) -> str | None:
+    if len({record.id for record in records}) != summary.n or len(records) != summary.n:
+        return f"it counts {summary.n} examples, and the samples differ"
+    if any(
+        set(strategies) != set(summary.results) for strategies in [summary.strategies, *(r.strategies for r in records)]
+    ):
+        return "they hold different strategies"
+    for strategy, found in summary_figures(records, summary.setup.labels)["results"].items():
+        for figure in ("mask_percent", "flip_rate"):
+            if abs(getattr(found, figure) - getattr(summary.results[strategy], figure)) > 1e-6:
+                return f"the samples give another {figure} under {strategy}"
+    return None
+
+
+def read_results(paths: Sequence[Path]) -> list[Result]:
+    """Each path is a summary file, or a folder with results at any depth."""
+    files: list[Path] = []
+    for path in paths:
+        if not path.exists():
+            raise UserError(f"{path} doesn't exist. Give the folder that 'cfbench evaluate --output' wrote.")
+        found = [file for file in sorted(path.rglob("*.json")) if _is_summary(file)] if path.is_dir() else [path]
+        if not found:
+            raise UserError(f"There are no results in {path}. Make some with 'cfbench evaluate --output {path}'.")
+        files += found
+    return [read_result(file) for file in {file.resolve(): file for file in files}.values()]
+
+
+def _is_summary(path: Path) -> bool:
+    if _samples_path(path).exists():
+        return True
+    # A summary that has lost its samples must be reported, not passed over like other JSON files.
+    with path.open("rb") as file:
+        opening = file.read(512)
+    return b'"format_version"' in opening and b'"method"' in opening

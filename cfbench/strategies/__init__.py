@@ -1,0 +1,1 @@
+"""Replacing the selected units, and the search for the first flip."""

@@ -1,0 +1,1 @@
+"""Fine-tuning editors and predictors, and keeping what was trained."""

@@ -1,0 +1,96 @@
+"""Fine-tuning an editor to restore randomly masked text, given its label."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from cfbench.config.profile import EditorSpec
+from cfbench.config.task import Task
+from cfbench.data.examples import examples_digest, word_count
+from cfbench.editors.formats import MASK, SEPARATOR, CausalFormat, MaskedFormat, label_cues
+from cfbench.errors import UserError
+from cfbench.models.hardware import Hardware
+from cfbench.models.loading import load_model, load_tokenizer, revision
+from cfbench.text import Example
+from cfbench.training.loop import Lesson, continuation, fit, weights_dtype
+from cfbench.training.lora import with_lora
+from cfbench.training.store import find_or_train
+
+MASKED_SHARE = (0.05, 0.5)
+
+
+def trained_editor(spec: EditorSpec, task: Task, examples: list[Example], hardware: Hardware) -> Path:
+    """The folder of the editor, as a whole model: LoRA adapters are merged, so added tokens can't get lost."""
+    training = spec.training
+    assert training is not None
+    examples = [example for example in examples if word_count(example.fields) >= task.min_editor_words]
+    if not examples:
+        raise UserError(f"No training text of '{task.task}' has {task.min_editor_words} words. Lower min_editor_words.")
+    recipe = {
+        "kind": spec.kind,
+        "model": spec.model,
+        "revision": revision(spec.model),
+        "training": training.model_dump(),
+        "window": spec.window,
+        "labels": task.labels,
+        "examples": examples_digest(examples),
+    }
+
+    def train(folder: Path) -> dict[str, Any]:
+        torch.manual_seed(training.seed)
+        tokenizer = load_tokenizer(spec.model)
+        model = load_model(spec.model, spec.family, weights_dtype(training, hardware))
+        if spec.kind == "causal":
+            add_editing_tokens(model, tokenizer)
+            lesson = partial(causal_lesson, CausalFormat(model, tokenizer, label_cues(task.labels), spec.window))
+        else:
+            lesson = partial(masked_lesson, MaskedFormat(model, tokenizer, label_cues(task.labels), spec.window))
+        if training.lora:
+            model = with_lora(model, training.lora, embeddings=spec.kind == "causal")
+        log = fit(model, examples, lesson, training, hardware, f"Training the {spec.kind} editor")
+        (model.merge_and_unload() if training.lora else model).save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        return log
+
+    return find_or_train(f"{spec.kind}-editor", recipe, train)
+
+
+@torch.no_grad()
+def add_editing_tokens(model: Any, tokenizer: Any) -> None:
+    """Each new token starts as the text that comes closest to its job, which a short training can build on."""
+    starts = {MASK: " ___", SEPARATOR: "\n\n"}
+    start_ids = {token: tokenizer.encode(text, add_special_tokens=False) for token, text in starts.items()}
+    tokenizer.add_tokens(list(starts), special_tokens=True)
+    if len(tokenizer) > len(model.get_input_embeddings().weight):
+        model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    embeddings = model.get_input_embeddings().weight
+    for token, ids in start_ids.items():
+        embeddings[tokenizer.convert_tokens_to_ids(token)] = embeddings[ids or slice(None)].mean(0)
+
+
+def causal_lesson(form: CausalFormat, example: Example, rng: np.random.Generator) -> Lesson:
+    ids, _, masked = _masked_at_random(form, example, rng)
+    return continuation(form.opening(masked, example.label or 0), [*ids, form.end])
+
+
+def masked_lesson(form: MaskedFormat, example: Example, rng: np.random.Generator) -> Lesson:
+    ids, places, masked = _masked_at_random(form, example, rng)
+    row, offset = form.row(masked, example.label or 0)
+    return Lesson(row, [ids[i] for i in places], [offset + i for i in places])
+
+
+def _masked_at_random(
+    form: CausalFormat | MaskedFormat, example: Example, rng: np.random.Generator
+) -> tuple[list[int], Sequence[int], list[int]]:
+    """One window of one field: its ids, the places drawn, and the ids with masks in those places."""
+    texts = list(example.fields.values())
+    ids = [token.id for token in form.tokens(texts[rng.integers(len(texts))])] or [form.mask]
+    start = rng.integers(max(0, len(ids) - form.window) + 1)
+    ids = ids[start : start + form.window]
+    count = max(1, round(rng.uniform(*MASKED_SHARE) * len(ids)))
+    places = sorted(rng.choice(len(ids), count, replace=False).tolist())
+    return ids, places, [form.mask if i in places else id_ for i, id_ in enumerate(ids)]

@@ -1,0 +1,1 @@
+"""The built-in attribution methods. Every file here is loaded."""

@@ -1,0 +1,11 @@
+"""What a method has to beat."""
+
+import numpy as np
+
+from cfbench import Item, method
+
+
+@method("random")
+def random(item: Item) -> np.ndarray:
+    """Seeded uniform numbers."""
+    return item.rng.random(len(item.units))

@@ -1,0 +1,20 @@
+"""Erasure: hide one unit at a time."""
+
+import numpy as np
+
+from cfbench import Item, method
+from cfbench.attribution.contrast import log_probabilities
+from cfbench.attribution.item import score_all
+
+
+@method("erasure", batched=True)
+def erasure(items: list[Item]) -> list[np.ndarray]:
+    """How far p(target) - p(foil) falls when the unit's attention mask is zero."""
+    # Row 0 keeps every unit; row i + 1 hides unit i.
+    keeps = [1 - np.eye(len(item.units) + 1, len(item.units), k=-1) for item in items]
+    attributions = []
+    for item, scores in zip(items, score_all(items, keeps, "att-zero"), strict=True):
+        probabilities = np.exp(log_probabilities(scores))
+        lead = probabilities[:, item.target] - probabilities[:, item.foil]
+        attributions.append(lead[0] - lead[1:])
+    return attributions

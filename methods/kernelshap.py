@@ -1,0 +1,57 @@
+"""KernelSHAP (Lundberg and Lee 2017): Shapley values as a regression over coalitions of units."""
+
+from math import comb
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field
+
+from cfbench import Item, method
+from cfbench.attribution.contrast import log_probabilities, target_minus_foil
+from cfbench.attribution.item import score_all
+
+
+@method("kernelshap", batched=True)
+def kernelshap(items: list[Item], samples: Annotated[int, Field(gt=0, le=100_000)] | None = None) -> list[np.ndarray]:
+    """KernelSHAP of the target's minus the foil's log-probability; 2n + 32 samples for n units."""
+    return [target_minus_foil(values) for values in shapley_values(items, samples)]
+
+
+def shapley_values(items: list[Item], samples: int | None = None) -> list[np.ndarray]:
+    """For each item (2, units): the target's and the foil's values, from one set of forward passes."""
+    designs = [design(len(item.units), samples or 2 * len(item.units) + 32, item.rng) for item in items]
+    keeps = [np.vstack([np.zeros(kept.shape[1]), np.ones(kept.shape[1]), kept]) for kept, _ in designs]
+    found = []
+    for item, (kept, weights), scores in zip(items, designs, score_all(items, keeps, "pad"), strict=True):
+        values = log_probabilities(scores)[:, [item.target, item.foil]]
+        found.append(regress(kept, weights, values[2:] - values[0], values[1] - values[0]))
+    return found
+
+
+def design(units: int, samples: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Coalitions (rows, units) and their weights. Where the budget covers every coalition, the result is exact."""
+    if 2**units - 2 > samples:
+        return sampled_coalitions(units, samples, rng), np.ones(samples)
+    kept = (np.arange(1, 2**units - 1)[:, None] >> np.arange(units)) & 1
+    return kept, np.array([1 / (comb(units, size) * size * (units - size)) for size in kept.sum(1).tolist()])
+
+
+def sampled_coalitions(units: int, samples: int, rng: np.random.Generator) -> np.ndarray:
+    """Complementary pairs, drawn from the Shapley kernel. They then weigh the same, so no weight can underflow."""
+    sizes = np.arange(1, units)
+    chances = 1 / (sizes * (units - sizes))
+    drawn = rng.choice(sizes, size=(samples + 1) // 2, p=chances / chances.sum())
+    kept = rng.permuted(np.arange(units) < drawn[:, None], axis=1)
+    return np.stack([kept, ~kept], axis=1).reshape(-1, units)[:samples]
+
+
+def regress(kept: np.ndarray, weights: np.ndarray, gains: np.ndarray, total: np.ndarray) -> np.ndarray:
+    """(outputs, units): least squares of `gains` (rows, outputs), with each output's values adding up to `total`.
+
+    It fits each unit's departure from an even share. The centred design can't see a shift of all units, so the
+    least-norm solution has none: the sum holds exactly, also with fewer samples than units.
+    """
+    share = kept.mean(axis=1, keepdims=True)
+    root = np.sqrt(weights)[:, None]
+    departures = np.linalg.lstsq(root * (kept - share), root * (gains - share * total), rcond=1e-10)[0]
+    return (departures + total / kept.shape[1]).T
