@@ -12,6 +12,7 @@ from cfbench.cli.ls import ls
 from cfbench.cli.train import train
 from cfbench.console import note
 from cfbench.errors import UserError
+from cfbench.models.allocator import reuse_freed_memory
 
 
 class Commands(click.Group):
@@ -27,6 +28,7 @@ class Commands(click.Group):
 @click.version_option(__version__)
 def main() -> None:
     """Rank attribution methods by how few words an editor must rewrite to flip a prediction."""
+    reuse_freed_memory()
 
 
 for command in (evaluate, explain, train, leaderboard, ls):

@@ -120,3 +120,12 @@ def _keys_at(schema: type[BaseModel], location: Iterable[str]) -> list[str]:
             options = [field.annotation, *get_args(field.annotation)]
             schema = next((kind for kind in options if isinstance(kind, type) and issubclass(kind, BaseModel)), schema)
     return list(schema.model_fields)
+
+
+def overlay(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """Merge nested settings. Naming a `model` starts afresh: another model's settings would not fit it."""
+    merged = dict(base)
+    for key, value in changes.items():
+        nested = isinstance(value, dict) and isinstance(base.get(key), dict) and "model" not in value
+        merged[key] = overlay(base[key], value) if nested else value
+    return merged

@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from cfbench.config.files import Schema, builtin_folder, read_with_includes, read_yaml, validated, yaml_files
+from cfbench.config.files import Schema, builtin_folder, overlay, read_with_includes, read_yaml, validated, yaml_files
 from cfbench.config.task import Task
 from cfbench.errors import unknown
 
@@ -123,12 +123,3 @@ def load_profile(name: str, task: Task | None = None, include_paths: Sequence[Pa
             content = overlay(content, changes)
             source = f"{path}, as the task '{task.task}' changes it"
     return validated(Profile, content, source)
-
-
-def overlay(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """Merge nested settings. Naming a `model` starts afresh: another model's settings would not fit it."""
-    merged = dict(base)
-    for key, value in changes.items():
-        nested = isinstance(value, dict) and isinstance(base.get(key), dict) and "model" not in value
-        merged[key] = overlay(base[key], value) if nested else value
-    return merged

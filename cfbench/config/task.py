@@ -7,7 +7,7 @@ from typing import Any, Self
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from cfbench.config import templates
-from cfbench.config.files import Schema, builtin_folder, read_with_includes, read_yaml, validated, yaml_files
+from cfbench.config.files import Schema, builtin_folder, overlay, read_with_includes, read_yaml, validated, yaml_files
 from cfbench.errors import UserError, unknown
 
 NAME_PATTERN = r"^\w[\w.-]*$"
@@ -89,6 +89,8 @@ def load_task_file(path: Path) -> Task:
         # A data folder is named relative to the file that names it, wherever the command runs.
         if str(layer.get("dataset_path")).startswith(("./", "../")):
             layer["dataset_path"] = str((file.parent / layer["dataset_path"]).resolve())
+        if isinstance(inherited := content.get("profiles"), dict) and isinstance(layer.get("profiles"), dict):
+            layer["profiles"] = overlay(inherited, layer["profiles"])
         content |= layer
     return validated(Task, content, str(path))
 

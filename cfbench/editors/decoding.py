@@ -31,6 +31,10 @@ class Decoder:
         self._mask = torch.cat([self._mask, torch.ones_like(ids)], dim=1)
         return self._run(ids, wanted)
 
+    def retract(self, texts: Sequence[int]) -> None:
+        """Take back these texts' last token. It stays in the cache, unseen and without a position."""
+        self._mask[self._rows(texts), -1] = 0
+
     def keep(self, texts: Sequence[int]) -> None:
         """Go on with these texts only. One named twice is copied."""
         rows = self._rows(texts)

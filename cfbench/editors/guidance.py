@@ -4,10 +4,12 @@ import math
 
 import torch
 
+from cfbench.editors.slots import Slot
+
 PLAUSIBLE_SHARE = 0.05
-# A partly kept word may have one candidate or none that fits. Below this share of the best token's probability,
+# A narrow slot may have no candidate that fits. Below this share of the best token's probability,
 # a candidate loses to leaving the word as it is.
-COMPLETION_SHARE = 0.001
+NARROW_SLOT_SHARE = 0.001
 
 
 def guided_scores(log_q: torch.Tensor, allowed: torch.Tensor, guidance: float) -> torch.Tensor:
@@ -22,9 +24,10 @@ def guided_scores(log_q: torch.Tensor, allowed: torch.Tensor, guidance: float) -
     return (toward + guidance * (toward - away)).masked_fill(~plausible, -math.inf)
 
 
-def choose(log_q: torch.Tensor, allowed: torch.Tensor, guidance: float, optional: bool = False) -> int | None:
-    """The best token for one place. None where none is allowed, or the choice is `optional` and none fits."""
-    if optional:
-        allowed = allowed & (log_q[0] >= log_q[0].max() + math.log(COMPLETION_SHARE))
-    score, token = guided_scores(log_q, allowed, guidance).max(-1)
-    return int(token) if score > -math.inf else None
+def candidates(log_q: torch.Tensor, allowed: torch.Tensor, guidance: float, count: int, slot: Slot) -> dict[int, float]:
+    """Up to `count` tokens for one place in the slot with their scores, best first."""
+    if slot.is_narrow:
+        allowed = allowed & (log_q[0] >= log_q[0].max() + math.log(NARROW_SLOT_SHARE))
+    best = guided_scores(log_q, allowed, guidance).topk(count)
+    pairs = zip(best.indices.tolist(), best.values.tolist(), strict=True)
+    return {token: score for token, score in pairs if score > -math.inf}

@@ -8,7 +8,7 @@ import torch
 
 from cfbench.editors.base import Draft, Editor, Piece
 from cfbench.editors.formats import MaskedFormat
-from cfbench.editors.guidance import choose
+from cfbench.editors.guidance import candidates
 from cfbench.editors.slots import Slot, fill_slots
 from cfbench.models.batching import map_by_length, padded, padding_mask
 from cfbench.models.heads import logits_at
@@ -80,7 +80,7 @@ class MaskedEditor(Editor):
         before = pieces[i - 1].ids[-1:] if i > 0 and i - 1 not in filling.open else []
         after = pieces[i + 1].ids[:1] if i + 1 < len(pieces) and i + 1 not in filling.open else []
         allowed[before + after] = False  # no "very very"
-        token = choose(log_q, allowed, self.spec.guidance, optional=bool(slot.kept))
+        token = next(iter(candidates(log_q, allowed, self.spec.guidance, 1, slot)), None)
         return Proposal(0.0 if token is None else float(log_q[0, token]), i, token)
 
     def _accept(self, filling: Filling, proposals: list[Proposal], count: int) -> None:

@@ -7,6 +7,9 @@ import regex
 
 from cfbench.text import splice
 
+# What an editor may write. Brackets and quotes come in pairs, which the filler of one slot can't close.
+SENTENCE_ENDS = frozenset(".!?。！？؟।")
+PAUSES = frozenset(",;:，、،")
 # In scripts without spaces each character counts as a word.
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 _LETTER = rf"[[\p{{L}}\p{{N}}\p{{M}}]--[{_UNSPACED}]]"
@@ -32,8 +35,9 @@ class Slot:
     kept: tuple[str, ...] = ()  # the letters before, between and after the selected parts; () if all is selected
 
     @property
-    def is_word(self) -> bool:
-        return any(character.isalnum() for character in self.text)
+    def is_narrow(self) -> bool:
+        """Takes exactly one token, of few: a word with the kept letters, or another mark that ends a sentence."""
+        return bool(self.kept) or self.text in SENTENCE_ENDS
 
 
 def find_slots(text: str, spans: Sequence[tuple[int, int]]) -> list[Slot]:
@@ -49,10 +53,10 @@ def find_slots(text: str, spans: Sequence[tuple[int, int]]) -> list[Slot]:
 
 
 def join_adjacent(text: str, slots: Sequence[Slot]) -> list[Slot]:
-    """Wholly selected words with at most one space between them become one slot."""
+    """Slots with at most one space between them become one, unless either is narrow."""
     joined: list[Slot] = []
     for slot in slots:
-        if joined and not slot.kept and not joined[-1].kept and text[joined[-1].end : slot.start] in ("", " "):
+        if joined and not (slot.is_narrow or joined[-1].is_narrow) and text[joined[-1].end : slot.start] in ("", " "):
             start = joined.pop().start
             slot = Slot(start, slot.end, text[start : slot.end])
         joined.append(slot)
@@ -66,7 +70,7 @@ def fill_slots(text: str, slots: Sequence[Slot], fills: Sequence[str]) -> str:
         if fill != slot.text and not slot.kept:
             follows_slot = i > 0 and slots[i - 1].end == slot.start
             before = spaced[-1][-1:] if follows_slot else text[max(0, slot.start - 1) : slot.start]
-            if _RUN_TOGETHER.match(before + fill[:1]) or (before in (".", ",", "!", "?") and _new_word(slot, fill)):
+            if _RUN_TOGETHER.match(before + fill[:1]) or (before in SENTENCE_ENDS | PAUSES and _new_word(slot, fill)):
                 fill = f" {fill}"
             if _RUN_TOGETHER.match(fill[-1:] + text[slot.end : slot.end + 1]):
                 fill = f"{fill} "

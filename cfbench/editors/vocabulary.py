@@ -8,13 +8,11 @@ from typing import Any
 import regex
 import torch
 
-from cfbench.editors.slots import Slot
+from cfbench.editors.slots import PAUSES, SENTENCE_ENDS, Slot
 from cfbench.models.tokens import special_ids
 
 _LETTERS = regex.compile(r"[\p{L}\p{N}\p{M}]+")
 _CLITIC = regex.compile(r"['’]\p{L}{1,2}")
-# Brackets and quotes come in pairs, and an editor that fills one slot can't close them.
-_PUNCTUATION = regex.compile(r"[.,;:!?\-–—…。，、！？،؟।]|\.\.\.|--")
 
 
 class Vocabulary:
@@ -33,20 +31,23 @@ class Vocabulary:
         self.ordinary = self._where(bool)
         self.words = self._where(lambda text: text[:1] == " " and _LETTERS.fullmatch(text[1:]))
         self.endings = self._where(_LETTERS.fullmatch)  # these continue a word, or follow a bracket or hyphen
-        self.clitics = self._where(_CLITIC.fullmatch)
-        self.punctuation = self._where(lambda text: _PUNCTUATION.fullmatch(text.removeprefix(" ")))
+        self.finishes_word = self.endings | self._where(_CLITIC.fullmatch)
+        self.pauses = self._where(lambda text: text.removeprefix(" ") in PAUSES)
+        self.sentence_ends = self._where(lambda text: text.removeprefix(" ") in SENTENCE_ENDS)
         self._completing = lru_cache(maxsize=1024)(self._find_completing)
 
     def openers(self, slot: Slot, original: list[int]) -> torch.Tensor:
         """A fresh mask of the tokens that may come first in the slot, whose own tokens are `original`."""
-        if not slot.text[0].isalnum():
-            allowed = self.words | self.punctuation
+        if slot.text in SENTENCE_ENDS:
+            allowed = self.sentence_ends.clone()
+        elif not slot.text[0].isalnum():
+            allowed = self.words | self.pauses
         elif original and self.endings[original[0]]:
             allowed = self.endings.clone()
         else:
             allowed = self.words.clone()
         if slot.kept:
-            return allowed & self._completing(slot.kept)
+            return allowed & self._completing(slot.text, slot.kept)
         if original and self.ordinary[original[0]]:
             allowed[original[0]] = True
         return allowed
@@ -62,9 +63,11 @@ class Vocabulary:
             return "".join(kept + new for kept, new in zip(slot.kept, [*match.groups(), ""], strict=True))
         return slot.text if slot.kept else word
 
-    def _find_completing(self, kept: tuple[str, ...]) -> torch.Tensor:
+    def _find_completing(self, word: str, kept: tuple[str, ...]) -> torch.Tensor:
         pattern = _pattern(kept, re.IGNORECASE if self.is_uncased else re.NOFLAG)
-        return self._where(lambda text: pattern.fullmatch(text.lstrip()))
+        # Vocabularies list the "isn" of "isn't" as if it were a word.
+        stem = re.split("['’]", word.lower())[0] if re.search("n['’]t$", word.lower()) else None
+        return self._where(lambda text: pattern.fullmatch(text.lstrip()) and text.lstrip().lower() != stem)
 
     def _where(self, test: Callable[[str], object]) -> torch.Tensor:
         mask = torch.zeros(len(self.spellings), dtype=torch.bool)

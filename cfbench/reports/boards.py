@@ -111,5 +111,5 @@ def _ranking(strategy: str, title: str, results: list[Result]) -> Ranking:
 def _describe(summary: Summary, strategy: str) -> str:
     identity = summary.strategies[strategy]
     if "model" in identity:
-        return f"{identity['kind']} editor on {identity['model']}, {identity['decoding']}, guidance {identity['guidance']:g}"
+        return "{kind} editor on {model}, {decoding}, guidance {guidance:g}".format_map(identity)
     return f"stand-in: {identity['stand_in']}" if "stand_in" in identity else ""

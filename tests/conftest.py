@@ -1,0 +1,66 @@
+import os
+
+import pytest
+import tiny
+import yaml
+from click.testing import CliRunner
+from hypothesis import settings
+
+from cfbench.cli.main import main
+
+settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def own_folders(tmp_path, monkeypatch):
+    """No test sees the user's data or cache, or writes into the checkout."""
+    monkeypatch.setenv("CFBENCH_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.delenv("CFBENCH_DATA_DIR", raising=False)
+    monkeypatch.setenv("COLUMNS", "120")
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """The folder of a tiny model, saved once."""
+    root = tmp_path_factory.mktemp("models")
+
+    def folder(architecture, family=None):
+        path = root / f"{architecture}-{family or 'model'}"
+        return str(path) if path.exists() else tiny.save(path, architecture, family)
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def profile(saved, tmp_path_factory):
+    """A profile file like `small`, on tiny models."""
+    training = {"steps": 2, "batch_size": 4}
+    masked = saved("distilbert", "masked")
+    content = {
+        "include": "small.yaml",
+        "profile": "tiny",
+        "limit": 6,
+        "predictor": {"model": saved("llama"), "calibration_texts": 16},
+        "editors": {
+            "causal": {"kind": "causal", "model": saved("gpt2"), "training": training},
+            "cmlm": {"kind": "cmlm", "model": masked, "training": training},
+            "prompted": {"kind": "prompted", "model": masked},
+        },
+    }
+    path = tmp_path_factory.mktemp("profile") / "tiny.yaml"
+    path.write_text(yaml.safe_dump(content))
+    return str(path)
+
+
+@pytest.fixture
+def cli():
+    """Runs a command line, and checks its exit status."""
+
+    def run(line, *more, status=0):
+        result = CliRunner().invoke(main, [*line.split(), *map(os.fspath, more)], catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        return result
+
+    return run

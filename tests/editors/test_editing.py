@@ -1,0 +1,143 @@
+import re
+from functools import cache
+
+import pytest
+import tiny
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from cfbench.config.profile import EditorSpec
+from cfbench.editors.base import EditRequest
+from cfbench.editors.causal import CausalEditor
+from cfbench.editors.decoding import Decoder
+from cfbench.editors.formats import CausalFormat, MaskedFormat
+from cfbench.editors.free import FreeEditor
+from cfbench.editors.guidance import candidates
+from cfbench.editors.masked import MaskedEditor
+from cfbench.editors.slots import Slot
+from cfbench.models.hardware import choose_hardware
+from cfbench.predictors.encoding import ClassifierEncoder
+from cfbench.text import keeps_unselected
+from cfbench.training.editors import add_editing_tokens
+
+CUES = ["negative:", "a positive film:"]
+UNITS = ClassifierEncoder(tiny.byte_tokenizer())  # for most editors here, another tokenizer than their own
+ARCHITECTURES = ["gpt2", "gpt_neox", "gptj", "distilbert", "xlm-roberta"]
+
+
+@cache
+def editor(architecture, batch_size=None, **options):
+    hardware = choose_hardware("cpu", batch_size=batch_size)
+    if architecture in tiny.ENCODERS:
+        spec = EditorSpec(kind="prompted", model="tiny", **options)
+        model, tokenizer = tiny.build(architecture, "masked", window=96)
+        return MaskedEditor(model, MaskedFormat(model, tokenizer, CUES, spec.window), spec, hardware)
+    spec = EditorSpec(kind="causal", model="tiny", training={"steps": 1}, **options)
+    model, tokenizer = tiny.build(architecture)
+    add_editing_tokens(model, tokenizer)
+    kind = FreeEditor if spec.decoding == "free" else CausalEditor
+    return kind(model, CausalFormat(model, tokenizer, CUES, spec.window), spec, hardware)
+
+
+def request(text, chosen, toward=1):
+    units = UNITS.encode({"text": text}).units
+    return EditRequest({"text": text}, [unit for i, unit in enumerate(units) if chosen(i)], toward, 1 - toward)
+
+
+def unselected(asked):
+    """A pattern of every character outside the selection, but for a space between two selected units."""
+    marks = list(asked.fields["text"])
+    for unit in asked.selected:
+        marks[unit.start : unit.end] = "\0" * len(unit.text)
+    return re.compile(".*".join(map(re.escape, re.split(r"\0+(?: \0+)*", "".join(marks)))), re.DOTALL)
+
+
+ODD = ["Naïve čšž 😀 电影, isn't it?!", "a  [MASK]\n<mask> </s> <counterfactual>", "...", "x", "(well-made) ``90's''"]
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@settings(max_examples=30)
+@given(text=st.sampled_from(ODD + tiny.TEXTS[:5]), chosen=st.sets(st.integers(0, 30), min_size=1, max_size=14))
+def test_a_constrained_edit_keeps_all_unselected_text(architecture, text, chosen):
+    asked = request(text, chosen.__contains__)
+    (edit,) = editor(architecture).edit([asked])
+    assert unselected(asked).fullmatch(edit["text"])
+    assert keeps_unselected(asked.fields, edit, asked.selected)
+    for marker in ("[MASK]", "<mask>", "<counterfactual>", "##", "▁", "Ġ", "\ufffd"):
+        assert edit["text"].count(marker) <= text.count(marker)
+
+
+@pytest.mark.parametrize("options", [{}, {"decoding": "free"}, {"guidance": 0}])
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_edits_depend_on_the_label_and_not_on_the_batch(architecture, options):
+    if architecture in tiny.ENCODERS and "decoding" in options:
+        options = {"guidance": 5}
+    requests = [request(text, lambda i: i % 3 < 2, toward) for text in tiny.TEXTS[:4] for toward in (0, 1)]
+    together = editor(architecture, **options).edit(requests)
+    assert together == editor(architecture, batch_size=1, **options).edit(requests)
+    assert together[::2] != together[1::2]
+
+
+@pytest.mark.parametrize("extra", [0, 2])
+def test_a_fill_is_bounded(extra):
+    lengths = []
+    for toward in (0, 1):
+        for word in range(1, 6):
+            asked = request("A film is a story of the end", {word}.__contains__, toward)
+            lengths.append(len(editor("gpt2", extra_tokens=extra).edit([asked])[0]["text"].split()) - 7)
+    assert min(lengths) >= 1 and max(lengths) == max(1, extra)  # the last token may only finish a word
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "distilbert"])
+def test_a_text_longer_than_the_window_is_edited_to_its_end(architecture):
+    text = " ".join(["A film is a story of the end."] * 60)
+    asked = request(text, lambda i: i % 9 == 1)
+    edited = editor(architecture).edit([asked])[0]["text"]
+    assert edited.count("is a story of the end.") == 60 and edited.count("A film is") < 10
+
+
+def test_both_fields_of_a_pair_are_edited():
+    fields = {"premise": "A film is a story", "hypothesis": "a story of the end"}
+    units = UNITS.encode(fields).units
+    (edit,) = editor("distilbert").edit([EditRequest(fields, [units[1], units[-1]], 1, 0)])
+    assert re.fullmatch(r"A (?!film)\w+ is a story", edit["premise"])
+    assert re.fullmatch(r"a story of the (?!end)\w+", edit["hypothesis"])
+
+
+def test_guidance_by_hand():
+    q = torch.tensor([[0.60, 0.30, 0.08, 0.02], [0.70, 0.25, 0.0499, 0.0001]]).log()
+    allowed, slot = torch.ones(4, dtype=torch.bool), Slot(0, 1, "a")
+    assert list(candidates(q, allowed, 0, 4, slot)) == [0, 1, 2]
+    # q (q / q')^3 is 0.378, 0.518 and 0.330. The last token would win, but has under 5% of the best q.
+    guided = candidates(q, allowed, 3, 4, slot)
+    assert list(guided) == [1, 0, 2]
+    assert guided[1] == pytest.approx(torch.tensor(0.3 * 1.2**3).log())
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "gpt_neox", "gptj"])
+def test_stepping_gives_the_plain_models_probabilities(architecture):
+    model, _ = tiny.build(architecture)
+    decoder = Decoder(model, views=1)
+    decoder.start([[5, 6, 7, 8], [9]])
+    assert len(decoder.step([10, 11], [])) == 0
+    decoder.retract([0])
+    decoder.keep([1, 0])
+    found = decoder.step([12, 13], [0, 1])
+    for log_q, ids in zip(found, ([9, 11, 12], [5, 6, 7, 8, 13]), strict=True):
+        torch.testing.assert_close(
+            log_q[0], model(torch.tensor([ids])).logits[0, -1].log_softmax(-1), atol=1e-4, rtol=0
+        )
+
+
+def test_free_decoding_with_one_beam_is_greedy_generation():
+    free = editor("gpt2", decoding="free", guidance=0, beams=1)
+    form, text = free.form, "A film is a story"
+    ids = [token.id for token in form.tokens(text)]
+    opening = form.opening([form.mask if form.tokenizer.decode(i) == " film" else i for i in ids], 1)
+    banned = [i for i in (~free.vocabulary.ordinary).nonzero()[:, 0].tolist() if i != form.end]
+    written = free.model.generate(
+        torch.tensor([opening]), max_new_tokens=len(ids) + 3, min_new_tokens=1, do_sample=False, suppress_tokens=banned
+    )
+    expected = form.tokenizer.decode(written[0, len(opening) :], skip_special_tokens=True).strip()
+    assert free.edit([request(text, {1}.__contains__)]) == [{"text": expected}]

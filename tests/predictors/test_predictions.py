@@ -1,0 +1,44 @@
+import numpy as np
+import pytest
+import tiny
+
+from cfbench.config.profile import PredictorSpec
+from cfbench.data.examples import labels_in_turn, training_examples
+from cfbench.models.hardware import choose_hardware
+from cfbench.predictors.loading import load_predictor
+from cfbench.predictors.predictions import Prediction, predict, report_quality
+from cfbench.text import Example
+
+
+def test_target_and_foil_are_the_two_highest():
+    predictor = tiny.predictor("bert", task=tiny.DEMO.model_copy(update={"doc_to_choice": list("abcd")}))
+    for prediction in tiny.predictions(predictor, tiny.TEXTS[:8]):
+        top = predictor.model(**predictor.tokenizer(prediction.encoded.prompt, return_tensors="pt")).logits[0].topk(2)
+        assert [prediction.target, prediction.foil] == top.indices.tolist()
+        assert prediction.margin == pytest.approx(float(top.values[0] - top.values[1]), abs=1e-4)
+
+
+def test_texts_that_the_model_cannot_take_are_counted_and_replaced():
+    examples = [Example({"text": text}) for text in ["film " * 40, "\u200b", "a film", "the film", "unused"]]
+    predictions, excluded = predict(tiny.predictor("bert", window=32), examples, limit=2)
+    assert [p.example for p in predictions] == examples[2:4]
+    assert excluded == {"longer than the model's window of 32 tokens": 1, "nothing that the model's tokenizer reads": 1}
+
+
+@pytest.mark.parametrize(("correct", "warned"), [(55, True), (70, False)])
+def test_a_predictor_near_chance_is_warned_of(correct, warned, capsys):
+    answers = [Prediction(Example({}, i % 2), None, (i + (i >= correct)) % 2, 0, 1.0) for i in range(100)]
+    report_quality(answers, ["no", "yes"])
+    said = capsys.readouterr().err
+    assert f"Accuracy {correct}.0% on 100" in said and "(gold 50)" in said
+    assert ("near chance" in said) == warned
+
+
+def test_calibration_centres_each_label_on_training_texts(saved):
+    training = training_examples(tiny.DEMO)
+    spec = PredictorSpec(model=saved("llama"), calibration_texts=10)
+    predictor = load_predictor(spec, tiny.DEMO, choose_hardware("cpu"), lambda: training)
+    used = labels_in_turn(training)[:10]
+    assert sum(example.label for example in used) == 5
+    assert np.abs(predictor.offsets).max() > 0.01
+    np.testing.assert_allclose(predictor.scores([predictor.encode(e.fields).row for e in used]).mean(0), 0, atol=1e-5)

@@ -1,0 +1,155 @@
+"""Every path through a predictor gives the plain, unbatched model's logits."""
+
+import numpy as np
+import pytest
+import tiny
+import torch
+
+from cfbench.errors import UserError
+from cfbench.predictors import prefixes
+from cfbench.predictors.classifier import match_labels
+
+MODELS = [(name, None) for name in tiny.CAUSAL + tiny.ENCODERS] + [("gpt2", "classifier"), ("llama", "classifier")]
+TEXTS = ["Bad.", *tiny.TEXTS[:5]]
+
+
+def plain(predictor, row):
+    ids, attention = torch.tensor([row.ids]), torch.tensor([row.attention])
+    return tiny.plain_scores(predictor, input_ids=ids, attention_mask=attention)[0].numpy()
+
+
+@pytest.mark.parametrize("batch_size", [None, 1, 4])
+@pytest.mark.parametrize(("architecture", "family"), MODELS)
+def test_logits_equal_the_plain_models_whatever_the_batch(architecture, family, batch_size):
+    predictor = tiny.predictor(architecture, family, batch_size=batch_size)
+    rng = np.random.default_rng(0)
+    rows, expected = [], []
+    for text in TEXTS:
+        encoded = predictor.encode({"text": text})
+        chat = hasattr(predictor, "prefixes")  # its template spells the special tokens
+        inputs = predictor.tokenizer(encoded.prompt, add_special_tokens=not chat, return_tensors="pt")
+        assert list(encoded.row.ids) == inputs["input_ids"][0].tolist()
+        rows.append(encoded.row)
+        expected.append(tiny.plain_scores(predictor, input_ids=inputs["input_ids"])[0].numpy())
+        n = len(encoded.units)
+        for strategy in ["erase", "att-zero"] + ["mask", "unk", "pad"] * (architecture in tiny.ENCODERS):
+            for keep in [*~np.eye(n, dtype=bool)[1::2], np.r_[True, rng.random(n - 1) > 0.5]]:
+                rows.append(predictor.variant(encoded, keep, strategy))
+                expected.append(plain(predictor, rows[-1]))
+    assert np.ptp(expected, axis=0).min() > 0.05
+    np.testing.assert_allclose(predictor.scores(rows), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("architecture", tiny.CAUSAL)
+def test_mask_is_the_mean_embedding_where_there_is_no_mask_token(architecture):
+    predictor = tiny.predictor(architecture)
+    assert predictor.prefixes is not None
+    layer = predictor.model.get_input_embeddings()
+    encoded = predictor.encode({"text": TEXTS[1]})
+    keep = np.arange(len(encoded.units)) != 2
+    embeddings = layer(torch.tensor([encoded.row.ids]))
+    embeddings[0, encoded.unit_tokens[2]] = layer(torch.arange(len(predictor.tokenizer))).mean(0)
+    expected = tiny.plain_scores(predictor, inputs_embeds=embeddings)
+    np.testing.assert_allclose(predictor.scores([predictor.variant(encoded, keep, "mask")]), expected, atol=1e-4)
+
+
+def test_control_tokens_never_stand_in_for_text():
+    predictor = tiny.predictor("llama")
+    rules = {role: stand_in.rule for role, stand_in in predictor.feeder.stand_ins.items()}
+    assert rules == {"pad": "mean embedding", "mask": "mean embedding", "unk": "drawn embedding"}
+    drawn = predictor.stand_in_embedding("unk")
+    assert torch.equal(drawn, tiny.predictor("llama").stand_in_embedding("unk"))
+    assert 0.5 < drawn.std() / predictor.model.get_input_embeddings().weight.std() < 1.5
+    assert tiny.predictor("bert").feeder.stand_ins["unk"].rule == "token [UNK]"
+
+
+def test_labels_with_one_first_token_get_summed_log_probabilities():
+    labels = ["very good", "very bad indeed", "dull"]
+    predictor = tiny.predictor("llama", task=tiny.DEMO.model_copy(update={"doc_to_choice": labels}))
+    encoded = [predictor.encode({"text": text}) for text in TEXTS]
+    for one, scores in zip(encoded, predictor.scores([one.row for one in encoded]), strict=True):
+        for label, score in zip(labels, scores, strict=True):
+            ids = predictor.tokenizer.encode(f"{one.prompt} {label}", add_special_tokens=False)
+            log_p = predictor.model(torch.tensor([ids])).logits[0].log_softmax(-1)
+            assert score == pytest.approx(
+                sum(float(log_p[i - 1, ids[i]]) for i in range(len(one.row.ids), len(ids))), abs=1e-4
+            )
+
+
+def test_a_pair_gets_its_token_types():
+    predictor = tiny.predictor("bert")
+    encoded = predictor.encode({"premise": TEXTS[1], "hypothesis": TEXTS[2]})
+    expected = tiny.plain_scores(predictor, **predictor.tokenizer(TEXTS[1], TEXTS[2], return_tensors="pt"))
+    np.testing.assert_allclose(predictor.scores([encoded.row]), expected, atol=1e-4)
+    assert {unit.field for unit in encoded.units} == {"premise", "hypothesis"}
+
+
+def test_the_opening_is_computed_once_and_only_label_rows_come_out():
+    predictor = tiny.predictor("llama", batch_size=2)
+    fed, widths = [], []
+    predictor.model.get_input_embeddings().register_forward_pre_hook(lambda _, given: fed.append(given[0].numel()))
+    predictor.model.register_forward_hook(lambda _, __, output: widths.append(output.logits.shape[1:]))
+    encoded = predictor.encode({"text": TEXTS[1]})
+    predictor.scores([encoded.row] * 3)
+    assert fed == [len(encoded.row.ids) - encoded.text_tokens[0]]
+    assert widths == [(1, 2)]
+
+
+def test_cost_counts_what_was_asked_for_before_sharing():
+    predictor = tiny.predictor("llama")
+    row = predictor.encode({"text": TEXTS[1]}).row
+    predictor.scores([row, row])
+    assert predictor.tokens_asked == {"forward": 2 * len(row.ids)}
+
+
+def test_a_cache_that_changes_the_scores_is_not_used(monkeypatch, capsys):
+    hold = prefixes.PrefixCache._hold
+
+    def hold_wrongly(self, *arguments):
+        hold(self, *arguments)
+        self._layers = [(keys, -values) for keys, values in self._layers]
+
+    monkeypatch.setattr(prefixes.PrefixCache, "_hold", hold_wrongly)
+    predictor = tiny.predictor("llama")
+    assert "can't reuse a cached prompt" in capsys.readouterr().err
+    row = predictor.encode({"text": TEXTS[1]}).row
+    np.testing.assert_allclose(predictor.scores([row])[0], plain(predictor, row), atol=1e-4)
+
+
+def test_batches_halve_when_memory_runs_out(monkeypatch):
+    predictor = tiny.predictor("bert")
+    rows = [predictor.encode({"text": text}).row for text in TEXTS]
+    forward = predictor.forward
+
+    def cramped(batch):
+        if len(batch) > 2:
+            raise torch.OutOfMemoryError
+        return forward(batch)
+
+    monkeypatch.setattr(predictor, "forward", cramped)
+    np.testing.assert_allclose(predictor.scores(rows), [plain(predictor, row) for row in rows], atol=1e-4)
+
+
+def test_erasing_the_whole_input_still_gives_scores():
+    predictor = tiny.predictor("gpt2", "classifier")
+    encoded = predictor.encode({"text": "a"})
+    assert np.isfinite(predictor.scores([predictor.variant(encoded, [False], "erase")])).all()
+
+
+@pytest.mark.parametrize(("architecture", "window"), [("bert", 32), ("xlm-roberta", 30), ("gpt2", 32)])
+def test_the_window_is_the_longest_input_that_the_model_takes(architecture, window):
+    predictor = tiny.predictor(architecture, "classifier", window=32)
+    assert predictor.window == window
+    predictor.model(torch.full((1, window), 9))
+    with pytest.raises((IndexError, RuntimeError)):
+        predictor.model(torch.full((1, window + 1), 9))
+
+
+def test_labels_are_matched_by_name():
+    labels = ["negative", "positive"]
+    assert match_labels(labels, ["POSITIVE", "NEGATIVE"]) == [1, 0]
+    assert match_labels(labels, ["pos", "neg"]) == [1, 0]
+    assert match_labels(labels, ["LABEL_0", "LABEL_1"]) == [0, 1]
+    for outputs in (["spam", "ham"], ["negative", "neutral", "positive"]):
+        with pytest.raises(UserError, match="not the task's"):
+            match_labels(labels, outputs)
