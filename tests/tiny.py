@@ -22,7 +22,10 @@ from cfbench.text import Example
 
 DEMO = TaskIndex().load(["demo"])[0]
 TEXTS = [json.loads(line)["text"] for line in (builtin_folder() / "demo/train.jsonl").read_text("utf-8").splitlines()]
-CORPUS = [*TEXTS, *["Is this movie review positive or negative? Answer: negative positive", "positive: a"] * 20]
+CORPUS = [
+    *TEXTS,
+    *["Is this movie review positive or negative? Answer: negative positive", "positive: a good bad film story"] * 20,
+]
 CHAT = (
     "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"

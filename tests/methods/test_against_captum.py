@@ -8,6 +8,7 @@ import pytest
 import tiny
 import torch
 from captum.attr import FeatureAblation, InputXGradient, IntegratedGradients, Saliency
+
 from cfbench.methods.erasure import erasure
 from cfbench.methods.gradients import gradinp, gradnorm1, gradnorm2
 from cfbench.methods.integrated_gradients import ig, integrated_gradients

@@ -1,0 +1,88 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tiny
+import torch
+
+from cfbench import UserError, method
+from cfbench.attribution.choosing import ChosenMethod, choose_methods
+from cfbench.attribution.registry import find_methods
+from cfbench.attribution.running import attribute
+from cfbench.config.choices import parse_choices
+from cfbench.config.profile import load_profile
+
+
+@pytest.fixture(scope="module")
+def predictor():
+    return tiny.predictor("llama")
+
+
+def choose(text, profile="small"):
+    return choose_methods(parse_choices([text]), find_methods(), load_profile(profile))
+
+
+def run(function, predictor, texts, batched=False):
+    chosen = ChosenMethod("mine", method("mine", batched=batched)(function).cfbench_method, {})
+    return attribute(chosen, predictor, tiny.predictions(predictor, texts), seed=0)
+
+
+@pytest.mark.parametrize(
+    ("function", "error"),
+    [
+        (lambda item: 1 / 0, "ZeroDivisionError"),
+        (lambda item: [1.0], "shape (1,)"),
+        (lambda item: None, "shape ()"),
+        (lambda item: [float("nan")] * len(item.units), "not finite"),
+        (lambda item: item.scores([[1, 0]]), "keep needs a column"),
+    ],
+)
+def test_a_bad_answer_is_a_failure_with_its_reason(function, error, predictor, capsys):
+    ((found,), _) = run(function, predictor, tiny.TEXTS[:1])
+    assert found.scores is None and error in found.error
+    assert "failed on 1 of 1" in capsys.readouterr().err
+
+
+def test_one_failure_spares_the_rest_of_its_batch(predictor):
+    def picky(items):
+        return [item.rng.random(len(item.units)) / (item.fields["text"] != "bad" or None) for item in items]
+
+    found, _ = run(picky, predictor, ["fine", "bad", "good"], batched=True)
+    assert [one.scores is None for one in found] == [False, True, False]
+    assert found[0].scores.tolist() == run(picky, predictor, ["fine"], batched=True)[0][0].scores.tolist()
+
+
+def test_an_item_gives_scores_gradients_and_counts_their_cost(predictor):
+    def mine(item):
+        full = item.scores(np.ones(len(item.units)), strategy="mask")
+        assert full.argmax() == item.target and not hasattr(item, "label")
+        return item.to_units((item.gradient() * item.embeddings).sum(-1)) + torch.rand(1).item()
+
+    (found,), cost = run(mine, predictor, ["A naïve 😀 film."])
+    length = len(predictor.encode({"text": "A naïve 😀 film."}).row.ids)
+    assert (found.error, cost.forward_tokens, cost.backward_tokens) == (None, 2 * length, length)
+    assert found.scores.tolist() == run(mine, predictor, ["A naïve 😀 film."])[0][0].scores.tolist()
+
+
+@pytest.mark.parametrize("name", sorted(find_methods()))
+def test_scores_depend_on_neither_order_nor_company(name, predictor):
+    (chosen,), predictions = choose(name), tiny.predictions(predictor, tiny.TEXTS[:3])
+    together = attribute(chosen, predictor, predictions[::-1], seed=0)[0][::-1]
+    for prediction, found in zip(predictions, together, strict=True):
+        alone = attribute(chosen, predictor, [prediction], seed=0)[0][0]
+        np.testing.assert_allclose(found.scores, alone.scores, atol=1e-3, rtol=1e-3)
+
+
+def test_options_come_from_the_command_then_the_profile_then_the_function():
+    assert [m.options for m in choose("kernelshap,kernelshap:samples=9", "paper")] == [{"samples": 25}, {"samples": 9}]
+    assert choose("ig:baseline=pad")[0].options == {"steps": 5, "baseline": "pad"}
+
+
+def test_only_files_with_methods_are_imported_and_names_must_differ():
+    Path("script.py").write_text("raise SystemExit('must not run')")
+    source = "from cfbench import method\n@method('{}')\ndef longest(item, power=1.0):\n    return []\n"
+    Path("mine.py").write_text(source.format("longest"))
+    assert find_methods([Path()])["longest"].options({"power": "2"}) == {"power": 2.0}
+    Path("other.py").write_text(source.format("random"))
+    with pytest.raises(UserError, match="'random' is in .* and in .*other.py"):
+        find_methods([Path()])

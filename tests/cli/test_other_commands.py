@@ -1,0 +1,60 @@
+import json
+from pathlib import Path
+
+import pytest
+
+
+def test_explain_prints_the_row_that_evaluate_writes(cli, profile):
+    options = f"--task demo --method random --strategy prompted,erase --profile {profile}"
+    cli(f"evaluate {options} --limit 1")
+    written = json.loads(next(Path("results").rglob("*.jsonl")).read_text())
+    explained = json.loads(cli(f"explain {options} --json --text", written["fields"]["text"]).stdout)
+    assert explained == written | {"gold": None}
+
+
+def test_explain_shows_the_text_as_text(cli, profile):
+    command = f"explain --task demo --method gradnorm2 --strategy prompted,att-zero --profile {profile} --text"
+    shown = cli(command, "[bold]A čudovit[/bold] :smile: \x1b[2J film").stdout
+    assert "[bold]A čudovit[/bold] :smile:" in shown and "\x1b" not in shown
+    assert "prompted:" in shown and "⟦" in shown
+
+
+@pytest.mark.parametrize(("text", "message"), [("  ", "empty"), ("film " * 400, "longer than the model's window")])
+def test_explain_refuses_what_it_cannot_explain(text, message, cli, profile):
+    assert message in cli(f"explain --task demo --method ig --profile {profile} --text", text, status=2).stderr
+
+
+def test_evaluate_uses_the_editor_that_train_made(cli, profile):
+    said = cli(f"train editor --task demo --profile {profile} --strategy cmlm --steps 3")
+    assert json.loads(Path(said.stdout.strip(), "cfbench.json").read_text())["log"]["steps"] == 3
+    suggested = said.stderr.split("Use it with: cfbench ")[1]
+    assert "Training" not in cli(f"{suggested} --method random --limit 1").stderr
+    assert "are trained: causal, cmlm" in cli("train editor --task demo --strategy prompted", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("model", "more", "family", "file"),
+    [
+        (["llama"], "", "causal", "adapter_config.json"),
+        (["llama"], "--classifier", "classifier", "model.safetensors"),
+        (["distilbert", "masked"], "", "classifier", "model.safetensors"),
+    ],
+)
+def test_a_trained_predictor_can_be_evaluated(model, more, family, file, cli, saved):
+    cli(f"train predictor --task demo --model {saved(*model)} --steps 2 --output mine {more}")
+    assert Path("mine", file).exists()
+    cli("evaluate --task demo --model mine --method gradinp --strategy mask --limit 2")
+    predictor = json.loads(next(Path("results").rglob("*.json")).read_text())["setup"]["predictor"]
+    assert predictor["family"] == family and predictor.get("prompt_style", "tuned") == "tuned"
+    assert "not empty" in cli("train predictor --task demo --output mine", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("what", "name"), [("tasks", "imdb_long"), ("methods", "kernelshap"), ("strategies", "gptj"), ("profiles", "quick")]
+)
+def test_ls(what, name, cli):
+    assert name in cli(f"ls {what}").stdout
+
+
+def test_a_leaderboard_needs_results(cli):
+    assert "There are no results" in cli("leaderboard .", status=2).stderr

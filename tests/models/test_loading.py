@@ -1,0 +1,89 @@
+from pathlib import Path
+from unittest.mock import Mock
+
+import peft
+import pytest
+import tiny
+import torch
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+
+from cfbench.config.profile import PredictorSpec, load_profile
+from cfbench.errors import UserError
+from cfbench.models import hardware, loading
+from cfbench.predictors.loading import load_predictor
+
+CPU = hardware.choose_hardware("cpu")
+
+
+def test_a_cpu_gets_float32_whatever_was_saved():
+    model, tokenizer = tiny.build("llama")
+    model.bfloat16().save_pretrained("half")
+    tokenizer.save_pretrained("half")
+    assert load_predictor(PredictorSpec(model="half"), tiny.DEMO, CPU, list).model.dtype == torch.float32
+
+
+def test_weights_that_are_missing_are_an_error(saved):
+    with pytest.raises(UserError, match="no weights for .*classifier"):
+        loading.load_model(saved("distilbert", "masked"), "classifier", torch.float32)
+
+
+def test_a_folder_without_a_tokenizer_is_refused():
+    tiny.build("bert")[0].save_pretrained("bare")
+    with pytest.raises(UserError, match="tokenizer"):
+        loading.load_tokenizer("bare")
+
+
+@pytest.mark.parametrize(
+    ("architecture", "family", "settings"),
+    [
+        ("llama", "causal", {"target_modules": ["q_proj", "lm_head"]}),
+        ("gemma", "causal", {"target_modules": ["v_proj", "embed_tokens"]}),
+        ("bert", "classifier", {"target_modules": ["query"], "task_type": "SEQ_CLS"}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_somebody_elses_adapter_gives_pefts_logits(architecture, family, settings, saved):
+    base = tiny.AUTO[family].from_pretrained(saved(architecture))
+    adapted = peft.get_peft_model(base, peft.LoraConfig(**settings)).eval()
+    for weights in adapted.parameters():
+        if weights.requires_grad:
+            torch.nn.init.normal_(weights, std=0.2)
+    adapted.save_pretrained("adapter")
+    predictor = load_predictor(PredictorSpec(model="adapter"), tiny.DEMO, CPU, list)
+    ids = torch.tensor([[5, 6, 7]])
+    torch.testing.assert_close(predictor.model(ids).logits, adapted(input_ids=ids).logits, atol=1e-4, rtol=0)
+    with pytest.raises(UserError, match="doesn't fit"):
+        load_predictor(PredictorSpec(model=saved("gpt2", "classifier"), adapter="adapter"), tiny.DEMO, CPU, list)
+
+
+@pytest.mark.parametrize(
+    ("cause", "message"),
+    [(GatedRepoError, "gated. Accept its terms .* HF_TOKEN"), (RepositoryNotFoundError, "neither a folder nor")],
+)
+def test_what_the_hub_refuses_gets_its_own_message(cause, message, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError("as transformers wraps it") from cause("no", response=Mock(headers={}))
+
+    monkeypatch.setattr(loading, "cached_file", refuse)
+    with pytest.raises(UserError, match=message):
+        load_predictor(PredictorSpec(model="someone/model"), tiny.DEMO, CPU, list)
+
+
+def test_the_digest_follows_the_weights():
+    first, same, other = (loading.weights_digest(tiny.build("gpt2", seed=seed)[0]) for seed in (0, 0, 1))
+    assert first == same != other
+
+
+def test_a_changed_folder_is_another_revision():
+    first = loading.revision(tiny.save(Path("model"), "gpt2"))
+    assert first != loading.revision(tiny.save(Path("model"), "gpt2", seed=1))
+
+
+@pytest.mark.parametrize("name", ["paper", "paper-ft"])
+def test_the_papers_profiles_fit_an_80_gib_gpu(name, monkeypatch):
+    profile, gpu = load_profile(name), hardware.Hardware(torch.device("cuda"), torch.bfloat16)
+    monkeypatch.setattr(hardware, "_memory", lambda _: 80 * hardware.GIB)
+    hardware.check_memory(gpu, profile.predictor, profile.editors.values())
+    monkeypatch.setattr(hardware, "_memory", lambda _: 16 * hardware.GIB)
+    with pytest.raises(UserError, match="cuda has 16 GiB"):
+        hardware.check_memory(gpu, profile.predictor, profile.editors.values())

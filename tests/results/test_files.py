@@ -1,0 +1,61 @@
+import os
+from pathlib import Path
+
+import made_up
+import pytest
+
+from cfbench.errors import UserError
+from cfbench.results.files import read_result, read_results, save_result
+
+OUT = Path("out")
+
+
+def test_a_result_comes_back_as_it_was_saved():
+    result = made_up.result("ig:steps=9", [10, None])
+    path = save_result(OUT, result)
+    assert path.name == "ig-steps=9.json" and path.with_name("ig-steps=9.samples.jsonl").exists()
+    (OUT / "notes.json").write_text("{}")
+    assert read_results([OUT, path]) == [result]
+
+
+def test_a_later_run_adds_its_strategies_to_the_earlier_ones():
+    save_result(OUT, made_up.result("m", [10, 20], "erase"))
+    merged = read_result(save_result(OUT, made_up.result("m", [30, 40], "mask")))
+    assert {name: found.mask_percent for name, found in merged.summary.results.items()} == {"erase": 15, "mask": 35}
+
+
+def test_a_changed_method_does_not_inherit_or_destroy_the_old_result():
+    save_result(OUT, made_up.result("m", [10, 20], "erase"))
+    path = save_result(OUT, made_up.result("m", [30, 40], "mask", source="b"))
+    assert list(read_result(path).summary.results) == ["mask"]
+    assert len(list(path.parent.glob("*.replaced*"))) == 2
+
+
+def test_a_full_disk_leaves_the_earlier_result_whole(monkeypatch):
+    earlier = made_up.result("m", [10, 20])
+    path = save_result(OUT, earlier)
+
+    def full(_):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match="No space"):
+        save_result(OUT, made_up.result("m", [30, 40]))
+    assert read_result(path) == earlier and not list(OUT.rglob("*.partial"))
+
+
+@pytest.mark.parametrize(
+    ("suffix", "old", "new", "message"),
+    [
+        (".json", '"mask_percent": 15.0', '"mask_percent": 11.0', "another mask_percent"),
+        (".json", '"n": 2', '"n": 3', "counts 3 examples"),
+        (".json", '"format_version": 1', '"format_version": 2', "Upgrade cfbench"),
+        (".samples.jsonl", '"flipped_at": 20', '"flipped_at": 10', "another mask_percent"),
+        (".samples.jsonl", "}\n", "\n", "Can't read"),
+    ],
+)
+def test_a_result_that_does_not_add_up_is_refused(suffix, old, new, message):
+    file = save_result(OUT, made_up.result("m", [10, 20])).with_suffix(suffix)
+    file.write_text(file.read_text().replace(old, new))
+    with pytest.raises(UserError, match=message):
+        read_results([OUT])

@@ -1,0 +1,84 @@
+import math
+from fractions import Fraction
+
+import numpy as np
+import pytest
+import tiny
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cfbench.strategies.replacing import EditorStrategy, Selection, TokenStrategy
+from cfbench.strategies.search import Trial, search_flips
+from cfbench.strategies.selection import rank_units, select
+
+TEXT = "good good good film film film film film film film"
+
+
+@given(st.integers(1, 3000), st.sampled_from([10, 20, 30, 40, 50]))
+def test_a_level_rounds_up_exactly(units, percent):
+    assert len(select(list(range(units)), percent)) == math.ceil(Fraction(percent * units, 100))
+
+
+def test_scores_are_signed_and_ties_are_shuffled_by_example():
+    assert rank_units(np.array([-9.0, 0.5, 2.0]), 0, "a") == [2, 1, 0]
+    tied = np.zeros(20)
+    assert rank_units(tied, 0, "a") == rank_units(tied, 0, "a") != rank_units(tied, 0, "b") != list(range(20))
+
+
+@pytest.fixture
+def counter(monkeypatch):
+    """Scores negative as 1, and positive as the number of times that it sees "good"."""
+    predictor = tiny.predictor("bert", window=16)
+    good = predictor.tokenizer.convert_tokens_to_ids("good")
+
+    def scores(rows):
+        counts = [sum(id_ == good and seen for id_, seen in zip(row.ids, row.attention, strict=True)) for row in rows]
+        return np.array([[1.0, count] for count in counts])
+
+    monkeypatch.setattr(predictor, "scores", scores)
+    return predictor
+
+
+@pytest.mark.parametrize("name", ["erase", "unk", "mask", "att-zero"])
+def test_the_search_by_hand(name, counter):
+    (prediction,) = tiny.predictions(counter, [TEXT])
+    trials = [Trial(prediction, ranking) for ranking in (list(range(10)), list(range(10))[::-1], None)]
+    best, worst, failed = search_flips(TokenStrategy(name, counter), trials, False, "")
+    assert best.flipped_at == 30  # a tie, at 20, is no flip
+    assert [(s.percent, s.selected, s.margin) for s in best.steps] == [
+        (10, [0], 1),
+        (20, [0, 1], 0),
+        (30, [0, 1, 2], -1),
+    ]
+    assert (worst.flipped_at, len(worst.steps), failed.flipped_at, failed.steps) == (None, 5, None, [])
+    (whole,) = search_flips(TokenStrategy(name, counter), trials[:1], True, "")
+    assert (whole.flipped_at, len(whole.steps)) == (30, 5)
+
+
+@pytest.mark.parametrize(
+    ("name", "tokens", "shown"),
+    [
+        ("erase", "[CLS] a [SEP]", "A "),
+        ("unk", "[CLS] a [UNK] [SEP]", "A [UNK]"),
+        ("mask", "[CLS] a [MASK] [SEP]", "A [MASK]"),
+        ("att-zero", "[CLS] a film [SEP]", "A film"),
+    ],
+)
+def test_what_each_token_strategy_does(name, tokens, shown, counter):
+    ((fields, row, _),) = TokenStrategy(name, counter).replace(
+        [Selection(*tiny.predictions(counter, ["A film"]), (1,))]
+    )
+    assert (counter.tokenizer.convert_ids_to_tokens(list(row.ids)), fields) == (tokens.split(), {"text": shown})
+    assert (0 in row.attention) == (name == "att-zero")
+
+
+def test_an_editor_is_steered_to_the_foil_and_an_overlong_edit_is_no_flip(counter):
+    class Rambler:
+        def edit(self, requests):
+            assert all((request.toward, request.away_from) == (0, 1) for request in requests)
+            return [{"text": "film " * 20} for _ in requests]
+
+    trial = Trial(*tiny.predictions(counter, [TEXT]), list(range(10)))
+    (search,) = search_flips(EditorStrategy(Rambler(), counter), [trial], False, "")
+    assert search.flipped_at is None
+    assert [(step.margin, step.kept_unselected) for step in search.steps] == [(None, False)] * 5
