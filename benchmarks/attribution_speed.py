@@ -22,7 +22,8 @@ def main(task_name: str, **chosen: Any) -> None:
     from cfbench.attribution.running import attribute
     from cfbench.pipeline import Run
 
-    settings = Settings(**chosen | {"strategies": ["erase"]})  # no editor to train
+    chosen["strategies"] = ["erase"]  # so that no editor counts toward the memory check
+    settings = Settings(**chosen)
     task = options.one_task(task_name, settings)
     run = Run(make_plan(task, settings))
     run.predict(in_seeded_order(load_split(task, task.test_split, settings.data_dir).examples, settings.seed))

@@ -10,16 +10,18 @@ from cfbench.data.examples import describe_exclusions, training_examples
 from cfbench.editors.loading import check_editor, load_editor
 from cfbench.errors import UserError
 from cfbench.models.hardware import check_memory, choose_hardware
+from cfbench.models.loading import load_config
 from cfbench.plan import Plan
 from cfbench.predictors.base import Predictor
+from cfbench.predictors.classifier import match_labels
 from cfbench.predictors.loading import load_predictor
 from cfbench.predictors.predictions import Prediction, predict
+from cfbench.predictors.source import resolve_source
 from cfbench.results.schema import Cost, Record
 from cfbench.strategies.replacing import EditorStrategy, Strategy, TokenStrategy
 from cfbench.strategies.search import Trial, search_flips
 from cfbench.strategies.selection import rank_units
 from cfbench.text import Example, Span
-from cfbench.training.editors import trained_editor
 
 
 class Run:
@@ -43,9 +45,14 @@ class Run:
         self.strategy_identities: dict[str, dict[str, object]] = {}
 
     def check(self) -> None:
-        """Meet now what would stop the run later: absent training data, and editors that can't be had."""
-        if any(editor.training for editor in self.plan.editors):
+        """Meet now what would stop the run later: absent training data, and models that don't suit their job."""
+        predictor, task = self.plan.predictor, self.plan.task
+        trains = any(spec.training for spec in (predictor, *self.plan.editors))
+        if trains or predictor.num_fewshot or predictor.calibration_texts:
             self.training()
+        source = resolve_source(predictor)
+        if source.family == "classifier" and not (predictor.training or source.adapter):
+            match_labels(task.labels, load_config(source.model))
         for editor in self.plan.editors:
             check_editor(editor)
 
@@ -64,10 +71,9 @@ class Run:
             )
 
     def attribute(self) -> None:
-        # Training comes first: if it fails, no attributions are lost with it.
+        # Editors are downloaded, trained and tried first: if one fails, no attributions are lost with it.
         for editor in self.plan.editors:
-            if editor.training:
-                trained_editor(editor, self.plan.task, self.training(), self.hardware)
+            load_editor(editor, self.plan.task, self.hardware, self.training)
         for method in self.plan.methods:
             found, self.costs[method.label] = attribute(method, self.predictor, self.predictions, self.plan.method_seed)
             pairs = list(zip(self.predictions, found, strict=True))
@@ -78,7 +84,8 @@ class Run:
         """Add one strategy after another to the records, and yield its label when it is done."""
         trials = [trial for own in self._trials.values() for trial in own]
         records = [record for own in self.records.values() for record in own]
-        for label in self.plan.strategies:
+        # Token strategies first: they are quick, and the attributions are saved with the first that is done.
+        for label in sorted(self.plan.strategies, key=lambda label: self.plan.strategies[label] is not None):
             strategy = self._strategy(label)
             self.strategy_identities[label] = strategy.identity
             searches = search_flips(strategy, trials, self.plan.settings.all_levels, f"Searching with {label}")

@@ -141,10 +141,10 @@ def save(folder, architecture, family=None, **changes):
     return str(folder)
 
 
-def predictor(architecture, family=None, task=DEMO, style="chat", batch_size=None, device="cpu", **changes):
+def predictor(architecture, family=None, task=DEMO, style="chat", batch_size=None, dtype="float32", **changes):
     model, tokenizer = build(architecture, family, labels=task.labels, **changes)
-    hardware = choose_hardware(device, "float32", batch_size)
-    model.to(hardware.device)
+    hardware = choose_hardware("cpu", dtype, batch_size)
+    model.to(hardware.dtype)
     if model.get_output_embeddings() is None:
         return ClassifierPredictor(model, tokenizer, task.labels, hardware)
     encoder = PromptEncoder(tokenizer, build_prompt(task, style, tokenizer))

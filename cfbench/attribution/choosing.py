@@ -7,6 +7,7 @@ from typing import Any
 from cfbench.attribution.registry import Method
 from cfbench.config.choices import Choice
 from cfbench.config.profile import Profile
+from cfbench.digests import digest
 from cfbench.errors import UserError, unknown
 
 
@@ -15,16 +16,17 @@ class ChosenMethod:
     label: str
     method: Method
     options: dict[str, Any]
+    identity: dict[str, Any]  # taken at once, since the method's file may be edited while the run goes on
 
-    @property
-    def identity(self) -> dict[str, Any]:
-        plain = int | float | str | None
-        return {
-            "name": self.method.name,
-            "version": self.method.version,
-            "source": self.method.source_digest,
-            "options": {key: value if isinstance(value, plain) else repr(value) for key, value in self.options.items()},
-        }
+
+def _identity(method: Method, options: dict[str, Any]) -> dict[str, Any]:
+    plain = int | float | str | None
+    return {
+        "name": method.name,
+        "version": method.version,
+        "source": digest(method.file.read_text(encoding="utf-8", errors="replace")),
+        "options": {key: value if isinstance(value, plain) else repr(value) for key, value in options.items()},
+    }
 
 
 def choose_methods(choices: Sequence[Choice], known: dict[str, Method], profile: Profile) -> list[ChosenMethod]:
@@ -37,5 +39,5 @@ def choose_methods(choices: Sequence[Choice], known: dict[str, Method], profile:
                 raise unknown("method", choice.name, known)
             method = known[choice.name]
             options = method.options(profile.method_options.get(choice.name, {}) | choice.options)
-            chosen[choice.label] = ChosenMethod(choice.label, method, options)
+            chosen[choice.label] = ChosenMethod(choice.label, method, options, _identity(method, options))
     return list(chosen.values())

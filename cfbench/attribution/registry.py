@@ -9,8 +9,8 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
-from typing import Any, TypeVar
+from types import ModuleType, SimpleNamespace
+from typing import Any, TypeVar, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -37,14 +37,10 @@ class Method:
         return Path(inspect.getfile(inspect.unwrap(self.function)))
 
     @property
-    def source_digest(self) -> str:
-        return digest(self.file.read_text(encoding="utf-8", errors="replace"))
-
-    @property
     def parameters(self) -> dict[str, inspect.Parameter]:
-        """Its options: every parameter after the item."""
-        _, *options = inspect.signature(self.function, eval_str=True).parameters.values()
-        return {option.name: option for option in options}
+        """Its options: every named parameter after the item."""
+        options = list(inspect.signature(self.function).parameters.values())[1:]
+        return {one.name: one for one in options if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)}
 
     def options(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Every option's value: the given ones converted to their parameters' types, and the defaults."""
@@ -54,7 +50,7 @@ class Method:
             if key not in parameters:
                 raise unknown(f"{self.name} option", key, parameters)
             try:
-                values[key] = TypeAdapter(_type_of(parameters[key])).validate_python(value)
+                values[key] = TypeAdapter(self._type_of(parameters[key])).validate_python(value)
             except ValidationError as error:
                 raise UserError(f"{self.name}:{key}={value}: {error.errors()[0]['msg']}.") from error
         for key, value in values.items():
@@ -62,11 +58,12 @@ class Method:
                 raise UserError(f"{self.name} needs the option '{key}'. Write it as {self.name}:{key}=VALUE.")
         return values
 
-
-def _type_of(parameter: inspect.Parameter) -> Any:
-    if parameter.annotation is not parameter.empty:
-        return parameter.annotation
-    return type(parameter.default) if isinstance(parameter.default, int | float) else Any
+    def _type_of(self, parameter: inspect.Parameter) -> Any:
+        if parameter.annotation is parameter.empty:
+            return type(parameter.default) if isinstance(parameter.default, int | float) else Any
+        # This hint alone: the function's others may name what is imported only for type checkers.
+        holder = SimpleNamespace(__annotations__={"hint": parameter.annotation})
+        return get_type_hints(holder, inspect.unwrap(self.function).__globals__, include_extras=True)["hint"]
 
 
 def method(name: str, *, batched: bool = False, version: int = 1) -> Callable[[F], F]:

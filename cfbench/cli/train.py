@@ -10,13 +10,13 @@ from cfbench.cli import options
 from cfbench.config.choices import choose_strategies, parse_choices
 from cfbench.config.profile import Training, changed_training, load_profile
 from cfbench.console import note
-from cfbench.data.examples import training_examples
+from cfbench.data.examples import in_seeded_order, load_split, training_examples
 from cfbench.errors import UserError
-from cfbench.plan import Settings, choose_predictor
+from cfbench.plan import Plan, Settings, choose_predictor
 from cfbench.storage import ensure_writable
 
-# For a model that no profile has a recipe for. Full fine-tuning takes a far smaller rate than LoRA.
-FULL_FINE_TUNING = Training(steps=300, learning_rate=5e-5)
+FULL_FINE_TUNING = Training(steps=300, learning_rate=5e-5)  # where the profile has no recipe for the model
+LORA_RATE = 5e-4
 
 steps = click.option("--steps", type=click.IntRange(min=1), help="Optimizer steps.")
 learning_rate = click.option("--learning-rate", type=click.FloatRange(min=0, min_open=True), help="The peak rate.")
@@ -98,22 +98,31 @@ def predictor(task_name: str, classifier: bool, output: Path | None, **chosen: A
         if any(output.iterdir()):
             raise UserError(f"{output} is not empty. Give a new folder with --output.")
 
-    from cfbench.models.hardware import check_memory, choose_hardware
+    from cfbench.pipeline import Run
+    from cfbench.predictors.predictions import report_quality
     from cfbench.predictors.source import resolve_source
     from cfbench.training.predictors import trained_predictor
 
     spec = choose_predictor(profile, settings)
     spec = spec.model_copy(update={"family": "classifier", "prompt": "auto"} if classifier else {})
-    recipe = profile.predictor.training or FULL_FINE_TUNING
-    if (settings.model or classifier) and resolve_source(
-        spec.model_copy(update={"training": recipe})
-    ).family != "causal":
-        recipe = FULL_FINE_TUNING
-    spec = spec.model_copy(update={"training": changed_training(recipe, changes, "The training options")})
-    hardware = choose_hardware(settings.device, settings.dtype, settings.batch_size)
-    check_memory(hardware, spec, ())
-    folder = trained_predictor(spec, task, training_examples(task, settings.data_dir), hardware)
+    spec = spec.model_copy(update={"training": spec.training or FULL_FINE_TUNING})
+    is_own = not (settings.model or classifier)  # the profile's model, which needs no look-up before the memory check
+    recipe = profile.predictor.training if is_own or resolve_source(spec).family == "causal" else None
+    spec = spec.model_copy(update={"training": _changed(recipe or FULL_FINE_TUNING, changes)})
+    run = Run(Plan(task, profile, spec, [], {}, settings))
+    sample = in_seeded_order(load_split(task, task.test_split, settings.data_dir).examples, settings.seed)
+    folder = trained_predictor(spec, task, run.training(), run.hardware)
     if output:
         folder = shutil.copytree(folder, output, dirs_exist_ok=True)
     click.echo(folder)
+    run.predict(sample)
+    report_quality(run.predictions, task.labels)
     note(f"Use it with: cfbench evaluate --task {task_name} --model {folder}")
+
+
+def _changed(recipe: Training, changes: dict[str, str]) -> Training:
+    """LoRA takes about ten times the rate of full fine-tuning, so a switch between them brings its own."""
+    changed = changed_training(recipe, changes, "The training options")
+    if "learning_rate" in changes or bool(changed.lora) == bool(recipe.lora):
+        return changed
+    return changed.model_copy(update={"learning_rate": LORA_RATE if changed.lora else FULL_FINE_TUNING.learning_rate})

@@ -1,5 +1,6 @@
 """Reading YAML with `include`, and turning a schema's complaints into one clear message."""
 
+import re
 from collections.abc import Iterable
 from importlib import resources
 from pathlib import Path
@@ -34,16 +35,27 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-_Loader.add_constructor("tag:yaml.org,2002:bool", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:bool", lambda loader, node: node.value)
 
 
 def builtin_folder() -> Path:
     return Path(str(resources.files("cfbench.tasks")))
 
 
-def yaml_files(folder: Path, pattern: str = "*") -> list[Path]:
-    found = (path for path in folder.glob(pattern) if path.suffix.lower() in (".yaml", ".yml"))
-    return sorted(path for path in found if not any(part.startswith(".") for part in path.relative_to(folder).parts))
+def yaml_files(builtin: Path, include_paths: Iterable[Path], *keys: str) -> list[Path]:
+    """The files that have one of these top-level keys. A user's folder may hold any other YAML too."""
+    paths = sorted(builtin.iterdir())
+    for folder in include_paths:
+        found = sorted(folder.rglob("*.[yY]*[lL]"))
+        paths += [path for path in found if not any(part.startswith(".") for part in path.relative_to(folder).parts)]
+    key_line = re.compile(rf"""^\W*({"|".join(keys)})['"]?\s*:""".encode(), re.MULTILINE)
+    yamls = (path for path in paths if path.suffix.lower() in (".yaml", ".yml") and path.is_file())
+    return [path for path in yamls if key_line.search(_opening(path))]
+
+
+def _opening(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(MAX_YAML_BYTES).replace(b"\0", b"")  # without its zeros, UTF-16 reads like ASCII
 
 
 def read_yaml(path: Path) -> dict[str, Any]:

@@ -102,8 +102,7 @@ class Profile(Schema):
 
 
 def profile_files(include_paths: Sequence[Path] = ()) -> dict[str, Path]:
-    paths = yaml_files(builtin_folder() / "profiles")
-    paths += [path for folder in include_paths for path in yaml_files(folder, "**/*")]
+    paths = yaml_files(builtin_folder() / "profiles", include_paths, "profile")
     return {str(name): path for path in paths if (name := read_yaml(path).get("profile"))}
 
 

@@ -77,7 +77,7 @@ class Task(Schema):
             raise ValueError(f"cues needs exactly one entry for each label: {', '.join(self.labels)}")
         if not self.columns:
             raise ValueError("doc_to_text must name the text's column, as in 'Review: {{text}}'")
-        for template in (self.doc_to_text, self.chat and self.chat.user, self.tuned_prompt):
+        for template in (self.doc_to_text, self.chat.user if self.chat else None, self.tuned_prompt):
             if template is not None:
                 templates.with_markers(template, self.columns)
         return self
@@ -101,18 +101,15 @@ class TaskIndex:
     def __init__(self, include_paths: Sequence[Path] = ()) -> None:
         self.files: dict[str, Path] = {}
         self.groups: dict[str, list[str]] = {}
-        for path in yaml_files(builtin_folder()):
+        for path in yaml_files(builtin_folder(), include_paths, "task"):
             self._add(path)
-        for folder in include_paths:
-            for path in yaml_files(folder, "**/*"):
-                self._add(path)
 
     def _add(self, path: Path) -> None:
         content = read_yaml(path)
         name = content.get("task")
         if "group" in content and isinstance(name, list):
             self.groups[str(content["group"])] = [str(member) for member in name]
-        elif name is not None:  # a file without a name is a profile, or only there to be included
+        elif name is not None:
             name = str(name)
             if name in self.files and not self.files[name].samefile(path):
                 raise UserError(f"The task '{name}' is defined in {self.files[name]} and in {path}. Rename one.")

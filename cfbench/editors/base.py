@@ -81,7 +81,7 @@ class Editor(ABC):
         pieces = [Piece([])]
         i = 0
         for slot in slots:
-            own = []
+            own: list[int] = []
             while i < len(tokens) and tokens[i].start < slot.end:
                 (own if tokens[i].end > slot.start else pieces[-1].ids).append(tokens[i].id)
                 i += 1

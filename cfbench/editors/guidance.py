@@ -5,6 +5,7 @@ import math
 import torch
 
 from cfbench.editors.slots import Slot
+from cfbench.errors import UserError
 
 PLAUSIBLE_SHARE = 0.05
 # A narrow slot may have no candidate that fits. Below this share of the best token's probability,
@@ -18,6 +19,8 @@ def guided_scores(log_q: torch.Tensor, allowed: torch.Tensor, guidance: float) -
     The first view is the editor told the wanted label, the last the editor told the label to move away from.
     Without the floor, guidance would pick tokens that are merely less impossible under the wanted label.
     """
+    if log_q.isnan().any():  # or the editor would quietly change nothing, and every method would score 50
+        raise UserError("The editor's probabilities are not numbers. Use --dtype float32, or check its weights.")
     toward, away = log_q[..., 0, :], log_q[..., -1, :]
     best = toward.masked_fill(~allowed, -math.inf).amax(-1, keepdim=True)
     plausible = allowed & (toward >= best + math.log(PLAUSIBLE_SHARE))

@@ -1,5 +1,6 @@
 """Cutting work into batches that fit."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
@@ -26,8 +27,12 @@ def cut(work: Sequence[T], fits: Callable[[list[T]], bool]) -> Iterator[list[T]]
 def halving_on_oom(run: Callable[[list[T]], Sequence[R]], batch: list[T]) -> list[R]:
     try:
         return list(run(batch))
-    except torch.OutOfMemoryError:
-        if len(batch) == 1:
+    except RuntimeError as error:
+        # MPS and the CPU allocator raise a plain RuntimeError.
+        out_of_memory = isinstance(error, torch.OutOfMemoryError) or re.search(
+            "out of memory|can't allocate", str(error)
+        )
+        if len(batch) == 1 or not out_of_memory:
             raise
     # Outside the handler, whose traceback holds on to the failed pass's tensors.
     warn(f"Out of memory on {len(batch)} rows; trying half as many. A smaller --batch-size avoids this.")

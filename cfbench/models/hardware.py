@@ -16,9 +16,8 @@ GIB = 2**30
 BATCH_TOKENS = {"cpu": 768, "mps": 4096, "cuda": 16384}
 # Tokens held while writing text. A step feeds one token a row, so it takes many more rows to fill the device.
 DECODING_TOKENS = {"cpu": 8192, "mps": 8192, "cuda": 32768}
-FULL_TRAINING_BYTES = 16  # per parameter: float32 weights, gradients and Adam's two moments
-LORA_OVERHEAD = 1.6  # over the frozen weights: adapters of high rank, their optimizer, activations
-INFERENCE_OVERHEAD = 1.15
+TRAINING_BYTES = 16  # for a parameter that learns: float32 weight, gradient and Adam's two moments
+WORKING_SPACE = 1.15  # activations and buffers
 
 
 @dataclass(frozen=True)
@@ -72,9 +71,14 @@ def check_memory(hardware: Hardware, predictor: ModelSpec | None, editors: Itera
 
 
 def _bytes_needed(spec: ModelSpec, hardware: Hardware) -> float:
+    parameters = spec.parameters or 0
     if spec.training and not spec.training.lora:
-        return (spec.parameters or 0) * FULL_TRAINING_BYTES
-    return (spec.parameters or 0) * hardware.dtype.itemsize * (LORA_OVERHEAD if spec.training else INFERENCE_OVERHEAD)
+        return parameters * TRAINING_BYTES * WORKING_SPACE
+    adapters = 0.0
+    if spec.training and spec.training.lora:
+        # A block of width d has about 12 d² weights and 17 d adapter weights a rank; d is near (parameters / 0.15)^⅓.
+        adapters = 17 / 12 * spec.training.lora.rank * parameters ** (2 / 3) * 0.15 ** (1 / 3)
+    return (parameters * hardware.dtype.itemsize + adapters * TRAINING_BYTES) * WORKING_SPACE
 
 
 def _memory(device: torch.device) -> int:

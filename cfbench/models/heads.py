@@ -6,6 +6,12 @@ import torch
 import torch.nn.functional as F
 
 
+def linear_in_float32(layer: Any, hidden: torch.Tensor, outputs: torch.Tensor | slice = slice(None)) -> torch.Tensor:
+    """In bfloat16 a logit near 20 moves in steps of 0.125, which would round small effects on the margin to zero."""
+    bias = None if layer.bias is None else layer.bias[outputs].float()
+    return F.linear(hidden.float(), layer.weight[outputs].float(), bias)
+
+
 def logits_at(
     model: Any, rows: torch.Tensor, positions: torch.Tensor, vocabulary: torch.Tensor | None = None, **inputs: Any
 ) -> torch.Tensor:
@@ -21,7 +27,7 @@ def logits_at(
         hidden = hidden[rows, positions].unsqueeze(0)
         if vocabulary is None:
             return whole(hidden)
-        return F.linear(hidden, head.weight[vocabulary], None if head.bias is None else head.bias[vocabulary])
+        return linear_in_float32(head, hidden, vocabulary)
 
     patched_before = "forward" in vars(head)
     head.forward = narrowed

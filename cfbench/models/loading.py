@@ -10,7 +10,6 @@ from typing import Any, Literal
 import torch
 import transformers
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
-from safetensors import SafetensorError
 from transformers.utils import cached_file
 
 from cfbench.digests import DIGEST_LENGTH, digest
@@ -33,7 +32,7 @@ def _loading(name: str) -> Iterator[None]:
     transformers.logging.disable_progress_bar()
     try:
         yield
-    except (OSError, ValueError, SafetensorError) as error:
+    except Exception as error:  # the HTTP client's, the hub's and the file formats' errors share no base class
         raise UserError(_why_not_loaded(name, error)) from error
 
 

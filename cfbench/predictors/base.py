@@ -72,7 +72,7 @@ class Predictor(ABC):
         rows = [row if row.ids else Row((self.feeder.stand_ins["pad"].id,), (1,), (0,)) for row in rows]
         # Like lengths need little padding, and within a length neighbours begin alike.
         distinct = sorted(set(rows), key=lambda row: (len(row.ids), row))
-        found = {}
+        found: dict[Row, list[float]] = {}
         for batch in cut(distinct, lambda batch: self.hardware.fits(len(batch), self._tokens_in_pass(batch))):
             found.update(zip(batch, halving_on_oom(lambda part: self.forward(part).tolist(), batch), strict=True))
         return np.array([found[row] for row in rows]).reshape(len(rows), len(self.labels)) - self.offsets

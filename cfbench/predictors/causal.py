@@ -15,7 +15,8 @@ from cfbench.predictors.feeding import Patch
 from cfbench.predictors.prefixes import PrefixCache, first_tokens, shared_length
 
 CACHED_TOKEN_COST = 1 / 16  # a cached token is not computed, but each row holds a copy of its keys and values
-_TRIAL_TEXTS = ("a good one", "it is not very good , and it is long too")
+# The first two begin alike, so that the check uses the cache even where the prompt has no opening.
+_TRIAL_TEXTS = ("it is a very good one", "it is a very long one , and not good", "no")
 
 
 class CausalPredictor(Predictor):
@@ -79,11 +80,13 @@ class CausalPredictor(Predictor):
         """Caches go wrong on some sliding-window and hybrid models, so each model is checked on two texts."""
         if any(len(row.ids) > self.window for row in trials):
             return
+        opening, trials = first_tokens(trials[0], shared_length(trials[0], trials[2])), trials[:2]
         plain = torch.cat([self.forward([row]) for row in trials])
-        tolerance = (1e-4 if self.hardware.dtype == torch.float32 else 5e-2) * max(1.0, plain.abs().max().item())
+        tolerance = (1e-4 if self.hardware.dtype == torch.float32 else 2e-2) * max(1.0, plain.abs().max().item())
         try:
             self.prefixes = PrefixCache(self.model, self.feeder, first_tokens(trials[0], shared_length(*trials)))
             problem = "" if torch.allclose(self.forward(trials), plain, rtol=0, atol=tolerance) else "scores differ"
+            self.prefixes = PrefixCache(self.model, self.feeder, opening)
         except Exception as error:  # a model with another kind of cache can fail in any way
             problem = brief(error)
         if problem:

@@ -9,6 +9,7 @@ import torch
 from cfbench.console import note
 from cfbench.errors import UserError
 from cfbench.models.hardware import Hardware
+from cfbench.models.heads import linear_in_float32
 from cfbench.predictors.base import Predictor
 from cfbench.predictors.encoding import ClassifierEncoder, Row
 from cfbench.predictors.feeding import Patch
@@ -18,7 +19,12 @@ class ClassifierPredictor(Predictor):
     def __init__(self, model: Any, tokenizer: Any, labels: Sequence[str], hardware: Hardware) -> None:
         ensure_pad_id(model, tokenizer)
         super().__init__(model, ClassifierEncoder(tokenizer), labels, hardware)
-        self.outputs = match_labels(labels, [str(model.config.id2label[i]) for i in range(model.config.num_labels)])
+        self.outputs = match_labels(labels, model.config)
+        if _are_unnamed(model.config):
+            note(f"The model's labels have no names, and are taken in this order: {', '.join(labels)}.")
+        last = [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear)][-1]
+        if hardware.dtype != torch.float32 and last.out_features == len(labels):
+            last.register_forward_hook(lambda layer, given, _: linear_in_float32(layer, given[0]))
 
     def forward(self, rows: Sequence[Row], patches: Sequence[Patch] = ()) -> torch.Tensor:
         with self.feeder.inputs(rows, patches) as inputs:
@@ -33,12 +39,15 @@ def ensure_pad_id(model: Any, tokenizer: Any) -> None:
         model.config.pad_token_id = next((id_ for id_ in candidates if id_ not in (None, ids[-1])), None)
 
 
-def match_labels(labels: Sequence[str], outputs: Sequence[str]) -> list[int]:
+def _are_unnamed(config: Any) -> bool:
+    return all(re.fullmatch(r"LABEL_\d+", str(name)) for name in config.id2label.values())
+
+
+def match_labels(labels: Sequence[str], config: Any) -> list[int]:
     """For each of the task's labels, the model's output: by name or short form (`neg`), or in order if unnamed."""
+    outputs = [str(config.id2label[i]) for i in range(len(config.id2label))]
     if len(outputs) == len(labels):
-        if all(re.fullmatch(r"LABEL_\d+", name) for name in outputs):
-            pairs = ", ".join(f"{name} = {label}" for name, label in zip(outputs, labels, strict=True))
-            note(f"The model's labels have no names; taking them in order: {pairs}.")
+        if _are_unnamed(config):
             return list(range(len(labels)))
         for alike in (str.__eq__, lambda a, b: a.startswith(b) or b.startswith(a)):
             matches = [[i for i, name in enumerate(outputs) if alike(name.lower(), own.lower())] for own in labels]

@@ -1,13 +1,19 @@
 """The words around the text that make a causal language model a classifier."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
 from cfbench.config.task import Task
 from cfbench.config.templates import marker, split_at_markers, with_markers
 from cfbench.errors import UserError
 from cfbench.text import Example, Fields
+
+# Some chat templates state the date. With the real one, no two days' results would be comparable.
+TEMPLATE_DATE = datetime(2024, 7, 26)
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
 @dataclass(frozen=True)
@@ -60,5 +66,6 @@ def build_prompt(task: Task, style: str, tokenizer: Any, shots: Sequence[Example
     for asked, label in solved:
         messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": with_label(answer, label)}]
     messages.append({"role": "user", "content": question})
-    chat = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+    dated = _TODAY.sub(lambda call: repr(TEMPLATE_DATE.strftime(call[2])), tokenizer.get_chat_template())
+    chat = tokenizer.apply_chat_template(messages, chat_template=dated, tokenize=False, add_generation_prompt=True)
     return Prompt(style, chat + answer, shot_texts)

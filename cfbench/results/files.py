@@ -3,8 +3,10 @@
 import json
 import re
 from collections.abc import Sequence
+from itertools import count
 from pathlib import Path
 
+import numpy as np
 from filelock import FileLock
 
 from cfbench.config.files import validated
@@ -57,6 +59,8 @@ def _with_earlier_strategies(result: Result, path: Path) -> Result:
     if earlier.summary.method_identity != summary.method_identity:
         return _set_aside(result, path, "came from other code or options")
     by_id = {record.id: record for record in earlier.records}
+    if not all(_same_answer(record, by_id.get(record.id)) for record in result.records):
+        return _set_aside(result, path, "has other scores")
     records = [
         record.model_copy(update={"strategies": by_id[record.id].strategies | record.strategies})
         for record in result.records
@@ -66,11 +70,20 @@ def _with_earlier_strategies(result: Result, path: Path) -> Result:
     return Result(summary.model_copy(update=changes), records)
 
 
+def _same_answer(record: Record, earlier: Record | None) -> bool:
+    """Up to rounding. A method can change without its own file changing, through a file that it imports."""
+    if earlier is None or (earlier.target, earlier.foil) != (record.target, record.foil):
+        return False
+    new, old = np.array(record.scores or []), np.array(earlier.scores or [])
+    return new.shape == old.shape and np.allclose(new, old, rtol=0, atol=1e-3 * np.abs(new).max(initial=0))
+
+
 def _set_aside(result: Result, path: Path, reason: str) -> Result:
+    suffix = next(f".replaced-{n}" for n in count(1) if not path.with_name(f"{path.name}.replaced-{n}").exists())
     for file in (path, _samples_path(path)):
         if file.exists():
-            file.replace(file.with_name(f"{file.name}.replaced"))
-    warn(f"The earlier {path.name} {reason}. It is now {path}.replaced")
+            file.replace(file.with_name(file.name + suffix))
+    warn(f"The earlier {path.name} {reason}. It is now {path}{suffix}")
     return result
 
 
@@ -90,6 +103,8 @@ def read_result(path: Path) -> Result:
         records = [validated(Record, json.loads(line), f"{samples}, row {i}") for i, line in enumerate(lines, start=1)]
     except (OSError, ValueError) as error:
         raise UserError(f"Can't read {path} with its samples file ({brief(error)}). Run that method again.") from error
+    for record in records:  # a run stopped between its two files leaves the samples one strategy ahead
+        record.strategies = {name: search for name, search in record.strategies.items() if name in summary.results}
     if problem := _disagreement(summary, records):
         raise UserError(f"{path} doesn't agree with {samples.name}: {problem}. Run that method again.")
     return Result(summary.model_copy(update=summary_figures(records, summary.setup.labels)), records)
@@ -98,9 +113,8 @@ def read_result(path: Path) -> Result:
 def _disagreement(summary: Summary, records: list[Record]) -> str | None:
     if len({record.id for record in records}) != summary.n or len(records) != summary.n:
         return f"it counts {summary.n} examples, and the samples differ"
-    if any(
-        set(strategies) != set(summary.results) for strategies in [summary.strategies, *(r.strategies for r in records)]
-    ):
+    expected = summary.results.keys()
+    if summary.strategies.keys() != expected or any(record.strategies.keys() != expected for record in records):
         return "they hold different strategies"
     for strategy, found in summary_figures(records, summary.setup.labels)["results"].items():
         for figure in ("mask_percent", "flip_rate"):

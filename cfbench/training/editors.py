@@ -10,13 +10,13 @@ import torch
 
 from cfbench.config.profile import EditorSpec
 from cfbench.config.task import Task
-from cfbench.data.examples import examples_digest, word_count
+from cfbench.data.examples import word_count
 from cfbench.editors.formats import MASK, SEPARATOR, CausalFormat, MaskedFormat, label_cues
 from cfbench.errors import UserError
 from cfbench.models.hardware import Hardware
-from cfbench.models.loading import load_model, load_tokenizer, revision
+from cfbench.models.loading import load_model, load_tokenizer
 from cfbench.text import Example
-from cfbench.training.loop import Lesson, continuation, fit, weights_dtype
+from cfbench.training.loop import Lesson, continuation, describe_training, fit, weights_dtype
 from cfbench.training.lora import with_lora
 from cfbench.training.store import find_or_train
 
@@ -30,15 +30,8 @@ def trained_editor(spec: EditorSpec, task: Task, examples: list[Example], hardwa
     examples = [example for example in examples if word_count(example.fields) >= task.min_editor_words]
     if not examples:
         raise UserError(f"No training text of '{task.task}' has {task.min_editor_words} words. Lower min_editor_words.")
-    recipe = {
-        "kind": spec.kind,
-        "model": spec.model,
-        "revision": revision(spec.model),
-        "training": training.model_dump(),
-        "window": spec.window,
-        "labels": task.labels,
-        "examples": examples_digest(examples),
-    }
+    recipe = describe_training(spec.model, training, task.labels, examples, hardware)
+    recipe |= {"kind": spec.kind, "window": spec.window}
 
     def train(folder: Path) -> dict[str, Any]:
         torch.manual_seed(training.seed)

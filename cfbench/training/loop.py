@@ -13,13 +13,17 @@ import torch.nn.functional as F
 
 from cfbench.config.profile import Training
 from cfbench.console import progress
+from cfbench.data.examples import examples_digest
 from cfbench.digests import keyed_rng
 from cfbench.errors import UserError
 from cfbench.models.batching import cut, padded, padding_mask
 from cfbench.models.hardware import Hardware
 from cfbench.models.heads import logits_at
+from cfbench.models.loading import revision
 from cfbench.text import Example
 
+# Raise this with any change to the loop, the lessons or the editors' formats that would train another model.
+PROCEDURE_VERSION = 1
 WARM_UP_SHARE = 0.05
 BATCHES_SORTED_TOGETHER = 16
 
@@ -36,6 +40,21 @@ class Lesson(NamedTuple):
 def continuation(opening: Sequence[int], answer: Sequence[int]) -> Lesson:
     """Teaches a causal model to write `answer` after `opening`, with no loss on the opening."""
     return Lesson([*opening, *answer[:-1]], answer, range(len(opening) - 1, len(opening) + len(answer) - 1))
+
+
+def describe_training(
+    model: str, recipe: Training, labels: list[str], examples: Sequence[Example], hardware: Hardware
+) -> dict[str, Any]:
+    """What decides any trained model, and so belongs in its key in the cache."""
+    return {
+        "procedure": PROCEDURE_VERSION,
+        "model": model,
+        "revision": revision(model),
+        "training": recipe.model_dump(),
+        "precision": "bfloat16" if hardware.dtype == torch.bfloat16 else "float32",
+        "labels": labels,
+        "examples": examples_digest(examples),
+    }
 
 
 def weights_dtype(recipe: Training, hardware: Hardware) -> torch.dtype:

@@ -10,16 +10,15 @@ import torch
 from cfbench.config.profile import PredictorSpec, Training
 from cfbench.config.task import Task
 from cfbench.console import note
-from cfbench.data.examples import examples_digest
 from cfbench.errors import UserError
 from cfbench.models.hardware import Hardware
-from cfbench.models.loading import context_window, load_model, load_tokenizer, revision, takes_token_types
+from cfbench.models.loading import context_window, load_model, load_tokenizer, takes_token_types
 from cfbench.predictors.classifier import ensure_pad_id
 from cfbench.predictors.encoding import ClassifierEncoder, PromptEncoder
 from cfbench.predictors.prompts import build_prompt
 from cfbench.predictors.source import resolve_source
 from cfbench.text import Example
-from cfbench.training.loop import Lesson, continuation, fit, weights_dtype
+from cfbench.training.loop import Lesson, continuation, describe_training, fit, weights_dtype
 from cfbench.training.lora import with_lora
 from cfbench.training.store import find_or_train
 
@@ -34,14 +33,7 @@ def trained_predictor(spec: PredictorSpec, task: Task, examples: list[Example], 
     # An adapter stores its model's name, which must still lead there from another working directory.
     base = str(Path(source.model).resolve()) if Path(source.model).is_dir() else source.model
     tokenizer = load_tokenizer(base)
-    recipe = {
-        "family": source.family,
-        "model": base,
-        "revision": revision(base),
-        "training": training.model_dump(),
-        "labels": task.labels,
-        "examples": examples_digest(examples),
-    }
+    recipe = describe_training(base, training, task.labels, examples, hardware) | {"family": source.family}
     if source.family == "causal":
         encoder = PromptEncoder(tokenizer, build_prompt(task, source.prompt, tokenizer))
         recipe |= {"prompt_style": encoder.prompt.style, "prompt": encoder.prompt.marked}

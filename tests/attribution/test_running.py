@@ -23,7 +23,7 @@ def choose(text, profile="small"):
 
 
 def run(function, predictor, texts, batched=False):
-    chosen = ChosenMethod("mine", method("mine", batched=batched)(function).cfbench_method, {})
+    chosen = ChosenMethod("mine", method("mine", batched=batched)(function).cfbench_method, {}, {})
     return attribute(chosen, predictor, tiny.predictions(predictor, texts), seed=0)
 
 
@@ -86,3 +86,11 @@ def test_only_files_with_methods_are_imported_and_names_must_differ():
     Path("other.py").write_text(source.format("random"))
     with pytest.raises(UserError, match="'random' is in .* and in .*other.py"):
         find_methods([Path()])
+
+
+def test_hints_for_type_checkers_alone_do_no_harm():
+    @method("hinted")
+    def hinted(item: "Absent", depth: "int" = 1, **more) -> "absent.Tensor":  # noqa: F821
+        return []
+
+    assert hinted.cfbench_method.options({"depth": "2"}) == {"depth": 2}

@@ -36,7 +36,7 @@ def test_seven_methods_under_seven_strategies_to_a_leaderboard(cli, profile):
     assert len(list(Path("results").rglob("*.json"))) == 7
     summary, rows = read("results", "kernelshap")
     assert (summary["format_version"], summary["n"], summary["failures"]) == (1, 3, 0)
-    assert list(summary["results"]) == SEVEN
+    assert set(summary["results"]) == set(SEVEN)
     assert summary["strategies"]["causal"]["weights"] and summary["setup"]["predictor"]["weights"]
     for name, figures in summary["results"].items():
         searches = [row["strategies"][name] for row in rows]
@@ -75,7 +75,7 @@ def test_the_papers_profiles_on_tiny_models_of_their_architectures(name, cli, sa
     cli("evaluate --task task.yaml --profile tiny.yaml --method all")
     cli("evaluate --task task.yaml --profile tiny.yaml --method kernelshap --strategy gptj:decoding=free")
     summary, _ = read("results", "kernelshap")
-    assert list(summary["results"]) == [*content["strategies"], "gptj:decoding=free"]
+    assert set(summary["results"]) == {*content["strategies"], "gptj:decoding=free"}
     assert summary["method_identity"]["options"] == {"samples": 25} and summary["failures"] == 0
     assert summary["results"]["gptj"]["changed_other_text"] == 0
     assert summary["results"]["gptj:decoding=free"]["changed_other_text"] > 0

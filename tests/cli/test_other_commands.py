@@ -41,8 +41,8 @@ def test_evaluate_uses_the_editor_that_train_made(cli, profile):
     ],
 )
 def test_a_trained_predictor_can_be_evaluated(model, more, family, file, cli, saved):
-    cli(f"train predictor --task demo --model {saved(*model)} --steps 2 --output mine {more}")
-    assert Path("mine", file).exists()
+    said = cli(f"train predictor --task demo --model {saved(*model)} --steps 2 --output mine {more}")
+    assert "Accuracy" in said.stderr and Path("mine", file).exists()
     cli("evaluate --task demo --model mine --method gradinp --strategy mask --limit 2")
     predictor = json.loads(next(Path("results").rglob("*.json")).read_text())["setup"]["predictor"]
     assert predictor["family"] == family and predictor.get("prompt_style", "tuned") == "tuned"

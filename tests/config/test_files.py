@@ -57,6 +57,7 @@ def test_a_variant_includes_a_built_in_task():
 
 def test_groups_and_tags_name_several_tasks():
     Path("mine.yaml").write_text(f"{TASK}tag: ours\n")
+    Path("unrelated.yml").write_text("- a list\n---\n!tagged {")
     Path("both.yaml").write_text("group: both\ntask: [mine, sst2]\n")
     assert [one.task for one in TaskIndex([Path()]).load(["both", "ours"])] == ["mine", "sst2"]
 

@@ -1,5 +1,7 @@
 """Every path through a predictor gives the plain, unbatched model's logits."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import tiny
@@ -8,6 +10,7 @@ import torch
 from cfbench.errors import UserError
 from cfbench.predictors import prefixes
 from cfbench.predictors.classifier import match_labels
+from cfbench.predictors.prompts import build_prompt
 
 MODELS = [(name, None) for name in tiny.CAUSAL + tiny.ENCODERS] + [("gpt2", "classifier"), ("llama", "classifier")]
 TEXTS = ["Bad.", *tiny.TEXTS[:5]]
@@ -102,7 +105,8 @@ def test_cost_counts_what_was_asked_for_before_sharing():
     assert predictor.tokens_asked == {"forward": 2 * len(row.ids)}
 
 
-def test_a_cache_that_changes_the_scores_is_not_used(monkeypatch, capsys):
+@pytest.mark.parametrize("style", ["chat", "tuned"])  # the second has no opening
+def test_a_cache_that_changes_the_scores_is_not_used(style, monkeypatch, capsys):
     hold = prefixes.PrefixCache._hold
 
     def hold_wrongly(self, *arguments):
@@ -110,20 +114,21 @@ def test_a_cache_that_changes_the_scores_is_not_used(monkeypatch, capsys):
         self._layers = [(keys, -values) for keys, values in self._layers]
 
     monkeypatch.setattr(prefixes.PrefixCache, "_hold", hold_wrongly)
-    predictor = tiny.predictor("llama")
+    predictor = tiny.predictor("gpt2", style=style)
     assert "can't reuse a cached prompt" in capsys.readouterr().err
     row = predictor.encode({"text": TEXTS[1]}).row
     np.testing.assert_allclose(predictor.scores([row])[0], plain(predictor, row), atol=1e-4)
 
 
-def test_batches_halve_when_memory_runs_out(monkeypatch):
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError(), RuntimeError("MPS backend out of memory. Tried")])
+def test_batches_halve_when_memory_runs_out(error, monkeypatch):
     predictor = tiny.predictor("bert")
     rows = [predictor.encode({"text": text}).row for text in TEXTS]
     forward = predictor.forward
 
     def cramped(batch):
         if len(batch) > 2:
-            raise torch.OutOfMemoryError
+            raise error
         return forward(batch)
 
     monkeypatch.setattr(predictor, "forward", cramped)
@@ -146,10 +151,24 @@ def test_the_window_is_the_longest_input_that_the_model_takes(architecture, wind
 
 
 def test_labels_are_matched_by_name():
-    labels = ["negative", "positive"]
-    assert match_labels(labels, ["POSITIVE", "NEGATIVE"]) == [1, 0]
-    assert match_labels(labels, ["pos", "neg"]) == [1, 0]
-    assert match_labels(labels, ["LABEL_0", "LABEL_1"]) == [0, 1]
+    def match(*outputs):
+        return match_labels(["negative", "positive"], SimpleNamespace(id2label=dict(enumerate(outputs))))
+
+    assert match("POSITIVE", "NEGATIVE") == match("pos", "neg") == [1, 0]
+    assert match("LABEL_0", "LABEL_1") == [0, 1]
     for outputs in (["spam", "ham"], ["negative", "neutral", "positive"]):
         with pytest.raises(UserError, match="not the task's"):
-            match_labels(labels, outputs)
+            match(*outputs)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "bert"])
+def test_label_scores_are_not_rounded_to_half_precision(architecture):
+    predictor = tiny.predictor(architecture, dtype="bfloat16")
+    scores = torch.tensor(predictor.scores([predictor.encode({"text": text}).row for text in TEXTS]))
+    assert not torch.equal(scores, scores.bfloat16().double())
+
+
+def test_a_prompt_does_not_change_with_the_date():
+    tokenizer = tiny.byte_tokenizer()
+    tokenizer.chat_template = "{{ strftime_now('%Y') }} {{ messages[0].content }}"
+    assert build_prompt(tiny.DEMO, "chat", tokenizer).marked.startswith("2024 ")

@@ -59,3 +59,18 @@ def test_a_result_that_does_not_add_up_is_refused(suffix, old, new, message):
     file.write_text(file.read_text().replace(old, new))
     with pytest.raises(UserError, match=message):
         read_results([OUT])
+
+
+def test_earlier_strategies_are_not_put_beside_other_scores():
+    save_result(OUT, made_up.result("m", [10, 20], "erase"))
+    changed = made_up.result("m", [30, 40], "mask")
+    changed.records[0].scores = [1.0]
+    assert list(read_result(save_result(OUT, changed)).summary.results) == ["mask"]
+
+
+def test_a_run_stopped_between_its_two_files_leaves_the_earlier_result():
+    earlier = made_up.result("m", [10, 20], "erase")
+    path = save_result(OUT, earlier)
+    summary = path.read_text()
+    save_result(OUT, made_up.result("m", [30, 40], "mask")).write_text(summary)
+    assert read_result(path) == earlier
