@@ -1,5 +1,7 @@
 """The `cfbench` command."""
 
+import io
+import sys
 from typing import Any
 
 import click
@@ -29,6 +31,8 @@ class Commands(click.Group):
 def main() -> None:
     """Rank attribution methods by how few words an editor must rewrite to flip a prediction."""
     reuse_freed_memory()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a narrow locale must not cost a finished run its table
 
 
 for command in (evaluate, explain, train, leaderboard, ls):

@@ -59,6 +59,11 @@ class Task(Schema):
     def _one_or_many(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
 
+    @field_validator("description", mode="before")
+    @classmethod
+    def _left_blank(cls, value: Any) -> Any:
+        return value or ""
+
     @field_validator("doc_to_text")
     @classmethod
     def _column_or_template(cls, value: str) -> str:
