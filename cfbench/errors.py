@@ -1,6 +1,7 @@
 """The error that users are meant to see, and help in wording it."""
 
 import difflib
+import textwrap
 from collections.abc import Iterable
 
 
@@ -19,7 +20,7 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
 def brief(error: BaseException) -> str:
     """One line about somebody else's exception, to quote in a message."""
     lines = str(error).strip().splitlines()
-    return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
+    return f"{type(error).__name__}: {textwrap.shorten(lines[0], 240)}" if lines else type(error).__name__
 
 
 def causes(error: BaseException | None) -> list[BaseException]:
