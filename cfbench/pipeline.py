@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
 
+import numpy as np
+
 from cfbench.attribution.running import Attribution, attribute
 from cfbench.console import note
 from cfbench.data.examples import describe_exclusions, training_examples
@@ -38,10 +40,9 @@ class Run:
         self.training = cache(partial(training_examples, plan.task, settings.data_dir))
         self.predictions: list[Prediction] = []
         self.excluded: Counter[str] = Counter()
-        # The next three are keyed by the method's label.
+        # The next two are keyed by the method's label.
         self.records: dict[str, list[Record]] = {}
         self.costs: dict[str, Cost] = {}
-        self._trials: dict[str, list[Trial]] = {}
         self.strategy_identities: dict[str, dict[str, object]] = {}
 
     def check(self) -> None:
@@ -76,13 +77,13 @@ class Run:
             load_editor(editor, self.plan.task, self.hardware, self.training)
         for method in self.plan.methods:
             found, self.costs[method.label] = attribute(method, self.predictor, self.predictions, self.plan.method_seed)
-            pairs = list(zip(self.predictions, found, strict=True))
-            self.records[method.label] = [self._record(*pair) for pair in pairs]
-            self._trials[method.label] = [self._trial(*pair) for pair in pairs]
+            self.records[method.label] = [self._record(*pair) for pair in zip(self.predictions, found, strict=True)]
 
     def search(self) -> Iterator[str]:
         """Add one strategy after another to the records, and yield its label when it is done."""
-        trials = [trial for own in self._trials.values() for trial in own]
+        trials = [
+            self._trial(*pair) for own in self.records.values() for pair in zip(self.predictions, own, strict=True)
+        ]
         records = [record for own in self.records.values() for record in own]
         # Token strategies first: they are quick, and the attributions are saved with the first that is done.
         for label in sorted(self.plan.strategies, key=lambda label: self.plan.strategies[label] is not None):
@@ -99,10 +100,10 @@ class Run:
             return EditorStrategy(load_editor(spec, self.plan.task, self.hardware, self.training), self.predictor)
         return TokenStrategy(label, self.predictor)
 
-    def _trial(self, prediction: Prediction, attribution: Attribution) -> Trial:
-        if attribution.scores is None:
+    def _trial(self, prediction: Prediction, record: Record) -> Trial:
+        if record.scores is None:
             return Trial(prediction, None)
-        return Trial(prediction, rank_units(attribution.scores, self.plan.settings.seed, prediction.example.id))
+        return Trial(prediction, rank_units(np.array(record.scores), self.plan.settings.seed, record.id))
 
     def _record(self, prediction: Prediction, attribution: Attribution) -> Record:
         example, labels = prediction.example, self.plan.task.labels

@@ -41,6 +41,11 @@ class Piece:
     ids: list[int]
     slot: Slot | None = None
 
+    @property
+    def length(self) -> int:
+        """At least one: a slot has no token of its own where a neighbour's token covers it too."""
+        return max(1, len(self.ids))
+
 
 class Editor(ABC):
     def __init__(self, model: Any, form: Format, spec: EditorSpec, hardware: Hardware) -> None:

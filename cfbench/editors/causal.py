@@ -46,14 +46,14 @@ class CausalEditor(Editor):
     def _write(self, pieces: list[Piece], fills: dict[Slot, str], room: int) -> Asking[None]:
         """Go through one text, and put each slot's new words in `fills`."""
         writer = Writer(self.vocabulary, self.spec, [id_ for piece in pieces if not piece.slot for id_ in piece.ids])
-        spare = room - sum(max(1, len(piece.ids)) for piece in pieces)
+        spare = room - sum(piece.length for piece in pieces)
         for i, piece in enumerate(pieces):
             if slot := piece.slot:
                 ahead = [id_ for later in pieces[i + 1 : i + 3] for id_ in later.ids] or [self.form.end]
-                longest = 1 if slot.is_narrow else max(1, len(piece.ids)) + min(self.spec.extra_tokens, max(0, spare))
+                longest = 1 if slot.is_narrow else piece.length + min(self.spec.extra_tokens, max(0, spare))
                 if fill := (yield from writer.fill(slot, piece, ahead, longest)):
                     fills[slot] = self.vocabulary.spell(slot, fill)
-                    spare -= len(fill) - max(1, len(piece.ids))
+                    spare -= len(fill) - piece.length
                     continue
             writer.written += piece.ids
 

@@ -45,7 +45,7 @@ class Writer:
     def fill(self, slot: Slot, piece: Piece, ahead: list[int], longest: int) -> Asking[list[int]]:
         """Write up to `longest` tokens in the slot, which `ahead` follows. No tokens leave the slot as it is."""
         vocabulary, following = self._vocabulary, ahead[0]
-        planned = 1 if slot.is_narrow else max(1, len(piece.ids))  # the editor saw as many masks
+        planned = 1 if slot.is_narrow else piece.length  # the editor saw as many masks
         last_word_by = max(planned, longest - 1)  # the last extra token may only finish a word, never begin one
         fill: list[int] = []
         while len(fill) < longest:
@@ -61,9 +61,8 @@ class Writer:
                 if in_word and not PAUSES.isdisjoint(slot.text):
                     allowed |= vocabulary.pauses
                 repeats = self.written[-NEARBY:] + ahead[:NEARBY] + self._long_words
-                allowed[[id_ for id_ in repeats if id_ not in piece.ids] + self.written[-1:] + fill + [following]] = (
-                    False
-                )
+                allowed[[id_ for id_ in repeats if id_ not in piece.ids]] = False  # the slot's own words may stay
+                allowed[[*self.written[-1:], *fill, following]] = False
                 is_last = len(fill) + 1 >= planned
                 scores = candidates(log_q, allowed, self._spec.guidance, self._spec.beams if is_last else 1, slot)
                 if not scores:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
+from typing import NoReturn
 
 import numpy as np
 from filelock import FileLock
@@ -105,22 +106,26 @@ def read_result(path: Path) -> Result:
         raise UserError(f"Can't read {path} with its samples file ({brief(error)}). Run that method again.") from error
     for record in records:  # a run stopped between its two files leaves the samples one strategy ahead
         record.strategies = {name: search for name, search in record.strategies.items() if name in summary.results}
-    if problem := _disagreement(summary, records):
-        raise UserError(f"{path} doesn't agree with {samples.name}: {problem}. Run that method again.")
-    return Result(summary.model_copy(update=summary_figures(records, summary.setup.labels)), records)
+    return Result(_recomputed(summary, records, path), records)
 
 
-def _disagreement(summary: Summary, records: list[Record]) -> str | None:
+def _recomputed(summary: Summary, records: list[Record], path: Path) -> Summary:
+    """The summary with the figures that its records give. One that claims others is refused."""
+
+    def refuse(problem: str) -> NoReturn:
+        raise UserError(f"{path} doesn't agree with {_samples_path(path).name}: {problem}. Run that method again.")
+
     if len({record.id for record in records}) != summary.n or len(records) != summary.n:
-        return f"it counts {summary.n} examples, and the samples differ"
+        refuse(f"it counts {summary.n} examples, and the samples differ")
     expected = summary.results.keys()
     if summary.strategies.keys() != expected or any(record.strategies.keys() != expected for record in records):
-        return "they hold different strategies"
-    for strategy, found in summary_figures(records, summary.setup.labels)["results"].items():
+        refuse("they hold different strategies")
+    recomputed = summary.model_copy(update=summary_figures(records, summary.setup.labels))
+    for strategy, found in recomputed.results.items():
         for figure in ("mask_percent", "flip_rate"):
             if abs(getattr(found, figure) - getattr(summary.results[strategy], figure)) > 1e-6:
-                return f"the samples give another {figure} under {strategy}"
-    return None
+                refuse(f"the samples give another {figure} under {strategy}")
+    return recomputed
 
 
 def read_results(paths: Sequence[Path]) -> list[Result]:
