@@ -1,0 +1,1 @@
+"""Speed, memory and robustness measurements. docs/speed.md says how to run them."""

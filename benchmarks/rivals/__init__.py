@@ -1,0 +1,1 @@
+"""The same attributions, computed by other libraries at their best settings."""
