@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from datetime import timedelta
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 LOG_INTERVAL_SECONDS = 60
 # Control characters and direction overrides: with them a text could move the cursor or reorder a line.
@@ -22,38 +21,64 @@ def printable(text: str) -> str:
     return _CONTROL.sub("\ufffd", text)
 
 
+def keep_quiet() -> None:
+    """For all processes but the first: they say only what went wrong."""
+    stderr.quiet = True
+
+
 def note(message: str, style: str = "") -> None:
     stderr.print(printable(message), style=style, soft_wrap=True)
 
 
 def warn(message: str) -> None:
-    note(f"Warning: {message}", style="yellow")
+    _say_in_any_process(f"Warning: {message}", "yellow")
+
+
+def complain(message: str) -> None:
+    _say_in_any_process(f"Error: {message}", "red")
+
+
+def _say_in_any_process(message: str, style: str) -> None:
+    quiet, stderr.quiet = stderr.quiet, False
+    note(message, style)
+    stderr.quiet = quiet
 
 
 @contextmanager
-def progress(description: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Yields `advance(count)`. A terminal gets a bar; a log file gets a line a minute."""
+def progress(description: str) -> Iterator[Callable[[float], None]]:
+    """Yields `advance(share of the work)`. A terminal gets a bar; a log file gets a line a minute."""
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
     description = printable(description)
     started = logged = time.monotonic()
-    done = 0
-    columns = [TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()]
+    done = 0.0
+    columns = [TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()]
     # One advance can take minutes on a CPU, far beyond the 30 seconds over which Rich estimates speed.
     bar = Progress(*columns, console=stderr, transient=True, disable=not stderr.is_terminal, speed_estimate_period=3600)
-    task = bar.add_task(description, total=total)
+    task = bar.add_task(description, total=1)
 
-    def advance(count: int) -> None:
+    def advance(share: float) -> None:
         nonlocal done, logged
-        done += count
-        bar.advance(task, count)
+        done += share
+        bar.advance(task, share)
         now = time.monotonic()
-        if bar.disable and 0 < done < total and now - logged > LOG_INTERVAL_SECONDS:
+        if bar.disable and 0 < done < 0.995 and now - logged > LOG_INTERVAL_SECONDS:
             logged = now
-            note(f"{description}: {done}/{total}, {duration((now - started) * (total - done) / done)} left", "dim")
+            note(f"{description}: {done:.0%}, {duration((now - started) * (1 - done) / done)} left", "dim")
 
     with bar:
         advance(0)
         yield advance
-    note(f"{description}: done in {duration(time.monotonic() - started)}", "dim")
+    if done:  # otherwise all was in the cache
+        note(f"{description}: done in {duration(time.monotonic() - started)}", "dim")
+
+
+def size(count: float) -> str:
+    """Of a file, in bytes."""
+    for unit, factor in (("GB", 1e9), ("MB", 1e6)):
+        if count >= factor:
+            return f"{count / factor:,.1f} {unit}"
+    return f"{count / 1e3:,.0f} kB"
 
 
 def duration(seconds: float) -> str:

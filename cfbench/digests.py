@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 DIGEST_LENGTH = 16
+_encode = json.JSONEncoder(sort_keys=True).encode
 
 
-def digest(*parts: Any) -> str:
+def digest(*parts: Any, length: int = DIGEST_LENGTH) -> str:
     """A short hash of JSON-like values that is the same in every process and on every machine."""
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:DIGEST_LENGTH]
+    return hashlib.sha256(_encode(parts).encode()).hexdigest()[:length]
 
 
 def keyed_rng(*key: Any) -> np.random.Generator:

@@ -1,12 +1,17 @@
 """The error that users are meant to see, and help in wording it."""
 
 import difflib
+import re
 import textwrap
 from collections.abc import Iterable
 
 
 class UserError(Exception):
     """The input is wrong. The message names the cause and the fix; the command exits with status 2."""
+
+
+class Stopped(Exception):
+    """Something outside ended the run, and the same command will carry on. The exit status is 1."""
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
@@ -30,3 +35,9 @@ def causes(error: BaseException | None) -> list[BaseException]:
         chain.append(error)
         error = error.__cause__ or error.__context__
     return chain
+
+
+def is_full_disk(error: BaseException) -> bool:
+    """By its words, since safetensors and SQLite have error types of their own."""
+    words = "No space left on device|Disk quota exceeded|File too large|disk is full|disk I/O error|not enough space"
+    return any(re.search(words, str(cause)) for cause in causes(error))

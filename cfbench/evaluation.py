@@ -8,47 +8,50 @@ from pathlib import Path
 
 from cfbench import __version__
 from cfbench.attribution.choosing import ChosenMethod
+from cfbench.attribution.outcome import total_cost
 from cfbench.console import note
 from cfbench.data.examples import Split, describe_exclusions, examples_digest, in_seeded_order, load_split
+from cfbench.estimates.announcing import announce
+from cfbench.execution.starting import started
 from cfbench.pipeline import Run
 from cfbench.plan import Plan
 from cfbench.predictors.predictions import report_quality
-from cfbench.results.files import save_result
+from cfbench.results.files import outline, save_result
 from cfbench.results.metrics import summary_figures
 from cfbench.results.schema import Result, Setup, Summary
 
 LIBRARIES = ("torch", "transformers", "tokenizers", "peft", "datasets", "numpy")
 
 
-def evaluate_plans(plans: Sequence[Plan], output: Path) -> Iterator[list[Path]]:
-    """Yields the summary files of each plan as it finishes. All plans are checked before the first begins."""
-    waiting = []
-    for plan in plans:
-        run = Run(plan)
-        split = load_split(plan.task, plan.task.test_split, plan.settings.data_dir)
-        run.check()
-        waiting.append((run, split))
-    while waiting:
-        yield _evaluate(*waiting.pop(0), output)  # popped, so that its predictor can be freed
+def evaluate_plans(plans: Sequence[Plan], output: Path, dry_run: bool = False) -> Iterator[list[Result]]:
+    """Yields outlines of each plan's results as it finishes. All plans are checked before the first begins."""
+    with started(plans) as runs:
+        waiting = []
+        for run in runs:
+            task, settings = run.plan.task, run.plan.settings
+            split = load_split(task, task.test_split, settings.data_dir)
+            split.examples = in_seeded_order(split.examples, settings.seed)
+            waiting.append((run, split, announce(run, split.examples, dry_run)))
+        runs.clear()
+        while waiting and not dry_run:
+            yield _evaluate(*waiting.pop(0), output)  # popped, so that its memory is freed
 
 
-def _evaluate(run: Run, split: Split, output: Path) -> list[Path]:
+def _evaluate(run: Run, split: Split, unfinished: list[str], output: Path) -> list[Result]:
     plan = run.plan
     note(f"Task {plan.task.task}, profile {plan.profile.profile}: {len(split.examples):,} usable examples", "bold")
-    run.predict(in_seeded_order(split.examples, plan.settings.seed))
+    run.predict(split.examples)
     excluded = split.excluded + run.excluded
     if excluded:
         note(f"Left out: {describe_exclusions(excluded)}")
     report_quality(run.predictions, plan.task.labels)
     run.attribute()
-    paths: list[Path] = []
-    for _ in run.search():  # saved after every strategy, so that an interrupted run keeps the finished ones
-        paths = [save_result(output, _result(run, method, excluded)) for method in plan.methods]
-    return paths
+    run.search(unfinished)
+    return [outline(save_result(output, _result(run, method, excluded))) for method in plan.methods]
 
 
 def _result(run: Run, method: ChosenMethod, excluded: Counter[str]) -> Result:
-    plan, records = run.plan, run.records[method.label]
+    plan, records = run.plan, run.records(method)
     setup = Setup(
         task_version=plan.task.metadata.version,
         labels=plan.task.labels,
@@ -56,22 +59,22 @@ def _result(run: Run, method: ChosenMethod, excluded: Counter[str]) -> Result:
         unit=plan.settings.unit,
         seed=plan.settings.seed,
         method_seed=plan.method_seed,
-        predictor=run.predictor.identity,
+        predictor=run.roster.predictor["identity"],
     )
     summary = Summary(
         task=plan.task.task,
         method=method.label,
         **summary_figures(records, plan.task.labels),
         excluded=excluded,
-        cost=run.costs[method.label],
+        cost=total_cost(run.attributions_of(method)),
         setup=setup,
         method_identity=method.identity,
-        strategies=run.strategy_identities,
+        strategies={label: run.strategy_identity(label) for label in records[0].strategies},
         config={
             "task": plan.task.model_dump(mode="json"),
             "profile": plan.profile.model_dump(mode="json"),
             "predictor": plan.predictor.model_dump(mode="json"),
-            "calibration_offsets": run.predictor.offsets.tolist(),
+            "calibration_offsets": run.roster.predictor["offsets"],
             "limit": plan.limit,
             "all_levels": plan.settings.all_levels,
             "batch_size": plan.settings.batch_size or "auto",
@@ -79,7 +82,7 @@ def _result(run: Run, method: ChosenMethod, excluded: Counter[str]) -> Result:
         environment={
             "versions": {"cfbench": __version__, "python": platform.python_version()}
             | {name: version(name) for name in LIBRARIES},
-            "hardware": run.hardware.describe() | {"system": platform.system()},
+            "hardware": run.hardware.describe() | {"system": platform.system(), "processes": run.team.size},
         },
     )
     return Result(summary, records)

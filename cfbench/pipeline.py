@@ -2,69 +2,63 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from functools import cache, partial
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from cfbench.attribution.running import Attribution, attribute
-from cfbench.console import note
-from cfbench.data.examples import describe_exclusions, training_examples
-from cfbench.editors.loading import check_editor, load_editor
+from cfbench.attribution.choosing import ChosenMethod
+from cfbench.attribution.outcome import Attribution
+from cfbench.cache.work import Work
+from cfbench.console import note, progress, warn
+from cfbench.cutting import cut
+from cfbench.data.examples import describe_exclusions
 from cfbench.errors import UserError
-from cfbench.models.hardware import check_memory, choose_hardware
-from cfbench.models.loading import load_config
+from cfbench.execution.roster import Roster
+from cfbench.execution.supply import Advance, Supply
+from cfbench.execution.workshop import Workshop
 from cfbench.plan import Plan
-from cfbench.predictors.base import Predictor
-from cfbench.predictors.classifier import match_labels
-from cfbench.predictors.loading import load_predictor
-from cfbench.predictors.predictions import Prediction, predict
-from cfbench.predictors.source import resolve_source
-from cfbench.results.schema import Cost, Record
-from cfbench.strategies.replacing import EditorStrategy, Strategy, TokenStrategy
+from cfbench.predictors.predictions import Prediction
+from cfbench.results.schema import LEVELS, Record
 from cfbench.strategies.search import Trial, search_flips
 from cfbench.strategies.selection import rank_units
 from cfbench.text import Example, Span
 
 
 class Run:
-    """One plan on its way through the stages: `predict`, `attribute`, then `search`."""
+    """One plan on its way through the stages: `predict`, `attribute`, `search`, then `records`.
 
-    predictor: Predictor
+    The searches fill the cache a part of the sample at a time, and a method's records are read back from there. So
+    memory never holds more than one method's steps.
+    """
 
-    def __init__(self, plan: Plan) -> None:
-        """Refuses what the machine is too small for, before anything is downloaded."""
-        settings = plan.settings
-        self.plan = plan
-        self.hardware = choose_hardware(settings.device, settings.dtype, settings.batch_size)
-        check_memory(self.hardware, plan.predictor, plan.editors)
-        self.training = cache(partial(training_examples, plan.task, settings.data_dir))
+    def __init__(self, plan: Plan, workshop: Workshop) -> None:
+        self.plan, self.hardware, self.team = plan, workshop.hardware, workshop.team
+        work = Work()
+        self.roster = Roster(plan, workshop, work)
+        self.supply = Supply(plan, workshop, self.roster, work)
+        self.stored = Supply(plan, workshop, self.roster, work, computes=False)
         self.predictions: list[Prediction] = []
         self.excluded: Counter[str] = Counter()
-        # The next two are keyed by the method's label.
-        self.records: dict[str, list[Record]] = {}
-        self.costs: dict[str, Cost] = {}
-        self.strategy_identities: dict[str, dict[str, object]] = {}
+        self.attributions: dict[tuple[str, str], Attribution] = {}  # by example and method
 
-    def check(self) -> None:
-        """Meet now what would stop the run later: absent training data, and models that don't suit their job."""
-        predictor, task = self.plan.predictor, self.plan.task
-        trains = any(spec.training for spec in (predictor, *self.plan.editors))
-        if trains or predictor.num_fewshot or predictor.calibration_texts:
-            self.training()
-        source = resolve_source(predictor)
-        if source.family == "classifier" and not (predictor.training or source.adapter):
-            match_labels(task.labels, load_config(source.model))
-        for editor in self.plan.editors:
-            check_editor(editor)
+    def sample(self, examples: Sequence[Example], supply: Supply) -> Iterator[tuple[Example, Prediction | str | None]]:
+        """Examples with their predictions, until `limit` of them were not turned away."""
+        start, wanted = 0, self.plan.limit
+        while part := examples[start : start + wanted]:
+            found = supply.predictions(part)
+            yield from zip(part, found, strict=True)
+            start, wanted = start + wanted, sum(isinstance(one, str) for one in found)
 
     def predict(self, examples: Sequence[Example]) -> None:
-        self.predictor = load_predictor(self.plan.predictor, self.plan.task, self.hardware, self.training)
-        identity = self.predictor.identity
+        identity = self.roster.predictor["identity"]
         style = f", {identity['prompt_style']} prompt" if "prompt_style" in identity else ""
         note(
             f"Predictor: {identity['name']} ({identity['family']}{style}, {identity['dtype']}, {self.hardware.device})"
         )
-        self.predictions, self.excluded = predict(self.predictor, examples, self.plan.limit)
+        found = [one for _, one in self.sample(examples, self.supply)]
+        self.predictions = [one for one in found if isinstance(one, Prediction)]
+        self.excluded = Counter(one for one in found if isinstance(one, str))
         if not self.predictions:
             raise UserError(
                 f"The predictor can take none of the texts ({describe_exclusions(self.excluded)}). "
@@ -72,41 +66,66 @@ class Run:
             )
 
     def attribute(self) -> None:
-        # Editors are downloaded, trained and tried first: if one fails, no attributions are lost with it.
-        for editor in self.plan.editors:
-            load_editor(editor, self.plan.task, self.hardware, self.training)
+        # Like lengths need little padding, and make jobs that end together.
+        by_length = sorted(self.predictions, key=lambda prediction: len(prediction.encoded.row.ids))
+        wanted = [(prediction, method) for prediction in by_length for method in self.plan.methods]
+        with progress("Attributing") as advance:
+            for (prediction, method), found in zip(wanted, self.supply.attributions(wanted, advance), strict=True):
+                assert found is not None
+                self.attributions[prediction.example.id, method.label] = found
         for method in self.plan.methods:
-            found, self.costs[method.label] = attribute(method, self.predictor, self.predictions, self.plan.method_seed)
-            self.records[method.label] = [self._record(*pair) for pair in zip(self.predictions, found, strict=True)]
+            if errors := [one.error for one in self.attributions_of(method) if one.error]:
+                warn(f"{method.label} failed on {len(errors)} of {len(by_length)} examples, first with: {errors[0]}")
 
-    def search(self) -> Iterator[str]:
-        """Add one strategy after another to the records, and yield its label when it is done."""
-        trials = [
-            self._trial(*pair) for own in self.records.values() for pair in zip(self.predictions, own, strict=True)
-        ]
-        records = [record for own in self.records.values() for record in own]
-        # Token strategies first: they are quick, and the attributions are saved with the first that is done.
+    def attributions_of(self, method: ChosenMethod) -> list[Attribution]:
+        return [self.attributions[prediction.example.id, method.label] for prediction in self.predictions]
+
+    def search(self, labels: Sequence[str]) -> None:
+        """The token strategies go together, since their rows begin alike. Then one editor after another."""
+        tokens = [label for label in labels if not self.plan.strategies[label]]
+        for together in filter(None, [tokens, *([label] for label in labels if label not in tokens)]):
+            if together is not tokens:
+                self.roster.folder(together[0])
+            with progress(f"Searching with {', '.join(together)}") as advance:
+                for part in self.parts(self.predictions):
+                    a_level = partial(_scaled, advance, len(part) / len(self.predictions) / len(LEVELS))
+                    attempt = partial(self.supply.outcomes, advance=a_level)
+                    search_flips(
+                        self._trials(part, self.plan.methods, together), attempt, self.plan.settings.all_levels
+                    )
+
+    def records(self, method: ChosenMethod) -> list[Record]:
+        records = {prediction.example.id: self._record(prediction, method) for prediction in self.predictions}
         for label in sorted(self.plan.strategies, key=lambda label: self.plan.strategies[label] is not None):
-            strategy = self._strategy(label)
-            self.strategy_identities[label] = strategy.identity
-            searches = search_flips(strategy, trials, self.plan.settings.all_levels, f"Searching with {label}")
-            del strategy  # one editor in memory at a time
-            for record, search in zip(records, searches, strict=True):
-                record.strategies[label] = search
-            yield label
+            for part in self.parts(self.predictions):
+                trials = self._trials(part, [method], [label])
+                searches = search_flips(trials, self.supply.outcomes, self.plan.settings.all_levels)
+                for prediction, search in zip(part, searches, strict=True):
+                    records[prediction.example.id].strategies[label] = search
+        return list(records.values())
 
-    def _strategy(self, label: str) -> Strategy:
-        if spec := self.plan.strategies[label]:
-            return EditorStrategy(load_editor(spec, self.plan.task, self.hardware, self.training), self.predictor)
-        return TokenStrategy(label, self.predictor)
+    def strategy_identity(self, label: str) -> dict[str, Any]:
+        if self.plan.strategies[label]:
+            return self.roster.editor_identity(label)
+        rule = self.roster.predictor["identity"]["stand_ins"].get(label)
+        return {"kind": label} | ({"stand_in": rule} if rule else {})
 
-    def _trial(self, prediction: Prediction, record: Record) -> Trial:
-        if record.scores is None:
-            return Trial(prediction, None)
-        return Trial(prediction, rank_units(np.array(record.scores), self.plan.settings.seed, record.id))
+    def parts(self, predictions: Sequence[Prediction]) -> Iterator[list[Prediction]]:
+        return cut(predictions, lambda prediction: len(prediction.encoded.units), self.supply.job_tokens // 8)
 
-    def _record(self, prediction: Prediction, attribution: Attribution) -> Record:
+    def ranking(self, prediction: Prediction, attribution: Attribution) -> list[int] | None:
+        if attribution.scores is None:
+            return None
+        return rank_units(np.array(attribution.scores), self.plan.settings.seed, prediction.example.id)
+
+    def _trials(self, part: list[Prediction], methods: Sequence[ChosenMethod], labels: Sequence[str]) -> list[Trial]:
+        """An example's trials lie together, so that they meet in one job."""
+        ranked = [(p, self.ranking(p, self.attributions[p.example.id, m.label])) for p in part for m in methods]
+        return [Trial(prediction, ranking, label) for prediction, ranking in ranked for label in labels]
+
+    def _record(self, prediction: Prediction, method: ChosenMethod) -> Record:
         example, labels = prediction.example, self.plan.task.labels
+        attribution = self.attributions[example.id, method.label]
         return Record(
             id=example.id,
             fields=example.fields,
@@ -116,6 +135,10 @@ class Run:
             foil=labels[prediction.foil],
             margin=prediction.margin,
             units=[Span(unit.field, unit.start, unit.end) for unit in prediction.encoded.units],
-            scores=None if attribution.scores is None else attribution.scores.tolist(),
+            scores=attribution.scores,
             error=attribution.error,
         )
+
+
+def _scaled(advance: Advance, factor: float, share: float) -> None:
+    advance(factor * share)

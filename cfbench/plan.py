@@ -30,6 +30,7 @@ class Settings:
     device: str = "auto"
     dtype: str = "auto"
     batch_size: int | None = None
+    device_map: str | None = None
     data_dir: Path | None = None
     include_paths: Sequence[Path] = ()
 
@@ -46,6 +47,11 @@ class Plan:
     @property
     def editors(self) -> list[EditorSpec]:
         return [editor for editor in self.strategies.values() if editor]
+
+    @property
+    def uses_predictor(self) -> bool:
+        """Every plan does, but one that only trains editors."""
+        return bool(self.methods or not self.editors)
 
     @property
     def limit(self) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from cfbench.digests import digest
 
@@ -13,7 +14,7 @@ class Example:
     fields: Fields
     label: int | None = None
 
-    @property
+    @cached_property
     def id(self) -> str:
         return digest(*self.fields.values())
 

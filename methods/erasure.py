@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from cfbench import Item, method
+from cfbench import Item, Passes, method
 from cfbench.attribution.contrast import log_probabilities
 from cfbench.attribution.item import score_all
 
 
-@method("erasure", batched=True)
+@method("erasure", batched=True, passes=lambda units: Passes(scores=units + 1, alike=0.5))
 def erasure(items: list[Item]) -> list[np.ndarray]:
     """How far p(target) - p(foil) falls when the unit's attention mask is zero."""
     # Row 0 keeps every unit; row i + 1 hides unit i.

@@ -2,26 +2,30 @@
 
 import numpy as np
 
-from cfbench import Item, method
-from cfbench.attribution.item import margin_gradients
+from cfbench import Item, Passes, method
+from cfbench.attribution.item import shared_margin_gradients
 
 
-@method("gradnorm1", batched=True)
+def _passes(_units: int) -> Passes:
+    return Passes(gradients=1, is_shared=True)
+
+
+@method("gradnorm1", batched=True, passes=_passes)
 def gradnorm1(items: list[Item]) -> list[np.ndarray]:
     """L1 norm of the margin's gradient."""
-    return [
-        item.to_units(gradient.abs().sum(-1)) for item, gradient in zip(items, margin_gradients(items), strict=True)
-    ]
+    pairs = zip(items, shared_margin_gradients(items), strict=True)
+    return [item.to_units(gradient.abs().sum(-1)) for item, gradient in pairs]
 
 
-@method("gradnorm2", batched=True)
+@method("gradnorm2", batched=True, passes=_passes)
 def gradnorm2(items: list[Item]) -> list[np.ndarray]:
     """L2 norm of the margin's gradient."""
-    return [item.to_units(gradient.norm(dim=-1)) for item, gradient in zip(items, margin_gradients(items), strict=True)]
+    pairs = zip(items, shared_margin_gradients(items), strict=True)
+    return [item.to_units(gradient.norm(dim=-1)) for item, gradient in pairs]
 
 
-@method("gradinp", batched=True)
+@method("gradinp", batched=True, passes=_passes)
 def gradinp(items: list[Item]) -> list[np.ndarray]:
     """The margin's gradient, dotted with the embedding."""
-    pairs = zip(items, margin_gradients(items), strict=True)
+    pairs = zip(items, shared_margin_gradients(items), strict=True)
     return [item.to_units((gradient * item.embeddings).sum(-1)) for item, gradient in pairs]

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import numpy as np
 from pydantic import Field
 
-from cfbench import Item, method
+from cfbench import Item, Passes, method
 from cfbench.attribution.contrast import target_minus_foil
 from cfbench.attribution.item import Probe
 
@@ -16,7 +16,7 @@ Baseline = Literal["zero", "pad"]
 STEPS_AT_ONCE = 8  # each step holds a gradient for every token of every item
 
 
-@method("ig", batched=True)
+@method("ig", batched=True, passes=lambda units, steps, baseline: Passes(gradients=steps, objectives=2))
 def ig(
     items: list[Item], steps: Annotated[int, Field(gt=0, le=2000)] = 5, baseline: Baseline = "zero"
 ) -> list[np.ndarray]:
@@ -41,8 +41,11 @@ def integrated_gradients(items: list[Item], steps: int, baseline: Baseline) -> l
 
 
 def _probe(item: Item, origin: "torch.Tensor", share: float) -> Probe:
+    import torch
+
     return Probe(
         item.encoded,
-        objectives=lambda scores: scores.log_softmax(-1)[[item.target, item.foil]],
+        objectives=lambda scores: torch.stack([scores.log_softmax(-1)[label] for label in (item.target, item.foil)]),
         move=lambda embeddings: origin + share * (embeddings - origin),
+        relative=True,
     )

@@ -6,12 +6,17 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
-from cfbench import Item, method
+from cfbench import Item, Passes, method
 from cfbench.attribution.contrast import log_probabilities, target_minus_foil
 from cfbench.attribution.item import score_all
 
 
-@method("kernelshap", batched=True)
+def _passes(units: int, samples: int | None) -> Passes:
+    # Many coalitions hold one unit or lack one. Fewer do in a long text, whose others part within a few tokens.
+    return Passes(scores=min(2**units, 2 + (samples or 2 * units + 32)), alike=1.5 / (4 + units**0.5 / 4))
+
+
+@method("kernelshap", batched=True, passes=_passes)
 def kernelshap(items: list[Item], samples: Annotated[int, Field(gt=0, le=100_000)] | None = None) -> list[np.ndarray]:
     """KernelSHAP of the target's minus the foil's log-probability; 2n + 32 samples for n units."""
     return [target_minus_foil(values) for values in shapley_values(items, samples)]

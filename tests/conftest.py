@@ -60,7 +60,7 @@ def cli():
 
     def run(line, *more, status=0):
         result = CliRunner().invoke(main, [*line.split(), *map(os.fspath, more)], catch_exceptions=False)
-        assert result.exit_code == status, result.output
+        assert status in (None, result.exit_code), result.output
         return result
 
     return run

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -12,13 +12,18 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from cfbench.attribution.item import Item
 from cfbench.config.files import builtin_folder
 from cfbench.config.task import TaskIndex
+from cfbench.execution.team import Team
 from cfbench.models.hardware import choose_hardware
 from cfbench.predictors.causal import CausalPredictor
 from cfbench.predictors.classifier import ClassifierPredictor
 from cfbench.predictors.encoding import PromptEncoder
-from cfbench.predictors.predictions import predict
+from cfbench.predictors.predictions import first_look, read_look
 from cfbench.predictors.prompts import build_prompt
 from cfbench.text import Example
+from cfbench.training.editors import train_editor
+from cfbench.training.predictors import train_predictor
+from cfbench.training.recipes import editor_course, predictor_course
+from cfbench.training.store import find_or_train
 
 DEMO = TaskIndex().load(["demo"])[0]
 TEXTS = [json.loads(line)["text"] for line in (builtin_folder() / "demo/train.jsonl").read_text("utf-8").splitlines()]
@@ -30,7 +35,7 @@ CHAT = (
     "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-CAUSAL = ["gpt2", "gpt_neox", "gptj", "llama", "gemma", "gemma2", "qwen2"]
+CAUSAL = ["gpt2", "gpt_neox", "gptj", "llama", "gemma", "gemma2", "qwen2", "mistral"]
 ENCODERS = ["bert", "distilbert", "xlm-roberta"]
 AUTO = {
     "causal": hf.AutoModelForCausalLM,
@@ -97,7 +102,7 @@ def unigram_tokenizer():
 
 
 def tokenizer_for(architecture):
-    if architecture in CAUSAL:
+    if architecture not in ENCODERS:
         return byte_tokenizer(bos=architecture in ("llama", "gemma", "gemma2"))
     return unigram_tokenizer() if architecture == "xlm-roberta" else wordpiece_tokenizer()
 
@@ -105,13 +110,14 @@ def tokenizer_for(architecture):
 def build(architecture, family=None, labels=("negative", "positive"), window=256, seed=0, **changes):
     """(model, tokenizer). The weights are large enough for every token to matter to the logits."""
     tokenizer = tokenizer_for(architecture)
-    family = family or ("causal" if architecture in CAUSAL else "classifier")
+    family = family or ("causal" if architecture not in ENCODERS else "classifier")
     grouped = {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8}
     special = {
         "gpt2": {},
         "gptj": {"rotary_dim": 4},
         "llama": grouped,
         "qwen2": grouped,
+        "mistral": grouped | {"sliding_window": 12},
         "gemma": grouped,
         "gemma2": grouped | {"sliding_window": 12, "final_logit_softcapping": 2.0, "attn_logit_softcapping": 5.0},
         "distilbert": {"hidden_dim": 48},
@@ -141,10 +147,12 @@ def save(folder, architecture, family=None, **changes):
     return str(folder)
 
 
-def predictor(architecture, family=None, task=DEMO, style="chat", batch_size=None, dtype="float32", **changes):
+def predictor(
+    architecture, family=None, task=DEMO, style="chat", batch_size=None, dtype="float32", device="cpu", **changes
+):
     model, tokenizer = build(architecture, family, labels=task.labels, **changes)
-    hardware = choose_hardware("cpu", dtype, batch_size)
-    model.to(hardware.dtype)
+    hardware = choose_hardware(device, dtype, batch_size)
+    model.to(hardware.device, hardware.dtype)
     if model.get_output_embeddings() is None:
         return ClassifierPredictor(model, tokenizer, task.labels, hardware)
     encoder = PromptEncoder(tokenizer, build_prompt(task, style, tokenizer))
@@ -152,7 +160,16 @@ def predictor(architecture, family=None, task=DEMO, style="chat", batch_size=Non
 
 
 def predictions(predictor, texts):
-    return predict(predictor, [Example({"text": text}, 0) for text in texts], len(texts))[0]
+    examples = [Example({"text": text}, 0) for text in texts]
+    return list(map(read_look, examples, first_look(predictor, examples)))
+
+
+def trained(spec, examples, hardware=None):
+    """The folder of an editor or predictor, trained on the CPU unless the cache has it."""
+    hardware = hardware or choose_hardware("cpu")
+    make, train = (editor_course, train_editor) if hasattr(spec, "kind") else (predictor_course, train_predictor)
+    course = make(spec, DEMO, examples, hardware.dtype_name)
+    return find_or_train(course, partial(train, course, DEMO, hardware, Team()))
 
 
 def items(predictor, texts):

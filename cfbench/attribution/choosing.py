@@ -1,14 +1,15 @@
 """From what was asked for to methods with all their options set."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Sequence, Set
+from dataclasses import dataclass, field
 from typing import Any
 
-from cfbench.attribution.registry import Method
+from cfbench.attribution.registry import Method, Passes
+from cfbench.attribution.sources import read_source
 from cfbench.config.choices import Choice
 from cfbench.config.profile import Profile
-from cfbench.digests import digest
-from cfbench.errors import UserError, unknown
+from cfbench.errors import UserError, brief, unknown
 
 
 @dataclass(frozen=True)
@@ -17,16 +18,34 @@ class ChosenMethod:
     method: Method
     options: dict[str, Any]
     identity: dict[str, Any]  # taken at once, since the method's file may be edited while the run goes on
+    libraries: dict[str, str] = field(default_factory=dict)
+
+    def passes(self, units: int) -> Passes | None:
+        try:
+            return Passes(*self.method.passes(units, **self.options)) if self.method.passes else None
+        except Exception as error:
+            raise UserError(
+                f"The 'passes' of {self.label} fails ({brief(error)}). It must take the number of units and the "
+                "method's options, and return a cfbench.Passes."
+            ) from error
 
 
-def _identity(method: Method, options: dict[str, Any]) -> dict[str, Any]:
-    plain = int | float | str | None
-    return {
+def _chosen(label: str, method: Method, options: dict[str, Any]) -> ChosenMethod:
+    source = read_source(method.file)
+    identity = {
         "name": method.name,
         "version": method.version,
-        "source": digest(method.file.read_text(encoding="utf-8", errors="replace")),
-        "options": {key: value if isinstance(value, plain) else repr(value) for key, value in options.items()},
+        "source": source.digest,
+        "options": {key: _plain(value) for key, value in options.items()},
     }
+    return ChosenMethod(label, method, options, identity, source.libraries)
+
+
+def _plain(value: Any) -> Any:
+    """The same in every process: a default that is a function or an object prints with its address."""
+    if isinstance(value, int | float | str | None):
+        return value
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(sorted(value, key=repr) if isinstance(value, Set) else value))
 
 
 def choose_methods(choices: Sequence[Choice], known: dict[str, Method], profile: Profile) -> list[ChosenMethod]:
@@ -39,5 +58,5 @@ def choose_methods(choices: Sequence[Choice], known: dict[str, Method], profile:
                 raise unknown("method", choice.name, known)
             method = known[choice.name]
             options = method.options(profile.method_options.get(choice.name, {}) | choice.options)
-            chosen[choice.label] = ChosenMethod(choice.label, method, options, _identity(method, options))
+            chosen[choice.label] = _chosen(choice.label, method, options)
     return list(chosen.values())

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -28,6 +29,7 @@ class Item:
     target: int  # the label with the highest score, as a column of `scores`
     foil: int  # the second highest
     rng: np.random.Generator  # the same for this example and method in any run with this seed
+    _shared: dict[str, Any] = field(default_factory=dict, repr=False)  # among the methods that run on this example
 
     @property
     def fields(self) -> Fields:
@@ -72,19 +74,21 @@ class Probe:
     encoded: Encoded
     objectives: Callable[[torch.Tensor], torch.Tensor]  # from label scores (labels,) to one value, or (objectives,)
     move: Callable[[torch.Tensor], torch.Tensor] | None = None  # from the embeddings to where to take the gradient
+    relative: bool = False  # the objectives stay the same when all scores shift alike, which can save backward passes
 
 
 def score_all(items: Sequence[Item], keeps: Sequence[ArrayLike], strategy: str = "att-zero") -> list[np.ndarray]:
     """`Item.scores` for several items, batched across them."""
     predictor = items[0].predictor
     masks = [np.asarray(keep).astype(bool) for keep in keeps]
-    rows, ends = [], []
+    rows, owners, ends = [], [], []
     for item, mask in zip(items, masks, strict=True):
         if mask.shape[-1:] != (units := len(item.units),):
             raise ValueError(f"keep needs a column for each of {units} units, not the shape {mask.shape}")
-        rows += [predictor.variant(item.encoded, keep, strategy) for keep in mask.reshape(-1, units)]
+        rows += [predictor.variant(item.encoded, keep, strategy) for keep in mask.reshape(-1, units).tolist()]
+        owners += [item.encoded] * (mask.size // units)
         ends.append(len(rows))
-    parts = np.split(predictor.scores(rows), ends[:-1])
+    parts = np.split(predictor.scores(rows, owners), ends[:-1])
     return [part.reshape(*mask.shape[:-1], len(predictor.labels)) for part, mask in zip(parts, masks, strict=True)]
 
 
@@ -92,3 +96,22 @@ def margin_gradients(items: Sequence[Item]) -> list[torch.Tensor]:
     """`Item.gradient` for several items, batched across them."""
     found = items[0].predictor.gradients([Probe(item.encoded, item.margin) for item in items])
     return [gradients[0] for gradients in found]
+
+
+def shared_margin_gradients(items: Sequence[Item]) -> list[torch.Tensor]:
+    """As `margin_gradients`, from one backward pass for all the methods that call this. Each is charged in full.
+
+    Not for a method that patches the model, and the tensors must not be changed.
+    """
+    for item in items:
+        if "gradient" in item._shared:
+            tokens = len(item.encoded.row.ids)
+            saved = {"forward": tokens, "backward": tokens, "microseconds saved": item._shared["microseconds"]}
+            item.predictor.ledger[id(item.encoded)].update(saved)
+    if missing := [item for item in items if "gradient" not in item._shared]:
+        started = time.monotonic()
+        gradients = margin_gradients(missing)
+        a_token = 1e6 * (time.monotonic() - started) / sum(len(item.encoded.row.ids) for item in missing)
+        for item, gradient in zip(missing, gradients, strict=True):
+            item._shared.update(gradient=gradient, microseconds=round(a_token * len(item.encoded.row.ids)))
+    return [item._shared["gradient"] for item in items]

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
-from typing import Any, TypeVar, get_type_hints
+from typing import Any, NamedTuple, TypeVar, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -21,12 +21,23 @@ F = TypeVar("F", bound=Callable[..., Any])
 _ATTRIBUTE = "cfbench_method"
 
 
+class Passes(NamedTuple):
+    """What a method asks of the predictor for one example. It serves estimates alone."""
+
+    scores: int = 0  # variants of the text
+    alike: float = 0.0  # the share of the text with which a variant begins like another one
+    gradients: int = 0
+    objectives: int = 1  # of each gradient
+    is_shared: bool = False  # its gradient is that of `shared_margin_gradients`
+
+
 @dataclass(frozen=True)
 class Method:
     name: str
     function: Callable[..., Any]
     batched: bool
     version: int
+    passes: Callable[..., Passes] | None = None
 
     @property
     def summary(self) -> str:
@@ -66,16 +77,19 @@ class Method:
         return get_type_hints(holder, inspect.unwrap(self.function).__globals__, include_extras=True)["hint"]
 
 
-def method(name: str, *, batched: bool = False, version: int = 1) -> Callable[[F], F]:
+def method(
+    name: str, *, batched: bool = False, version: int = 1, passes: Callable[..., Passes] | None = None
+) -> Callable[[F], F]:
     """Make a function an attribution method. It takes an `Item` and returns a score for each of its units.
 
     A `batched` one takes a list of items and returns a list. Further parameters become the method's options.
+    `passes(units, **options)` lets estimates count the method's time.
     """
     if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name) or name == "all":
         raise UserError('A method needs a name of letters, digits and hyphens, as in @method("my-method").')
 
     def mark(function: F) -> F:
-        setattr(function, _ATTRIBUTE, Method(name, function, batched, version))
+        setattr(function, _ATTRIBUTE, Method(name, function, batched, version, passes))
         return function
 
     return mark

@@ -1,8 +1,8 @@
-"""Running a method over predictions. A failure costs the method that example, and nothing else."""
+"""Running methods over predictions. A failure costs the method that example, and nothing else."""
 
 import time
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,72 +10,68 @@ import torch
 
 from cfbench.attribution.choosing import ChosenMethod
 from cfbench.attribution.item import Item
-from cfbench.console import progress, warn
+from cfbench.attribution.outcome import Attribution
 from cfbench.digests import keyed_rng
 from cfbench.errors import brief
-from cfbench.models.batching import cut
 from cfbench.predictors.base import Predictor
 from cfbench.predictors.predictions import Prediction
-from cfbench.results.schema import Cost
-
-# Units in one call of a batched method: enough to fill the device, few enough for progress to show.
-UNITS_PER_CALL = {"cpu": 256, "mps": 1024, "cuda": 4096}
 
 
-@dataclass(frozen=True)
-class Attribution:
-    scores: np.ndarray | None
-    error: str | None = None
+def attribute(wanted: Sequence[tuple[Prediction, ChosenMethod]], predictor: Predictor, seed: int) -> list[Attribution]:
+    """One method at a time, each over all its predictions."""
+    shared: dict[str, dict[str, Any]] = {prediction.example.id: {} for prediction, _ in wanted}
+    found: dict[int, Attribution] = {}
+    for chosen in {chosen.label: chosen for _, chosen in wanted}.values():
+        own = [i for i, (_, asked) in enumerate(wanted) if asked.label == chosen.label]
+        for part in [own] if chosen.method.batched else [[i] for i in own]:
+            answers = _attribute(chosen, predictor, [wanted[i][0] for i in part], seed, shared)
+            found.update(zip(part, answers, strict=True))
+    return [found[i] for i in range(len(wanted))]
 
 
-def attribute(
-    chosen: ChosenMethod, predictor: Predictor, predictions: Sequence[Prediction], seed: int
-) -> tuple[list[Attribution], Cost]:
-    most_units = UNITS_PER_CALL[predictor.hardware.device.type] if chosen.method.batched else 0
-    predictor.tokens_asked.clear()
-    started = time.monotonic()
-    attributions: list[Attribution] = []
-    with progress(f"Attributing with {chosen.label}", len(predictions)) as advance:
-        for part in cut(predictions, lambda part: sum(len(p.encoded.units) for p in part) <= most_units):
-            attributions += _attribute(chosen, predictor, part, seed)
-            advance(len(part))
-    asked = predictor.tokens_asked
-    cost = Cost(forward_tokens=asked["forward"], backward_tokens=asked["backward"], seconds=time.monotonic() - started)
-    if errors := [attribution.error for attribution in attributions if attribution.error]:
-        warn(f"{chosen.label} failed on {len(errors)} of {len(predictions)} examples, first with: {errors[0]}")
-    return attributions, cost
-
-
-def _attribute(chosen: ChosenMethod, predictor: Predictor, part: list[Prediction], seed: int) -> list[Attribution]:
+def _attribute(
+    chosen: ChosenMethod, predictor: Predictor, part: list[Prediction], seed: int, shared: dict[str, dict[str, Any]]
+) -> list[Attribution]:
     method = chosen.method
-    items = [
-        Item(p.example.id, p.encoded, predictor, p.target, p.foil, keyed_rng(seed, p.example.id, "method", method.name))
-        for p in part
-    ]
-    asked_before = predictor.tokens_asked.copy()
+    items = []
+    for example, encoded, target, foil, _ in part:
+        rng = keyed_rng(seed, example.id, "method", method.name)
+        items.append(Item(example.id, encoded, predictor, target, foil, rng, shared[example.id]))
     # For methods that draw from torch's or NumPy's global generator instead of item.rng.
     global_seed = int(keyed_rng(seed, items[0].id, "global").integers(2**32))
     torch.manual_seed(global_seed)
     np.random.seed(global_seed)
+    predictor.ledger.clear()
+    started = time.monotonic()
     try:
         answer = method.function(items if method.batched else items[0], **chosen.options)
-        return [
-            _checked(item, scores) for item, scores in zip(items, answer if method.batched else [answer], strict=True)
-        ]
+        answers = [_checked(*pair) for pair in zip(items, answer if method.batched else [answer], strict=True)]
+        costs = _costs(items, predictor, time.monotonic() - started)
+        return [Attribution(scores, error, False, *cost) for (scores, error), cost in zip(answers, costs, strict=True)]
     except Exception as error:
         if len(part) == 1:
-            return [Attribution(None, brief(error))]
-    finally:
-        predictor.forget()
+            return [Attribution(None, brief(error), True, *_costs(items, predictor, time.monotonic() - started)[0])]
     # One example must not take its batch down with it.
-    predictor.tokens_asked = asked_before
-    return [attribution for alone in part for attribution in _attribute(chosen, predictor, [alone], seed)]
+    return [attribution for alone in part for attribution in _attribute(chosen, predictor, [alone], seed, shared)]
 
 
-def _checked(item: Item, answer: Any) -> Attribution:
+def _checked(item: Item, answer: Any) -> tuple[list[float] | None, str | None]:
     scores = np.array(answer.tolist() if isinstance(answer, torch.Tensor) else answer, dtype=np.float64)
     if scores.shape != (len(item.units),):
-        return Attribution(None, f"scores of shape {scores.shape} for {len(item.units)} units")
+        return None, f"scores of shape {scores.shape} for {len(item.units)} units"
     if not np.isfinite(scores).all():
-        return Attribution(None, "a score is not finite")
-    return Attribution(scores)
+        return None, "a score is not finite"
+    return scores.tolist(), None
+
+
+def _costs(items: list[Item], predictor: Predictor, seconds: float) -> list[tuple[int, int, float]]:
+    """Each item's forward tokens, backward tokens and seconds. The call's time is shared in proportion to tokens."""
+    own = [predictor.ledger.pop(id(item.encoded), Counter()) for item in items]
+    unowned: Counter[str] = sum(predictor.ledger.values(), Counter())
+    for i, asked in enumerate(own):
+        asked.update({kind: (tokens + i) // len(own) for kind, tokens in unowned.items()})
+    weights = np.array([1 + asked["forward"] + asked["backward"] for asked in own])
+    return [
+        (asked["forward"], asked["backward"], float(seconds * share + asked["microseconds saved"] / 1e6))
+        for asked, share in zip(own, weights / weights.sum(), strict=True)
+    ]

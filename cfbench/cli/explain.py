@@ -28,19 +28,22 @@ def explain(task_name: str, texts: tuple[str, ...], as_json: bool, **chosen: Any
     plan = make_plan(options.one_task(task_name, settings), settings)
     example = _example(plan.task, texts)
 
-    from cfbench.pipeline import Run
+    from cfbench.estimates.announcing import announce
+    from cfbench.execution.starting import started
 
-    run = Run(plan)
-    run.check()
-    run.predict([example])
-    run.attribute()
-    list(run.search())
-    for method, (record,) in run.records.items():
-        if as_json:
-            click.echo(record_json(record))
-        else:
-            stdout.print()
-            print_explanation(method, record)
+    with started([plan]) as runs:
+        for run in runs:
+            unfinished = announce(run, [example])
+            run.predict([example])
+            run.attribute()
+            run.search(unfinished)
+            for method in plan.methods:
+                (record,) = run.records(method)
+                if as_json:
+                    click.echo(record_json(record))
+                else:
+                    stdout.print()
+                    print_explanation(method.label, record)
 
 
 def _example(task: Task, texts: tuple[str, ...]) -> Example:

@@ -7,23 +7,38 @@ from typing import Any
 import click
 
 from cfbench import __version__
+from cfbench.cli.cache import cache
 from cfbench.cli.evaluate import evaluate
 from cfbench.cli.explain import explain
 from cfbench.cli.leaderboard import leaderboard
 from cfbench.cli.ls import ls
 from cfbench.cli.train import train
-from cfbench.console import note
-from cfbench.errors import UserError
+from cfbench.console import complain
+from cfbench.errors import Stopped, UserError, brief, is_full_disk
 from cfbench.models.allocator import reuse_freed_memory
+
+RESUMING = "Finished work is kept, and the same command carries on."
 
 
 class Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except UserError as error:
-            note(f"Error: {error}", style="red")
-            ctx.exit(2)
+        except KeyboardInterrupt:
+            complain(f"Interrupted. {RESUMING}")
+        except Stopped as error:
+            complain(f"{error} {RESUMING}")
+        except Exception as error:
+            if is_full_disk(error):
+                complain(
+                    f"The disk is full ({brief(error)}). Make room; 'cfbench cache' shows what it holds. {RESUMING}"
+                )
+            elif isinstance(error, UserError):
+                complain(str(error))
+                ctx.exit(2)
+            else:
+                raise
+        return ctx.exit(1)
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -35,5 +50,5 @@ def main() -> None:
         sys.stdout.reconfigure(errors="replace")  # a narrow locale must not cost a finished run its table
 
 
-for command in (evaluate, explain, train, leaderboard, ls):
+for command in (evaluate, explain, train, leaderboard, ls, cache):
     main.add_command(command)

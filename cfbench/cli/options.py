@@ -1,5 +1,6 @@
 """Options that several commands share. Their names are those of the fields of `Settings`."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,11 @@ def _batch_size(_context: click.Context, _option: click.Parameter, value: str) -
     raise click.BadParameter(f"{value!r} is neither a positive number nor 'auto'.")
 
 
+def is_first_process() -> bool:
+    """Under a launcher, the one that writes the output."""
+    return int(os.environ.get("WORLD_SIZE") or 1) < 2 or os.environ.get("RANK") == "0"
+
+
 def one_task(name: str, settings: Settings) -> Task:
     tasks = TaskIndex(settings.include_paths).load([name])
     if len(tasks) != 1:
@@ -51,6 +57,9 @@ include_path = click.option(
     type=FOLDER,
     multiple=True,
     help="A folder with more tasks, profiles and methods.",
+)
+dry_run = click.option(
+    "--dry-run", is_flag=True, help="Only print the work, the downloads and the time that it will take."
 )
 model = click.option("--model", help="Another predictor: a hub id, a folder or a LoRA adapter.")
 prompt_style = click.option(
@@ -73,6 +82,11 @@ machine = _together(
         callback=_batch_size,
         metavar="N|auto",
         help="Rows in one pass. auto fills a pass by tokens.",
+    ),
+    click.option(
+        "--device-map",
+        type=click.Choice(["auto"]),
+        help="Spread a model that is larger than one card over all of them.",
     ),
     click.option("--data-dir", type=FOLDER, help="Searched for data before the hub. [default: CFBENCH_DATA_DIR]"),
     include_path,

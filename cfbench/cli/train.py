@@ -10,7 +10,7 @@ from cfbench.cli import options
 from cfbench.config.choices import choose_strategies, parse_choices
 from cfbench.config.profile import Training, changed_training, load_profile
 from cfbench.console import note
-from cfbench.data.examples import in_seeded_order, load_split, training_examples
+from cfbench.data.examples import in_seeded_order, load_split
 from cfbench.errors import UserError
 from cfbench.plan import Plan, Settings, choose_predictor
 from cfbench.storage import ensure_writable
@@ -44,8 +44,9 @@ def _given(chosen: dict[str, Any], *names: str) -> dict[str, str]:
 @steps
 @learning_rate
 @lora_rank
+@options.dry_run
 @options.machine
-def editor(task_name: str, **chosen: Any) -> None:
+def editor(task_name: str, dry_run: bool, **chosen: Any) -> None:
     """Train editors. 'evaluate' does this by itself where one is missing."""
     changes = _given(chosen, "model", "steps", "learning_rate", "lora_rank")
     settings = Settings(**chosen)
@@ -59,18 +60,17 @@ def editor(task_name: str, **chosen: Any) -> None:
         choice.options |= changes
     specs = {label: spec for label, spec in choose_strategies(choices, profile, task).items() if spec and spec.training}
 
-    from cfbench.editors.loading import check_editor
-    from cfbench.models.hardware import check_memory, choose_hardware
-    from cfbench.training.editors import trained_editor
+    from cfbench.estimates.announcing import announce
+    from cfbench.execution.starting import started
 
-    hardware = choose_hardware(settings.device, settings.dtype, settings.batch_size)
-    check_memory(hardware, None, specs.values())
-    examples = training_examples(task, settings.data_dir)
-    for spec in specs.values():
-        check_editor(spec)
-    for label, spec in specs.items():
-        click.echo(trained_editor(spec, task, examples, hardware))
-        note(f"Use it with: cfbench evaluate --task {task_name} --profile {settings.profile} --strategy {label}")
+    with started([Plan(task, profile, profile.predictor, [], {**specs}, settings)]) as runs:
+        for run in runs:
+            announce(run, [], dry_run)
+            for label in () if dry_run else specs:
+                click.echo(run.roster.folder(label))
+                note(
+                    f"Use it with: cfbench evaluate --task {task_name} --profile {settings.profile} --strategy {label}"
+                )
 
 
 @train.command()
@@ -83,8 +83,9 @@ def editor(task_name: str, **chosen: Any) -> None:
 @learning_rate
 @lora_rank
 @click.option("--output", type=options.OUTPUT, help="Also copy the model to this new folder.")
+@options.dry_run
 @options.machine
-def predictor(task_name: str, classifier: bool, output: Path | None, **chosen: Any) -> None:
+def predictor(task_name: str, classifier: bool, dry_run: bool, output: Path | None, **chosen: Any) -> None:
     """Fine-tune a causal language model or a classifier.
 
     A causal model follows the profile's recipe; a classifier is fine-tuned in full for 300 steps.
@@ -93,15 +94,16 @@ def predictor(task_name: str, classifier: bool, output: Path | None, **chosen: A
     settings = Settings(**chosen)
     task = options.one_task(task_name, settings)
     profile = load_profile(settings.profile, task, settings.include_paths)
-    if output:
+    if output and not dry_run and options.is_first_process():
         ensure_writable(output, "Give another folder with --output.")
         if any(output.iterdir()):
             raise UserError(f"{output} is not empty. Give a new folder with --output.")
 
-    from cfbench.pipeline import Run
+    from cfbench.estimates.announcing import announce
+    from cfbench.execution.roster import PREDICTOR
+    from cfbench.execution.starting import started
     from cfbench.predictors.predictions import report_quality
     from cfbench.predictors.source import resolve_source
-    from cfbench.training.predictors import trained_predictor
 
     spec = choose_predictor(profile, settings)
     spec = spec.model_copy(update={"family": "classifier", "prompt": "auto"} if classifier else {})
@@ -109,15 +111,16 @@ def predictor(task_name: str, classifier: bool, output: Path | None, **chosen: A
     is_own = not (settings.model or classifier)  # the profile's model, which needs no look-up before the memory check
     recipe = profile.predictor.training if is_own or resolve_source(spec).family == "causal" else None
     spec = spec.model_copy(update={"training": _changed(recipe or FULL_FINE_TUNING, changes)})
-    run = Run(Plan(task, profile, spec, [], {}, settings))
-    sample = in_seeded_order(load_split(task, task.test_split, settings.data_dir).examples, settings.seed)
-    folder = trained_predictor(spec, task, run.training(), run.hardware)
-    if output:
-        folder = shutil.copytree(folder, output, dirs_exist_ok=True)
-    click.echo(folder)
-    run.predict(sample)
-    report_quality(run.predictions, task.labels)
-    note(f"Use it with: cfbench evaluate --task {task_name} --model {folder}")
+    with started([Plan(task, profile, spec, [], {}, settings)]) as runs:
+        for run in runs:
+            sample = in_seeded_order(load_split(task, task.test_split, settings.data_dir).examples, settings.seed)
+            announce(run, sample, dry_run)
+            if not dry_run and (folder := run.roster.folder(PREDICTOR)):
+                folder = shutil.copytree(folder, output, dirs_exist_ok=True) if output else folder
+                click.echo(folder)
+                run.predict(sample)
+                report_quality(run.predictions, task.labels)
+                note(f"Use it with: cfbench evaluate --task {task_name} --model {folder}")
 
 
 def _changed(recipe: Training, changes: dict[str, str]) -> Training:

@@ -26,9 +26,10 @@ class Split:
 def load_split(task: Task, split: str, data_dir: Path | None = None) -> Split:
     kept: dict[str, Example] = {}
     excluded: Counter[str] = Counter()
+    columns = task.columns
     for number, row in enumerate(read_rows(task, split, data_dir), start=1):
         try:
-            example = _example(task, row)
+            example = _example(task, columns, row)
         except UserError as error:
             raise UserError(f"Task '{task.task}', split '{split}', row {number}: {error}") from error
         if reason := _reason_to_exclude(task, example):
@@ -91,8 +92,7 @@ def word_count(fields: Fields) -> int:
     return sum(len(text.split()) for text in fields.values())
 
 
-def _example(task: Task, row: Row) -> Example:
-    columns = task.columns
+def _example(task: Task, columns: dict[str, str], row: Row) -> Example:
     for column in (*columns.values(), task.doc_to_target):
         if column not in row:
             raise unknown("column", column, row)

@@ -54,7 +54,6 @@ class Editor(ABC):
         self.spec = spec
         self.hardware = hardware
         self.vocabulary = Vocabulary(form.tokenizer, len(model.get_output_embeddings().weight))
-        self.identity: dict[str, Any] = {}  # what results record of it
 
     @abstractmethod
     def rewrite(self, drafts: list[Draft]) -> list[str]:

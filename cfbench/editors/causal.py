@@ -1,24 +1,32 @@
 """The `causal` editor under constrained decoding: it writes the text again, with a say only in the slots."""
 
-from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
+from cfbench.config.profile import EditorSpec
 from cfbench.editors.base import Draft, Editor, Piece
-from cfbench.editors.decoding import Decoder
+from cfbench.editors.decoding import answer
 from cfbench.editors.formats import CausalFormat
 from cfbench.editors.slots import Slot, fill_slots, join_adjacent
 from cfbench.editors.writing import Asking, Writer
-from cfbench.models.batching import map_by_length
+from cfbench.models.batching import in_passes
+from cfbench.models.hardware import Hardware
+from cfbench.models.reading import Readers
 
 
 class CausalEditor(Editor):
     form: CausalFormat
 
-    def rewrite(self, drafts: list[Draft]) -> list[str]:
-        def tokens(draft: Draft) -> int:
-            return 2 * len(self.form.tokens(draft.text)) * len(draft.labels) * self.rows_per_view
+    def __init__(self, model: Any, form: CausalFormat, spec: EditorSpec, hardware: Hardware) -> None:
+        super().__init__(model, form, spec, hardware)
+        self.readers = Readers(model, form.tokenizer, form.capacity)
+        self._budget = hardware.budget("decoding" if self.readers.shares else "forward")
 
-        return map_by_length(self.rewrite_batch, drafts, tokens, self.hardware.fits_decoding)
+    def rewrite(self, drafts: list[Draft]) -> list[str]:
+        # The masked text is held once, and the written one for each view and beam.
+        held = [len(self.form.tokens(one.text)) * (1 + len(one.labels) * self.rows_per_view) for one in drafts]
+        return [text for texts in in_passes(self.rewrite_batch, drafts, held, self._budget, False) for text in texts]
 
     @property
     def rows_per_view(self) -> int:
@@ -31,21 +39,31 @@ class CausalEditor(Editor):
 
     def rewrite_batch(self, drafts: list[Draft]) -> list[str]:
         fills: list[dict[Slot, str]] = [{} for _ in drafts]
-        writers, rows = [], []
-        for draft, own_fills in zip(drafts, fills, strict=True):
-            pieces = self.lay_out(draft.text, join_adjacent(draft.text, draft.slots))
-            openings = self.openings(draft, pieces)
-            writer = self._write(pieces, own_fills, room=self.form.capacity - max(map(len, openings)))
-            if (kept_start := next(writer, None)) is not None:
-                writers.append(writer)
-                rows += [opening + kept_start.ids for opening in openings]
-        if writers:
-            _run_writers(Decoder(self.model, len(drafts[0].labels)), writers, rows)
+        self._run([self._write(draft, own) for draft, own in zip(drafts, fills, strict=True)])
         return [fill_slots(draft.text, list(own), list(own.values())) for draft, own in zip(drafts, fills, strict=True)]
 
-    def _write(self, pieces: list[Piece], fills: dict[Slot, str], room: int) -> Asking[None]:
+    def _run(self, writers: Sequence[Asking[None]]) -> None:
+        """A pass for each round of questions. The kept text up to a slot is read in the pass that asks about it."""
+        reader = self.readers.fastest()
+        answered: dict[Asking[None], Any] = dict.fromkeys(writers)
+        while True:
+            asked = {}
+            for writer, own in answered.items():
+                with suppress(StopIteration):
+                    asked[writer] = writer.send(own)
+            if not asked:
+                return
+            questions = [question for own in asked.values() for question in own]
+            answers = iter(answer(reader, questions, self.spec.guidance, self.spec.beams))
+            answered = {writer: [next(answers) for _ in own] for writer, own in asked.items()}
+
+    def _write(self, draft: Draft, fills: dict[Slot, str]) -> Asking[None]:
         """Go through one text, and put each slot's new words in `fills`."""
-        writer = Writer(self.vocabulary, self.spec, [id_ for piece in pieces if not piece.slot for id_ in piece.ids])
+        pieces = self.lay_out(draft.text, join_adjacent(draft.text, draft.slots))
+        openings = self.openings(draft, pieces)
+        kept = [id_ for piece in pieces if not piece.slot for id_ in piece.ids]
+        writer = Writer(self.vocabulary, self.spec, openings, kept)
+        room = self.form.capacity - max(map(len, openings))
         spare = room - sum(piece.length for piece in pieces)
         for i, piece in enumerate(pieces):
             if slot := piece.slot:
@@ -56,28 +74,3 @@ class CausalEditor(Editor):
                     spare -= len(fill) - piece.length
                     continue
             writer.written += piece.ids
-
-
-def _run_writers(decoder: Decoder, writers: list[Asking[None]], rows: list[list[int]]) -> None:
-    """Every step feeds each text one token. The output layer runs only for texts whose writer has a choice."""
-    running: list[tuple[Asking[None], deque[int]]] = [(writer, deque()) for writer in writers]
-    asking = list(range(len(running)))
-    log_qs = decoder.start(rows)
-    while True:
-        retracting = []
-        for i, log_q in zip(asking, log_qs, strict=True):
-            writer, unfed = running[i]
-            with suppress(StopIteration):
-                feed = writer.send(log_q)
-                unfed.extend(feed.ids)
-                retracting += [i] * feed.retract
-        decoder.retract(retracting)
-        unfinished = [i for i, (_, unfed) in enumerate(running) if unfed]
-        if not unfinished:
-            return
-        if len(unfinished) < len(running):
-            decoder.keep(unfinished)
-            running = [running[i] for i in unfinished]
-        tokens = [unfed.popleft() for _, unfed in running]
-        asking = [i for i, (_, unfed) in enumerate(running) if not unfed]
-        log_qs = decoder.step(tokens, asking)

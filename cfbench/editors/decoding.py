@@ -1,53 +1,52 @@
-"""Stepping a causal editor through many texts at once, each under one or two labels."""
+"""Asking a causal editor what comes next in many texts at once."""
 
+import math
 from collections.abc import Sequence
-from typing import Any
+from itertools import accumulate
+from typing import NamedTuple
 
 import torch
-from transformers import DynamicCache
 
-from cfbench.models.batching import padded, padding_mask
-from cfbench.models.heads import logits_at
+from cfbench.editors.guidance import Choice, best_tokens, fetched
+from cfbench.models.batching import on_device
+from cfbench.models.reading import Reader
 
 
-class Decoder:
-    """The rows are the first text's views, then the second's, and so on. All views of a text get the same tokens."""
+class Question(NamedTuple):
+    views: list[list[int]]  # all tokens so far under the wanted label, then perhaps under the one to move away from
+    following: int  # the kept token that comes after the slot
+    choice: Choice | None
 
-    def __init__(self, model: Any, views: int) -> None:
-        self._model = model
-        self._views = views
-        self._device = model.device
-        self._cache = DynamicCache()
-        self._mask = torch.empty(0)
 
-    def start(self, rows: Sequence[Sequence[int]]) -> torch.Tensor:
-        """(texts, views, vocabulary): log-probabilities of the token after each row."""
-        self._mask = padding_mask(rows, self._device, left=True)
-        return self._run(padded(rows, 0, self._device, left=True), range(len(rows) // self._views))
+class Answer(NamedTuple):
+    """About the next token, in the first view."""
 
-    def step(self, tokens: Sequence[int], wanted: Sequence[int]) -> torch.Tensor:
-        """Feed each text one token. (wanted texts, views, vocabulary)"""
-        ids = torch.tensor(tokens, device=self._device).repeat_interleave(self._views).unsqueeze(1)
-        self._mask = torch.cat([self._mask, torch.ones_like(ids)], dim=1)
-        return self._run(ids, wanted)
+    likeliest: int
+    highest: float  # its log q
+    following: float  # the kept token's log q
+    candidates: list[tuple[int, float]] | None  # for a choice: tokens with their guided scores, best first
 
-    def retract(self, texts: Sequence[int]) -> None:
-        """Take back these texts' last token. It stays in the cache, unseen and without a position."""
-        self._mask[self._rows(texts), -1] = 0
 
-    def keep(self, texts: Sequence[int]) -> None:
-        """Go on with these texts only. One named twice is copied."""
-        rows = self._rows(texts)
-        self._mask = self._mask[rows]
-        self._cache.batch_select_indices(rows)
+def next_log_q(reader: Reader, rows: Sequence[Sequence[int]]) -> torch.Tensor:
+    """(rows, vocabulary): log-probabilities of the token after each row."""
+    return reader.logits(rows, [(i, len(row) - 1) for i, row in enumerate(rows)]).log_softmax(-1)
 
-    def _rows(self, texts: Sequence[int]) -> torch.Tensor:
-        rows = [text * self._views + view for text in texts for view in range(self._views)]
-        return torch.tensor(rows, dtype=torch.long, device=self._device)
 
-    def _run(self, ids: torch.Tensor, wanted: Sequence[int]) -> torch.Tensor:
-        rows = self._rows(wanted)
-        positions = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]  # the padding is on the left
-        inputs = {"input_ids": ids, "attention_mask": self._mask, "position_ids": positions}
-        logits = logits_at(self._model, rows, torch.full_like(rows, -1), **inputs, cache=self._cache, use_cache=True)
-        return logits.log_softmax(-1).view(len(wanted), self._views, logits.shape[-1]).cpu()
+def answer(reader: Reader, questions: Sequence[Question], guidance: float, count: int) -> list[Answer]:
+    """One pass. The vocabulary-wide work happens on the device, and a few numbers for each text come back."""
+    log_q = next_log_q(reader, [view for question in questions for view in question.views])
+    starts = [0, *accumulate(len(question.views) for question in questions)]
+    first = on_device(starts[:-1], log_q.device)
+    highest, likeliest = log_q.max(-1)
+    following = log_q[first, on_device([question.following for question in questions], log_q.device)]
+    parts = [torch.stack([likeliest[first].float(), highest[first], following], dim=-1)]
+    if choices := {i: question.choice for i, question in enumerate(questions) if question.choice}:
+        toward, away = log_q[
+            on_device([[starts[i] for i in choices], [starts[i + 1] - 1 for i in choices]], first.device)
+        ]
+        parts.append(best_tokens(toward, away, list(choices.values()), guidance, count).flatten(0, 1))
+    found = fetched(torch.cat(parts))
+    candidates = {}
+    for i, start in zip(choices, range(len(questions), len(found), count), strict=True):
+        candidates[i] = [(int(token), score) for token, score, _ in found[start : start + count] if score > -math.inf]
+    return [Answer(int(row[0]), row[1], row[2], candidates.get(i)) for i, row in enumerate(found[: len(questions)])]

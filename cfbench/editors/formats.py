@@ -11,11 +11,6 @@ MASK = "<mask>"
 SEPARATOR = "<counterfactual>"
 
 
-def label_cues(labels: Sequence[str]) -> list[str]:
-    """How a trained editor is told the label."""
-    return [f"{label}:" for label in labels]
-
-
 class Format:
     mask: int
     window: int  # the most tokens of text at once

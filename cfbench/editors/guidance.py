@@ -1,11 +1,14 @@
 """Choosing a token that fits the text and speaks for the wanted label."""
 
 import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
-from cfbench.editors.slots import Slot
 from cfbench.errors import UserError
+from cfbench.models.batching import on_device
 
 PLAUSIBLE_SHARE = 0.05
 # A narrow slot may have no candidate that fits. Below this share of the best token's probability,
@@ -13,24 +16,40 @@ PLAUSIBLE_SHARE = 0.05
 NARROW_SLOT_SHARE = 0.001
 
 
-def guided_scores(log_q: torch.Tensor, allowed: torch.Tensor, guidance: float) -> torch.Tensor:
-    """(..., vocabulary) from log q of shape (..., views, vocabulary); minus infinity for tokens that are out.
+class Choice(NamedTuple):
+    """One place to fill."""
 
-    The first view is the editor told the wanted label, the last the editor told the label to move away from.
+    allowed: np.ndarray  # (vocabulary,)
+    is_narrow: bool
+
+
+def guided_scores(toward: torch.Tensor, away: torch.Tensor, allowed: torch.Tensor, guidance: float) -> torch.Tensor:
+    """(places, vocabulary), minus infinity for tokens that are out.
+
+    `toward` is log q of the editor told the wanted label, and `away` of the editor told the label to move away from.
     Without the floor, guidance would pick tokens that are merely less impossible under the wanted label.
     """
-    if log_q.isnan().any():  # or the editor would quietly change nothing, and every method would score 50
+    open_to = toward.masked_fill(~allowed, -math.inf)
+    implausible = open_to < open_to.amax(-1, keepdim=True) + math.log(PLAUSIBLE_SHARE)
+    return (toward - away).mul_(guidance).add_(open_to).masked_fill_(implausible, -math.inf)
+
+
+def best_tokens(
+    toward: torch.Tensor, away: torch.Tensor, choices: Sequence[Choice], guidance: float, count: int
+) -> torch.Tensor:
+    """(places, count, 3), best first: the token, its score and its log q. It stays on the device."""
+    allowed = on_device(torch.from_numpy(np.stack([choice.allowed for choice in choices])), toward.device)
+    if narrow := [i for i, choice in enumerate(choices) if choice.is_narrow]:
+        at = on_device(narrow, toward.device)
+        allowed[at] &= toward[at] >= toward[at].amax(-1, keepdim=True) + math.log(NARROW_SLOT_SHARE)
+    scores = guided_scores(toward, away, allowed, guidance)
+    best, tokens = scores.topk(count) if count > 1 else scores.max(-1, keepdim=True)
+    return torch.stack([tokens.float(), best, toward.gather(1, tokens)], dim=-1)
+
+
+def fetched(values: torch.Tensor) -> list[Any]:
+    """From the device, which has to be waited for: once for many texts."""
+    values = values.cpu()
+    if values.isnan().any():  # or the editor would quietly change nothing, and every method would score 50
         raise UserError("The editor's probabilities are not numbers. Use --dtype float32, or check its weights.")
-    toward, away = log_q[..., 0, :], log_q[..., -1, :]
-    best = toward.masked_fill(~allowed, -math.inf).amax(-1, keepdim=True)
-    plausible = allowed & (toward >= best + math.log(PLAUSIBLE_SHARE))
-    return (toward + guidance * (toward - away)).masked_fill(~plausible, -math.inf)
-
-
-def candidates(log_q: torch.Tensor, allowed: torch.Tensor, guidance: float, count: int, slot: Slot) -> dict[int, float]:
-    """Up to `count` tokens for one place in the slot with their scores, best first."""
-    if slot.is_narrow:
-        allowed = allowed & (log_q[0] >= log_q[0].max() + math.log(NARROW_SLOT_SHARE))
-    best = guided_scores(log_q, allowed, guidance).topk(count)
-    pairs = zip(best.indices.tolist(), best.values.tolist(), strict=True)
-    return {token: score for token, score in pairs if score > -math.inf}
+    return values.tolist()

@@ -1,17 +1,20 @@
 """The `cmlm` and `prompted` editors: a masked language model puts one word in each slot."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from cfbench.config.profile import EditorSpec
 from cfbench.editors.base import Draft, Editor, Piece
 from cfbench.editors.formats import MaskedFormat
-from cfbench.editors.guidance import candidates
+from cfbench.editors.guidance import Choice, best_tokens, fetched
 from cfbench.editors.slots import Slot, fill_slots
-from cfbench.models.batching import map_by_length, padded, padding_mask
-from cfbench.models.heads import logits_at
+from cfbench.models.batching import map_by_length, padded_inputs
+from cfbench.models.hardware import Hardware
+from cfbench.models.heads import Place, can_trim, logits_at
 
 ROUNDS = 3
 
@@ -38,6 +41,11 @@ class Filling:
 class MaskedEditor(Editor):
     form: MaskedFormat
 
+    def __init__(self, model: Any, form: MaskedFormat, spec: EditorSpec, hardware: Hardware) -> None:
+        super().__init__(model, form, spec, hardware)
+        self._budget = hardware.budget("forward")
+        self._trims = can_trim(model, form.row([form.mask] * 2, 0)[0], 1)
+
     def rewrite(self, drafts: list[Draft]) -> list[str]:
         fillings = []
         for draft in drafts:
@@ -45,8 +53,10 @@ class MaskedEditor(Editor):
             fillings.append(Filling(draft, pieces, {i: piece.slot for i, piece in enumerate(pieces) if piece.slot}))
         rounds_left = ROUNDS
         while unfinished := [filling for filling in fillings if filling.open]:
-            proposed = map_by_length(self._propose, unfinished, Filling.tokens, self.hardware.fits)
-            for filling, proposals in zip(unfinished, proposed, strict=True):
+            proposed = map_by_length(self._propose, unfinished, [one.tokens() for one in unfinished], self._budget)
+            best = iter(fetched(torch.cat(proposed)))
+            for filling in unfinished:
+                proposals = [_proposal(i, *next(best)) for i in filling.open]
                 self._accept(filling, proposals, math.ceil(len(proposals) / rounds_left))
             rounds_left = max(1, rounds_left - 1)
         return [
@@ -54,8 +64,13 @@ class MaskedEditor(Editor):
             for draft, filling in zip(drafts, fillings, strict=True)
         ]
 
-    def _propose(self, fillings: list[Filling]) -> list[list[Proposal]]:
-        """One pass, and a proposal for every open slot."""
+    def logits(self, rows: list[list[int]], places: list[Place]) -> torch.Tensor:
+        """(places, vocabulary), from one pass."""
+        inputs = padded_inputs(rows, self.form.tokenizer.pad_token_id or 0, self.hardware.device)
+        return logits_at(self.model, places, None, self._trims, **inputs)
+
+    def _propose(self, fillings: list[Filling]) -> Sequence[torch.Tensor]:
+        """For each filling (open slots, 3): the best token, its score and its log q."""
         rows: list[list[int]] = []
         places = []
         for filling in fillings:
@@ -67,21 +82,18 @@ class MaskedEditor(Editor):
             views = [self.form.row(masked, label) for label in filling.draft.labels]
             places += [(len(rows) + v, offset + at) for at in positions for v, (_, offset) in enumerate(views)]
             rows += [row for row, _ in views]
-        device = self.hardware.device
-        ids = padded(rows, self.form.tokenizer.pad_token_id or 0, device)
-        row_numbers, at = torch.tensor(places, device=device).T
-        logits = logits_at(self.model, row_numbers, at, input_ids=ids, attention_mask=padding_mask(rows, device))
-        log_qs = iter(logits.log_softmax(-1).cpu().split(len(fillings[0].draft.labels)))  # each (views, vocabulary)
-        return [[self._proposal(filling, i, next(log_qs)) for i in filling.open] for filling in fillings]
+        log_q = self.logits(rows, places).log_softmax(-1).unflatten(0, (-1, len(fillings[0].draft.labels)))
+        choices = [self._choice(filling, i) for filling in fillings for i in filling.open]
+        best = best_tokens(log_q[:, 0], log_q[:, -1], choices, self.spec.guidance, 1)[:, 0]
+        return best.split([len(filling.open) for filling in fillings])
 
-    def _proposal(self, filling: Filling, i: int, log_q: torch.Tensor) -> Proposal:
+    def _choice(self, filling: Filling, i: int) -> Choice:
         slot, pieces = filling.open[i], filling.pieces
         allowed = self.vocabulary.openers(slot, pieces[i].ids)
         before = pieces[i - 1].ids[-1:] if i > 0 and i - 1 not in filling.open else []
         after = pieces[i + 1].ids[:1] if i + 1 < len(pieces) and i + 1 not in filling.open else []
         allowed[before + after] = False  # no "very very"
-        token = next(iter(candidates(log_q, allowed, self.spec.guidance, 1, slot)), None)
-        return Proposal(0.0 if token is None else float(log_q[0, token]), i, token)
+        return Choice(allowed, slot.is_narrow)
 
     def _accept(self, filling: Filling, proposals: list[Proposal], count: int) -> None:
         """Take the surest proposals, but never two side by side: neither was made knowing the other."""
@@ -93,3 +105,7 @@ class MaskedEditor(Editor):
                 if token is not None:
                     filling.pieces[i].ids = [token]
                     filling.fills[slot] = self.vocabulary.spell(slot, [token])
+
+
+def _proposal(piece: int, token: float, score: float, log_q: float) -> Proposal:
+    return Proposal(log_q, piece, int(token)) if score > -math.inf else Proposal(0.0, piece, None)

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import regex
-import torch
 
 from cfbench.editors.slots import PAUSES, SENTENCE_ENDS, Slot
 from cfbench.models.tokens import special_ids
@@ -16,7 +16,7 @@ _CLITIC = regex.compile(r"['’]\p{L}{1,2}")
 
 
 class Vocabulary:
-    """Every mask here is a boolean tensor over the model's outputs, on the CPU."""
+    """Every mask here is a boolean array over the model's outputs."""
 
     def __init__(self, tokenizer: Any, size: int) -> None:
         # A token shows its leading space, or that it continues a word, only when decoded after another.
@@ -34,18 +34,19 @@ class Vocabulary:
         self.finishes_word = self.endings | self._where(_CLITIC.fullmatch)
         self.pauses = self._where(lambda text: text.removeprefix(" ") in PAUSES)
         self.sentence_ends = self._where(lambda text: text.removeprefix(" ") in SENTENCE_ENDS)
+        self._folded = [text.casefold() for text in self.spellings]
         self._completing = lru_cache(maxsize=1024)(self._find_completing)
 
-    def openers(self, slot: Slot, original: list[int]) -> torch.Tensor:
+    def openers(self, slot: Slot, original: list[int]) -> np.ndarray:
         """A fresh mask of the tokens that may come first in the slot, whose own tokens are `original`."""
         if slot.text in SENTENCE_ENDS:
-            allowed = self.sentence_ends.clone()
+            allowed = self.sentence_ends.copy()
         elif not slot.text[0].isalnum():
             allowed = self.words | self.pauses
         elif original and self.endings[original[0]]:
-            allowed = self.endings.clone()
+            allowed = self.endings.copy()
         else:
-            allowed = self.words.clone()
+            allowed = self.words.copy()
         if slot.kept:
             return allowed & self._completing(slot.text, slot.kept)
         if original and self.ordinary[original[0]]:
@@ -63,15 +64,17 @@ class Vocabulary:
             return "".join(kept + new for kept, new in zip(slot.kept, [*match.groups(), ""], strict=True))
         return slot.text if slot.kept else word
 
-    def _find_completing(self, word: str, kept: tuple[str, ...]) -> torch.Tensor:
+    def _find_completing(self, word: str, kept: tuple[str, ...]) -> np.ndarray:
         pattern = _pattern(kept, re.IGNORECASE if self.is_uncased else re.NOFLAG)
         # Vocabularies list the "isn" of "isn't" as if it were a word.
         stem = re.split("['’]", word.lower())[0] if re.search("n['’]t$", word.lower()) else None
-        return self._where(lambda text: pattern.fullmatch(text.lstrip()) and text.lstrip().lower() != stem)
+        part = max(kept, key=len).casefold()  # to pass over nearly all tokens without the pattern
+        near = [id_ for id_, text in enumerate(self._folded) if part in text]
+        return self._where(lambda text: pattern.fullmatch(text.lstrip()) and text.lstrip().lower() != stem, near)
 
-    def _where(self, test: Callable[[str], object]) -> torch.Tensor:
-        mask = torch.zeros(len(self.spellings), dtype=torch.bool)
-        mask[[id_ for id_, text in enumerate(self.spellings) if test(text)]] = True
+    def _where(self, test: Callable[[str], object], among: list[int] | None = None) -> np.ndarray:
+        mask = np.zeros(len(self.spellings), dtype=bool)
+        mask[[id_ for id_ in (range(len(mask)) if among is None else among) if test(self.spellings[id_])]] = True
         return mask
 
 

@@ -1,9 +1,11 @@
-"""Cutting work into batches that fit."""
+"""Cutting work into passes that fit, and getting their inputs to the device."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 from cfbench.console import warn
@@ -12,57 +14,84 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-def cut(work: Sequence[T], fits: Callable[[list[T]], bool]) -> Iterator[list[T]]:
-    """Consecutive batches, each as long as fits, and never shorter than one."""
-    batch: list[T] = []
-    for piece in work:
-        if batch and not fits([*batch, piece]):
-            yield batch
-            batch = []
-        batch.append(piece)
-    if batch:
-        yield batch
+@dataclass
+class Budget:
+    """How much one pass may take. It halves when memory runs out, and stays halved."""
+
+    tokens: int
+    rows: int | None = None  # where set, it alone counts
+    padding_share: float = (
+        1 / 16
+    )  # a pass's fixed cost is about that of so many tokens; more padding is worth a new one
+
+    def fits(self, rows: int, tokens: int, padding: int = 0) -> bool:
+        if self.rows:
+            return rows <= self.rows
+        return tokens + padding <= self.tokens and padding <= self.padding_share * self.tokens
+
+    def halve(self, rows: int, tokens: int) -> None:
+        """After a pass of this size ran out of memory."""
+        warn(f"Out of memory on {rows} rows; going on with half as many.")
+        self.rows, self.tokens = self.rows and rows // 2, tokens // 2
 
 
-def halving_on_oom(run: Callable[[list[T]], Sequence[R]], batch: list[T]) -> list[R]:
-    try:
-        return list(run(batch))
-    except RuntimeError as error:
-        # MPS and the CPU allocator raise a plain RuntimeError.
-        out_of_memory = isinstance(error, torch.OutOfMemoryError) or re.search(
-            "out of memory|can't allocate", str(error)
-        )
-        if len(batch) == 1 or not out_of_memory:
-            raise
-    # Outside the handler, whose traceback holds on to the failed pass's tensors.
-    warn(f"Out of memory on {len(batch)} rows; trying half as many. A smaller --batch-size avoids this.")
-    half = len(batch) // 2
-    return halving_on_oom(run, batch[:half]) + halving_on_oom(run, batch[half:])
+def is_out_of_memory(error: BaseException) -> bool:
+    # MPS and the CPU allocator raise a plain RuntimeError.
+    return isinstance(error, torch.OutOfMemoryError) or bool(re.search("out of memory|can't allocate", str(error)))
+
+
+def in_passes(
+    run: Callable[[list[T]], R], work: Sequence[T], lengths: Sequence[int], budget: Budget, pads: bool
+) -> list[R]:
+    """`run`'s answer for each of the consecutive batches. Where it `pads` its rows, `lengths` must be ascending."""
+    answers = []
+    start = 0
+    while start < len(work):
+        end, tokens = start + 1, lengths[start]
+        while end < len(work):
+            rows, more = end + 1 - start, tokens + lengths[end]
+            if not budget.fits(rows, more, pads * (rows * lengths[end] - more)):
+                break
+            end, tokens = end + 1, more
+        try:
+            answers.append(run(list(work[start:end])))
+            start = end
+        except RuntimeError as error:
+            if end - start == 1 or not is_out_of_memory(error):
+                raise
+            budget.halve(end - start, tokens)
+    return answers
 
 
 def map_by_length(
-    run: Callable[[list[T]], Sequence[R]],
-    work: Sequence[T],
-    tokens: Callable[[T], int],
-    fits: Callable[[int, int], bool],
+    run: Callable[[list[T]], Sequence[R]], work: Sequence[T], lengths: Sequence[int], budget: Budget
 ) -> list[R]:
     """`run` over batches of similar length. The results are in the order of `work`."""
-    lengths = [tokens(piece) for piece in work]
     order = sorted(range(len(work)), key=lengths.__getitem__)
-    results: dict[int, R] = {}
-    for batch in cut(order, lambda batch: fits(len(batch), len(batch) * lengths[batch[-1]])):
-        results.update(zip(batch, halving_on_oom(run, [work[i] for i in batch]), strict=True))
+    batches = in_passes(run, [work[i] for i in order], sorted(lengths), budget, pads=True)
+    results = dict(zip(order, (result for batch in batches for result in batch), strict=True))
     return [results[i] for i in range(len(work))]
 
 
-def padded(rows: Sequence[Sequence[int]], fill: int, device: torch.device, left: bool = False) -> torch.Tensor:
-    """(rows, longest row)"""
-    width = max(map(len, rows))
-    full = [
-        [fill] * (width - len(row)) + list(row) if left else list(row) + [fill] * (width - len(row)) for row in rows
-    ]
-    return torch.tensor(full, dtype=torch.long, device=device)
+def on_device(values: Any, device: torch.device) -> torch.Tensor:
+    """From pinned memory the copy is queued behind the device's work; a plain one would wait for that work."""
+    if not isinstance(values, torch.Tensor):
+        values = torch.from_numpy(np.asarray(values, dtype=np.int64))
+    return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values.to(device)
 
 
-def padding_mask(rows: Sequence[Sequence[int]], device: torch.device, left: bool = False) -> torch.Tensor:
-    return padded([[1] * len(row) for row in rows], 0, device, left)
+def padded(rows: Sequence[Sequence[int] | np.ndarray], fill: int) -> np.ndarray:
+    """(rows, longest row), filled on the right."""
+    full = np.full((len(rows), max(map(len, rows))), fill, dtype=np.int64)
+    for target, row in zip(full, rows, strict=True):
+        target[: len(row)] = row
+    return full
+
+
+def padded_inputs(
+    rows: Sequence[Sequence[int]], pad: int, device: torch.device, attention: Sequence[Sequence[int]] = ()
+) -> dict[str, torch.Tensor]:
+    """A model's ids, with an attention mask only if it hides something: without one, faster kernels apply."""
+    inputs = {"input_ids": on_device(padded(rows, pad), device)}
+    mask = padded(attention or [[1] * len(row) for row in rows], 0)
+    return inputs if mask.all() else inputs | {"attention_mask": on_device(mask, device)}

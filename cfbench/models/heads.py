@@ -1,9 +1,16 @@
-"""Running a language model's output layer only where its answer is wanted."""
+"""Running a model's last layers only where its answer is read."""
 
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+
+from cfbench.models.batching import on_device
+
+Place = tuple[int, int]  # row, position
 
 
 def linear_in_float32(layer: Any, hidden: torch.Tensor, outputs: torch.Tensor | slice = slice(None)) -> torch.Tensor:
@@ -13,28 +20,77 @@ def linear_in_float32(layer: Any, hidden: torch.Tensor, outputs: torch.Tensor | 
 
 
 def logits_at(
-    model: Any, rows: torch.Tensor, positions: torch.Tensor, vocabulary: torch.Tensor | None = None, **inputs: Any
+    model: Any, places: Sequence[Place], vocabulary: torch.Tensor | None = None, trim: bool = False, **inputs: Any
 ) -> torch.Tensor:
-    """(places, vocabulary): the model's logits at the places (rows[i], positions[i]), in float32.
+    """(places, vocabulary): a language model's logits at these places, in float32.
 
     The output layer is narrowed for the length of one ordinary forward pass, so whatever an architecture does
     before or after that layer (Gemma 2 caps its logits, Cohere scales them) still happens.
     """
     head = model.get_output_embeddings()
     whole = head.forward
+    rows, positions = on_device(places, inputs["input_ids"].device).T
 
     def narrowed(hidden: torch.Tensor) -> torch.Tensor:
         hidden = hidden[rows, positions].unsqueeze(0)
-        if vocabulary is None:
-            return whole(hidden)
-        return linear_in_float32(head, hidden, vocabulary)
+        return whole(hidden) if vocabulary is None else linear_in_float32(head, hidden, vocabulary)
 
-    patched_before = "forward" in vars(head)
-    head.forward = narrowed
-    try:
+    with ExitStack() as stack:
+        stack.enter_context(_replaced(head, "forward", narrowed))
+        if trim:
+            stack.enter_context(trimmed(model, places))
         return model(**inputs).logits[0].float()
+
+
+def blocks(model: Any) -> Sequence[Any]:
+    """The transformer's blocks in order, or none where it has another shape."""
+    count = getattr(model.config, "num_hidden_layers", None)
+    lists = (part for part in model.modules() if isinstance(part, torch.nn.ModuleList) and len(part) == count)
+    return list(next(lists, ()))
+
+
+@contextmanager
+def trimmed(model: Any, places: Sequence[Place], elsewhere: float = 0.0) -> Iterator[None]:
+    """The last block's feed-forward part runs only at these places. `can_trim` says whether that is safe."""
+    owner, name = _last_feed_forward(model)
+    whole = getattr(owner, name)
+    distinct = np.unique(places, axis=0)  # a place written twice would get its gradient twice
+
+    def at_places(hidden: torch.Tensor) -> torch.Tensor:
+        rows, positions = on_device(distinct, hidden.device).T
+        computed = whole(hidden[rows, positions].unsqueeze(0))[0]
+        return torch.full_like(hidden, elsewhere).index_put((rows, positions), computed)
+
+    with _replaced(owner, name, at_places):
+        yield
+
+
+@torch.no_grad()
+def can_trim(model: Any, ids: Sequence[int], position: int) -> bool:
+    """Whether the answer at one position needs no other. They are filled with NaN, which shows wherever it is read."""
+    try:
+        with trimmed(model, [(0, position)], elsewhere=torch.nan):
+            logits = model(input_ids=on_device([ids], model.device)).logits[0]
+    except Exception:  # a block of another shape can fail in any way
+        return False
+    return bool((logits[position] if logits.ndim == 2 else logits).isfinite().all())
+
+
+def _last_feed_forward(model: Any) -> tuple[Any, str]:
+    last = blocks(model)[-1]
+    if hasattr(last, "feed_forward_chunk"):  # BERT and its kin
+        return last, "feed_forward_chunk"
+    return last.mlp if hasattr(last, "mlp") else last.ffn, "forward"
+
+
+@contextmanager
+def _replaced(owner: Any, name: str, function: Callable[..., Any]) -> Iterator[None]:
+    earlier = vars(owner).get(name)  # a method's patch, or accelerate's hook
+    setattr(owner, name, function)
+    try:
+        yield
     finally:
-        if patched_before:
-            head.forward = whole
+        if earlier:
+            setattr(owner, name, earlier)
         else:
-            del head.forward
+            delattr(owner, name)

@@ -1,77 +1,43 @@
 """Loading models, tokenizers and adapters, with a clear message for each way that can fail."""
 
 import hashlib
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
-import transformers
-from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
-from transformers.utils import cached_file
 
-from cfbench.digests import DIGEST_LENGTH, digest
-from cfbench.errors import UserError, brief, causes
+from cfbench.digests import DIGEST_LENGTH
+from cfbench.errors import UserError, brief
+from cfbench.models.files import reading
 
 Family = Literal["causal", "classifier", "masked"]
-ADAPTER_CONFIG = "adapter_config.json"
 _AUTO_CLASSES = {
     "causal": "AutoModelForCausalLM",
     "classifier": "AutoModelForSequenceClassification",
     "masked": "AutoModelForMaskedLM",
 }
-_MODEL_FILES = (".safetensors", ".bin", ".json", ".txt", ".model", ".jinja")
 
 
 @contextmanager
-def _loading(name: str) -> Iterator[None]:
+def _loading(name: str) -> Iterator[Any]:
+    """Yields transformers, whose import a run with nothing to compute does without."""
+    import transformers
+
     # The library's load reports are replaced by the checks here.
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    try:
-        yield
-    except Exception as error:  # the HTTP client's, the hub's and the file formats' errors share no base class
-        raise UserError(_why_not_loaded(name, error)) from error
-
-
-def _why_not_loaded(name: str, error: Exception) -> str:
-    chain = causes(error)
-    if any(isinstance(cause, GatedRepoError) for cause in chain):
-        return (
-            f"The model {name} is gated. Accept its terms at https://huggingface.co/{name}, "
-            "then run 'hf auth login' or set HF_TOKEN."
-        )
-    if Path(name).is_dir():
-        return f"Can't load the model in {name} ({brief(error)}). Save model and tokenizer there with save_pretrained."
-    if any(isinstance(cause, RepositoryNotFoundError | HFValidationError) for cause in chain):
-        return f"'{name}' is neither a folder nor a model on the hub. Check the name; a private model needs HF_TOKEN."
-    return f"Can't load {name} from the hub ({brief(error)}). Check the name and the connection, or give a folder."
-
-
-def adapter_config(name: str) -> dict[str, Any] | None:
-    """A PEFT adapter's settings, or None where `name` is no adapter."""
-    with _loading(name):
-        path = cached_file(name, ADAPTER_CONFIG, _raise_exceptions_for_missing_entries=False)
-        return json.loads(Path(path).read_text(encoding="utf-8")) if path else None
+    with reading(name):
+        yield transformers
 
 
 def load_config(name: str) -> Any:
-    with _loading(name):
+    with _loading(name) as transformers:
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
 
 
-def is_causal(config: Any) -> bool:
-    return any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in config.architectures or ())
-
-
-def is_classifier(config: Any) -> bool:
-    return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
-
-
 def load_tokenizer(name: str) -> Any:
-    with _loading(name):
+    with _loading(name) as transformers:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     # Given a folder without tokenizer files, transformers builds a tokenizer with no words.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
@@ -83,7 +49,7 @@ def load_tokenizer(name: str) -> Any:
 
 def load_model(name: str, family: Family, dtype: torch.dtype, new_head: bool = False, **config: Any) -> Any:
     """On the CPU. Only with `new_head` may weights be absent from the checkpoint, and only the head's."""
-    with _loading(name):
+    with _loading(name) as transformers:
         model, report = getattr(transformers, _AUTO_CLASSES[family]).from_pretrained(
             name,
             dtype=dtype,
@@ -101,6 +67,13 @@ def load_model(name: str, family: Family, dtype: torch.dtype, new_head: bool = F
             "Use a checkpoint of that kind."
         )
     return model
+
+
+def empty_model(name: str, family: Family) -> Any:
+    """The model's shape, without any weights."""
+    config = load_config(name)
+    with _loading(name) as transformers, torch.device("meta"):
+        return getattr(transformers, _AUTO_CLASSES[family]).from_config(config, trust_remote_code=False)
 
 
 def untie_output_layer(model: Any) -> None:
@@ -134,10 +107,6 @@ def merge_adapter(model: Any, adapter: str) -> Any:
     return wrapped.merge_and_unload()
 
 
-def for_inference(model: Any, device: torch.device) -> Any:
-    return model.requires_grad_(False).eval().to(device)
-
-
 def context_window(model: Any, tokenizer: Any) -> int:
     """The most tokens that the model takes at once."""
     positions = getattr(model.config, "max_position_embeddings", None) or tokenizer.model_max_length
@@ -156,20 +125,3 @@ def weights_digest(model: Any) -> str:
         hasher.update(name.encode())
         hasher.update(weights.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return hasher.hexdigest()[:DIGEST_LENGTH]
-
-
-def revision(name: str) -> str:
-    """Changes when the named model does, and needs no download of weights: the hub's commit, or a folder's hash."""
-    if not Path(name).is_dir():
-        with _loading(name):
-            return Path(cached_file(name, "config.json")).parent.name
-    return folder_digest(Path(name))
-
-
-def folder_digest(folder: Path, without: str = "") -> str:
-    hashes = {}
-    for path in folder.iterdir():
-        if path.suffix in _MODEL_FILES and path.name != without:
-            with path.open("rb") as file:
-                hashes[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
-    return digest(hashes)

@@ -1,26 +1,32 @@
 """The one door to the model being explained: it sorts, batches, drops duplicates and counts cost."""
 
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Sequence
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from itertools import count
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 from cfbench.attribution.item import Probe
 from cfbench.errors import unknown
-from cfbench.models.batching import cut, halving_on_oom, map_by_length
+from cfbench.models.batching import Budget, on_device
 from cfbench.models.hardware import Hardware
 from cfbench.models.loading import context_window
 from cfbench.predictors.encoding import Encoded, Encoder, Row
-from cfbench.predictors.feeding import Feeder, Patch
+from cfbench.predictors.feeding import FIRST_PATCH, Feeder
 from cfbench.text import Fields
 
 REPLACEMENTS = ("erase", "unk", "mask", "att-zero", "pad")
+R = TypeVar("R")
+Forward = Callable[[Sequence[Row]], torch.Tensor]  # (rows, labels): one pass, uncalibrated
+Pass = Callable[[Forward, list[int]], R]  # given the numbers of the rows that go into one pass
 
 
 class Predictor(ABC):
+    """Nothing is kept from one call to the next, so a method may patch the model at any time."""
+
     def __init__(self, model: Any, encoder: Encoder, labels: Sequence[str], hardware: Hardware) -> None:
         self.model = model
         self.encoder = encoder
@@ -30,15 +36,14 @@ class Predictor(ABC):
         self.window = context_window(model, self.tokenizer)
         self.feeder = Feeder(model, self.tokenizer)
         self.offsets = np.zeros(len(labels))  # calibration: subtracted from every score
-        self.tokens_asked: Counter[str] = Counter()  # "forward" and "backward", before any sharing
+        # Tokens asked for "forward" and "backward" before any sharing, by the id() of the Encoded that they were for.
+        self.ledger: defaultdict[int | None, Counter[str]] = defaultdict(Counter)
         self.identity: dict[str, Any] = {}  # what results record of it
+        self._budgets = {kind: hardware.budget(kind) for kind in ("forward", "backward")}
 
     @abstractmethod
-    def forward(self, rows: Sequence[Row], patches: Sequence[Patch] = ()) -> torch.Tensor:
-        """(rows, labels): one pass over one batch, uncalibrated."""
-
-    def forget(self) -> None:  # noqa: B027
-        """Drop whatever was kept from earlier passes, which a method may have made with a patched model."""
+    def in_passes(self, rows: Sequence[Row], budget: Budget, run: Pass[R]) -> list[tuple[list[int], R]]:
+        """Cut the rows into passes as suits this model, and `run` each. Its rows' numbers come with each answer."""
 
     def encode(self, fields: Fields) -> Encoded:
         return self.encoder.encode(fields)
@@ -52,9 +57,8 @@ class Predictor(ABC):
         if strategy == "erase":
             return Row(*(tuple(value for i, value in enumerate(part) if i not in gone) for part in row))
         if strategy == "att-zero":
-            return row._replace(attention=tuple(int(i not in gone) for i in range(len(row.ids))))
-        stand_in = self.feeder.stand_ins[strategy].id
-        return row._replace(ids=tuple(stand_in if i in gone else id_ for i, id_ in enumerate(row.ids)))
+            return row._replace(attention=_with(row.attention, dict.fromkeys(gone, 0)))
+        return row._replace(ids=_with(row.ids, dict.fromkeys(gone, self.feeder.stand_ins[strategy].id)))
 
     def embeddings(self, encoded: Encoded) -> torch.Tensor:
         """(text tokens, width)"""
@@ -65,43 +69,73 @@ class Predictor(ABC):
         return self.feeder.embed([self.feeder.stand_ins[role].id])[0]
 
     @torch.no_grad()
-    def scores(self, rows: Sequence[Row]) -> np.ndarray:
-        """(rows, labels), in float64."""
-        self.tokens_asked["forward"] += sum(len(row.ids) for row in rows)
+    def scores(self, rows: Sequence[Row], owners: Sequence[Encoded] = ()) -> np.ndarray:
+        """(rows, labels), in float64. `owners` may say of each row whose variant it is, for the cost."""
+        if not rows:
+            return np.zeros((0, len(self.labels)))
+        for i, row in enumerate(rows):
+            self.ledger[id(owners[i]) if owners else None]["forward"] += len(row.ids)
         # A model without special tokens has nothing left of a text that is all erased.
         rows = [row if row.ids else Row((self.feeder.stand_ins["pad"].id,), (1,), (0,)) for row in rows]
-        # Like lengths need little padding, and within a length neighbours begin alike.
-        distinct = sorted(set(rows), key=lambda row: (len(row.ids), row))
-        found: dict[Row, list[float]] = {}
-        for batch in cut(distinct, lambda batch: self.hardware.fits(len(batch), self._tokens_in_pass(batch))):
-            found.update(zip(batch, halving_on_oom(lambda part: self.forward(part).tolist(), batch), strict=True))
-        return np.array([found[row] for row in rows]).reshape(len(rows), len(self.labels)) - self.offsets
+        distinct = list(dict.fromkeys(rows))
+        with self.feeder.feeding():
+            passes = self.in_passes(
+                distinct, self._budgets["forward"], lambda forward, numbers: forward([distinct[i] for i in numbers])
+            )
+        scores = torch.cat([answer for _, answer in passes]).cpu().double().numpy()  # the one wait for the device
+        place = dict(zip((distinct[i] for numbers, _ in passes for i in numbers), count()))
+        return scores[[place[row] for row in rows]] - self.offsets
 
     def gradients(self, probes: Sequence[Probe]) -> list[torch.Tensor]:
         """For each probe (objectives, text tokens, width), in float32 on the CPU. All have as many objectives."""
-        found = map_by_length(self._gradients, probes, lambda probe: len(probe.encoded.row.ids), self.hardware.fits)
-        for probe, gradient in zip(probes, found, strict=True):
-            length = len(probe.encoded.row.ids)
-            self.tokens_asked.update(forward=length, backward=length * len(gradient))
-        return found
-
-    def _tokens_in_pass(self, batch: list[Row]) -> float:
-        return len(batch) * len(batch[-1].ids)
+        if not probes:
+            return []
+        passes = self.in_passes(
+            _patched_rows(probes),
+            self._budgets["backward"],
+            lambda forward, numbers: self._gradients(forward, [probes[i] for i in numbers]),
+        )
+        order = [i for numbers, _ in passes for i in numbers]
+        joined = torch.cat([answer for _, answer in passes], dim=1).cpu()
+        found = dict(zip(order, joined.split([len(probes[i].encoded.text_tokens) for i in order], dim=1), strict=True))
+        for encoded in (probe.encoded for probe in probes):
+            self.ledger[id(encoded)].update(forward=len(encoded.row.ids), backward=len(encoded.row.ids) * len(joined))
+        return [found[i] for i in range(len(probes))]
 
     @torch.enable_grad()
-    def _gradients(self, probes: list[Probe]) -> list[torch.Tensor]:
-        patches = []
-        for probe in probes:
-            own = self.embeddings(probe.encoded)
-            vectors = probe.move(own).to(own) if probe.move else own
-            patches.append(Patch(probe.encoded.text_tokens, vectors.detach().requires_grad_()))
+    def _gradients(self, forward: Forward, probes: list[Probe]) -> torch.Tensor:
+        """(objectives, the text tokens of all the probes, width)"""
+        sizes = [len(probe.encoded.text_tokens) for probe in probes]
+        embeddings = self.feeder.embed([p.encoded.row.ids[i] for p in probes for i in p.encoded.text_tokens])
+        parts = zip(probes, embeddings.split(sizes), strict=True)
+        points = torch.cat([p.move(own).to(own) if p.move else own for p, own in parts]).detach().requires_grad_()
+        with self.feeder.feeding(points):
+            scores = forward(_patched_rows(probes))
         # Confident models saturate a float32 softmax, and MPS has no float64.
-        scores = self.forward([probe.encoded.row for probe in probes], patches).cpu().double()
-        scores = scores - torch.from_numpy(self.offsets)
+        exact = (scores.cpu() if scores.is_mps else scores).double()
+        exact = exact - on_device(torch.from_numpy(self.offsets), exact.device)
         # Rows don't affect each other, so one backward pass of the sum serves them all.
-        totals = torch.stack(
-            [probe.objectives(row).reshape(-1) for probe, row in zip(probes, scores, strict=True)]
-        ).sum(0)
-        leaves = [patch.vectors for patch in patches]
-        passes = [torch.autograd.grad(total, leaves, retain_graph=True) for total in totals]
-        return [torch.stack(gradients).float().cpu() for gradients in zip(*passes, strict=True)]
+        totals = torch.stack([p.objectives(row).reshape(-1) for p, row in zip(probes, exact, strict=True)]).sum(0)
+        if len(totals) == 1 or len(self.labels) > 2 or not all(probe.relative for probe in probes):
+            return torch.stack([torch.autograd.grad(total, points, retain_graph=True)[0] for total in totals]).float()
+        # Each objective depends on the difference of the two scores alone, so its gradient is a multiple of that one's.
+        slopes = torch.stack([torch.autograd.grad(total, exact, retain_graph=True)[0] for total in totals])
+        factors = ((slopes[..., 0] - slopes[..., 1]) / 2).float().to(points.device)
+        (gradient,) = torch.autograd.grad((scores[:, 0] - scores[:, 1]).sum(), points)
+        return factors[:, on_device(np.repeat(np.arange(len(probes)), sizes), points.device), None] * gradient.float()
+
+
+def _patched_rows(probes: Sequence[Probe]) -> list[Row]:
+    """The probes' rows, with the ids of patches, one after another, in place of the text's tokens."""
+    ids = count(FIRST_PATCH, -1)
+    return [
+        p.encoded.row._replace(ids=_with(p.encoded.row.ids, {i: next(ids) for i in p.encoded.text_tokens}))
+        for p in probes
+    ]
+
+
+def _with(values: tuple[int, ...], changes: dict[int, int]) -> tuple[int, ...]:
+    changed = list(values)
+    for position, value in changes.items():
+        changed[position] = value
+    return tuple(changed)

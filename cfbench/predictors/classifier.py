@@ -2,17 +2,19 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 
 from cfbench.console import note
 from cfbench.errors import UserError
+from cfbench.models.batching import Budget, in_passes, on_device, padded, padded_inputs
 from cfbench.models.hardware import Hardware
-from cfbench.models.heads import linear_in_float32
-from cfbench.predictors.base import Predictor
+from cfbench.models.heads import can_trim, linear_in_float32, trimmed
+from cfbench.models.loading import takes_token_types
+from cfbench.predictors.base import Pass, Predictor, R
 from cfbench.predictors.encoding import ClassifierEncoder, Row
-from cfbench.predictors.feeding import Patch
 
 
 class ClassifierPredictor(Predictor):
@@ -25,10 +27,24 @@ class ClassifierPredictor(Predictor):
         last = [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear)][-1]
         if hardware.dtype != torch.float32 and last.out_features == len(labels):
             last.register_forward_hook(lambda layer, given, _: linear_in_float32(layer, given[0]))
+        self._has_types = takes_token_types(model, tokenizer)
+        # Most encoders' heads read the first position alone.
+        self._trims = can_trim(model, tokenizer("a b c")["input_ids"], 0)
 
-    def forward(self, rows: Sequence[Row], patches: Sequence[Patch] = ()) -> torch.Tensor:
-        with self.feeder.inputs(rows, patches) as inputs:
-            return self.model(**inputs).logits[:, self.outputs].float()
+    def in_passes(self, rows: Sequence[Row], budget: Budget, run: Pass[R]) -> list[tuple[list[int], R]]:
+        order = sorted(range(len(rows)), key=lambda i: len(rows[i].ids))
+        lengths = [len(rows[i].ids) for i in order]
+        return in_passes(lambda numbers: (numbers, run(self._forward, numbers)), order, lengths, budget, pads=True)
+
+    def _forward(self, rows: Sequence[Row]) -> torch.Tensor:
+        """Padding is on the right, so no model needs position ids."""
+        ids, attention, types = zip(*rows, strict=True)
+        device = self.hardware.device
+        inputs = padded_inputs(ids, self.feeder.pad, device, attention)
+        if self._has_types:
+            inputs["token_type_ids"] = on_device(padded(types, 0), device)
+        with trimmed(self.model, [(i, 0) for i in range(len(rows))]) if self._trims else nullcontext():
+            return self.model(**inputs).logits[:, on_device(self.outputs, device)].float()
 
 
 def ensure_pad_id(model: Any, tokenizer: Any) -> None:

@@ -1,6 +1,5 @@
 """From a profile's predictor settings to a predictor that is ready to ask."""
 
-from collections.abc import Callable
 from itertools import islice
 
 from cfbench.config.profile import PredictorSpec
@@ -8,33 +7,33 @@ from cfbench.config.task import Task
 from cfbench.data.examples import examples_digest, labels_in_turn
 from cfbench.errors import UserError
 from cfbench.models.hardware import Hardware
-from cfbench.models.loading import for_inference, load_model, load_tokenizer, merge_adapter, weights_digest
+from cfbench.models.loading import load_config, load_model, load_tokenizer, merge_adapter, weights_digest
+from cfbench.models.placing import for_inference
 from cfbench.predictors.base import Predictor
 from cfbench.predictors.causal import CausalPredictor
-from cfbench.predictors.classifier import ClassifierPredictor
+from cfbench.predictors.classifier import ClassifierPredictor, match_labels
 from cfbench.predictors.encoding import PromptEncoder
 from cfbench.predictors.prompts import build_prompt
 from cfbench.predictors.source import Source, resolve_source
 from cfbench.text import Example
-from cfbench.training.predictors import trained_predictor
 
 
-def load_predictor(
-    spec: PredictorSpec, task: Task, hardware: Hardware, training: Callable[[], list[Example]]
-) -> Predictor:
-    """`training` gives the training split; it is called only where the settings need it."""
-    name = spec.adapter or spec.model
-    if spec.training:
-        folder = trained_predictor(spec, task, training(), hardware)
-        name, spec = f"{name}-ft", spec.model_copy(update={"model": str(folder), "adapter": None, "training": None})
+def check_predictor(spec: PredictorSpec, source: Source, task: Task) -> None:
+    """Refuse a model that doesn't suit the task, from its small files alone."""
+    config = load_config(source.model)
+    if source.family == "classifier" and not (spec.training or source.adapter):
+        match_labels(task.labels, config)
+
+
+def load_predictor(spec: PredictorSpec, task: Task, hardware: Hardware, training: list[Example]) -> Predictor:
+    """`training` has the texts for a few-shot prompt and for calibration."""
     source = resolve_source(spec)
     # Few-shot texts come first; calibration takes those after them.
-    balanced = labels_in_turn(training()) if spec.num_fewshot or spec.calibration_texts else []
+    balanced = labels_in_turn(training)
     if spec.num_fewshot > len(balanced):
         raise UserError(f"The task has only {len(balanced)} training texts. Lower --num-fewshot.")
     predictor = _build(source, task, balanced[: spec.num_fewshot], hardware)
     predictor.identity |= {
-        "name": name,
         "family": source.family,
         "dtype": hardware.dtype_name,
         "stand_ins": {role: stand_in.rule for role, stand_in in predictor.feeder.stand_ins.items()},
@@ -53,7 +52,7 @@ def _build(source: Source, task: Task, shots: list[Example], hardware: Hardware)
     if source.adapter:
         model = merge_adapter(model, source.adapter)
     identity: dict[str, object] = {"weights": weights_digest(model)}
-    model = for_inference(model, hardware.device)
+    model = for_inference(model, hardware)
     predictor: Predictor
     if prompt:
         predictor = CausalPredictor(model, PromptEncoder(tokenizer, prompt), task.labels, list(task.columns), hardware)

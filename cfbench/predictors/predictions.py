@@ -2,23 +2,22 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from cfbench.console import note, warn
 from cfbench.errors import UserError
 from cfbench.predictors.base import Predictor
-from cfbench.predictors.encoding import Encoded
-from cfbench.text import Example
+from cfbench.predictors.encoding import Encoded, Row
+from cfbench.text import Example, Unit
 
 ONE_SIDED_Z = 1.645  # 95%
 LOPSIDED_SHARE = 0.9
 
 
-@dataclass(frozen=True)
-class Prediction:
+class Prediction(NamedTuple):
     example: Example
     encoded: Encoded
     target: int
@@ -26,27 +25,35 @@ class Prediction:
     margin: float
 
 
-def predict(predictor: Predictor, examples: Iterable[Example], limit: int) -> tuple[list[Prediction], Counter[str]]:
-    """The first `limit` examples that the predictor can take, and those passed over on the way, by reason."""
-    taken: list[tuple[Example, Encoded]] = []
-    excluded: Counter[str] = Counter()
-    for example in examples:
-        if len(taken) == limit:
-            break
-        encoded = predictor.encode(example.fields)
+def first_look(predictor: Predictor, examples: Sequence[Example]) -> list[dict[str, Any]]:
+    """For each example, as plain data: its tokens, units and label scores, or why the predictor can't take it."""
+    looks: list[dict[str, Any]] = []
+    for encoded in (predictor.encode(example.fields) for example in examples):
         if len(encoded.row.ids) > predictor.window:
-            excluded[f"longer than the model's window of {predictor.window} tokens"] += 1
+            looks.append({"excluded": f"longer than the model's window of {predictor.window} tokens"})
         elif not encoded.units:
-            excluded["nothing that the model's tokenizer reads"] += 1
+            looks.append({"excluded": "nothing that the model's tokenizer reads"})
         else:
-            taken.append((example, encoded))
-    predictions = []
-    for (example, encoded), scores in zip(taken, predictor.scores([e.row for _, e in taken]), strict=True):
-        if not np.isfinite(scores).all():
-            raise UserError("The predictor's scores are not finite. Use --dtype float32, or check its weights.")
-        target, foil = np.argsort(-scores, kind="stable")[:2].tolist()
-        predictions.append(Prediction(example, encoded, target, foil, float(scores[target] - scores[foil])))
-    return predictions, excluded
+            units = [(unit.field, unit.start, unit.end) for unit in encoded.units]
+            looks.append({"prompt": encoded.prompt, "row": encoded.row, "units": units, "tokens": encoded.unit_tokens})
+    taken = [look for look in looks if "row" in look]
+    scores = predictor.scores([look["row"] for look in taken])
+    if not np.isfinite(scores).all():
+        raise UserError("The predictor's scores are not finite. Use --dtype float32, or check its weights.")
+    for look, own in zip(taken, scores.tolist(), strict=True):
+        look["scores"] = own
+    return looks
+
+
+def read_look(example: Example, look: dict[str, Any]) -> Prediction | str:
+    """The prediction, or the reason why there is none."""
+    if "excluded" in look:
+        return look["excluded"]
+    units = [Unit(field, start, end, example.fields[field][start:end]) for field, start, end in look["units"]]
+    encoded = Encoded(example.fields, look["prompt"], Row(*map(tuple, look["row"])), units, look["tokens"])
+    scores = look["scores"]
+    target, foil = sorted(range(len(scores)), key=lambda label: -scores[label])[:2]
+    return Prediction(example, encoded, target, foil, scores[target] - scores[foil])
 
 
 def report_quality(predictions: Sequence[Prediction], labels: Sequence[str]) -> None:

@@ -38,18 +38,23 @@ def with_label(opening: str, label: str) -> str:
     return f"{opening} {label}" if opening and not opening[-1].isspace() else opening + label
 
 
-def build_prompt(task: Task, style: str, tokenizer: Any, shots: Sequence[Example] = ()) -> Prompt:
-    if style == "auto":
-        style = "chat" if tokenizer.chat_template else "plain"
-    if style == "chat" and not tokenizer.chat_template:
-        raise UserError(f"{tokenizer.name_or_path} has no chat template. Use --prompt-style plain.")
+def question_and_answer(task: Task, style: str) -> tuple[str, str]:
+    """The task's words around a marked text, and in a chat how the answer begins."""
     template, answer = task.doc_to_text, ""
     if style == "chat" and task.chat:
         template, answer = task.chat.user, task.chat.answer.rstrip(" ")
     elif style == "tuned":
         template = task.tuned_prompt or template
     # A trailing space would be a token of its own, after which no model expects a label.
-    question = with_markers(template, task.columns).rstrip(" ")
+    return with_markers(template, task.columns).rstrip(" "), answer
+
+
+def build_prompt(task: Task, style: str, tokenizer: Any, shots: Sequence[Example] = ()) -> Prompt:
+    if style == "auto":
+        style = "chat" if tokenizer.chat_template else "plain"
+    if style == "chat" and not tokenizer.chat_template:
+        raise UserError(f"{tokenizer.name_or_path} has no chat template. Use --prompt-style plain.")
+    question, answer = question_and_answer(task, style)
 
     shot_texts: Fields = {}
     solved = []

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from cfbench.config.profile import PredictorSpec
 from cfbench.errors import UserError
-from cfbench.models.loading import adapter_config, is_causal, is_classifier, load_config
+from cfbench.models.files import adapter_config, is_causal, is_classifier, model_config
 from cfbench.training.store import read_manifest
 
 
@@ -28,8 +28,8 @@ def resolve_source(spec: PredictorSpec) -> Source:
     if settings and not adapter:
         model, adapter = settings["base_model_name_or_path"], model
     adapter_has_head = bool(settings and settings.get("task_type") == "SEQ_CLS")
-    config = load_config(model)
-    if config.is_encoder_decoder:
+    config = model_config(model)
+    if config.get("is_encoder_decoder"):
         raise UserError(f"{model} is an encoder-decoder, which cfbench can't explain. Use an encoder or a causal LM.")
 
     family = spec.family

@@ -3,9 +3,10 @@
 import json
 import re
 from collections.abc import Sequence
+from functools import cache
 from itertools import count
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 from filelock import FileLock
@@ -15,7 +16,7 @@ from cfbench.console import warn
 from cfbench.digests import digest
 from cfbench.errors import UserError, brief
 from cfbench.results.metrics import summary_figures
-from cfbench.results.schema import FORMAT_VERSION, Record, Result, Summary
+from cfbench.results.schema import FORMAT_VERSION, Record, Result, Search, Summary
 from cfbench.storage import file_name, write_atomically
 
 SAMPLES_SUFFIX = ".samples.jsonl"
@@ -33,17 +34,17 @@ def summary_path(output: Path, summary: Summary) -> Path:
     return output / summary.task / f"{file_name(model)}-{setup_id(summary)}" / f"{file_name(summary.method)}.json"
 
 
-def save_result(output: Path, result: Result) -> Path:
-    """Write the result. Strategies that an earlier run of the same method and set-up left there are kept."""
+def save_result(output: Path, result: Result) -> Result:
+    """Write the result, with the strategies that an earlier run of this method and set-up left there, and return it."""
     path = summary_path(output, result.summary)
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_name(".lock")):
         if path.exists():
             result = _with_earlier_strategies(result, path)
         # The summary goes last: it is what readers look for.
-        write_atomically(_samples_path(path), "".join(f"{record_json(record)}\n" for record in result.records))
+        write_atomically(_samples_path(path), (f"{record_json(record)}\n" for record in result.records))
         write_atomically(path, f"{result.summary.model_dump_json(indent=2)}\n")
-    return path
+    return result
 
 
 def record_json(record: Record) -> str:
@@ -100,8 +101,9 @@ def read_result(path: Path) -> Result:
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise UserError(f"{path} has format version {version}, newer than this cfbench reads. Upgrade cfbench.")
         summary = validated(Summary, content, str(path))
-        lines = [line for line in samples.read_bytes().splitlines() if line.strip()]
-        records = [validated(Record, json.loads(line), f"{samples}, row {i}") for i, line in enumerate(lines, start=1)]
+        with samples.open("rb") as file:
+            lines = enumerate((line for line in file if line.strip()), start=1)
+            records = [validated(Record, json.loads(line), f"{samples}, row {i}") for i, line in lines]
     except (OSError, ValueError) as error:
         raise UserError(f"Can't read {path} with its samples file ({brief(error)}). Run that method again.") from error
     for record in records:  # a run stopped between its two files leaves the samples one strategy ahead
@@ -126,6 +128,17 @@ def _recomputed(summary: Summary, records: list[Record], path: Path) -> Summary:
             if abs(getattr(found, figure) - getattr(summary.results[strategy], figure)) > 1e-6:
                 refuse(f"the samples give another {figure} under {strategy}")
     return recomputed
+
+
+def outline(result: Result) -> Result:
+    """Without the texts, scores and steps, which are nearly all of its memory and which no table needs."""
+    bare: dict[str, Any] = {"fields": None, "prompt": None, "units": [], "scores": None}
+    flip = cache(lambda level: Search(flipped_at=level))
+    records = [
+        record.model_copy(update=bare | {"strategies": {k: flip(v.flipped_at) for k, v in record.strategies.items()}})
+        for record in result.records
+    ]
+    return Result(result.summary, records)
 
 
 def read_results(paths: Sequence[Path]) -> list[Result]:

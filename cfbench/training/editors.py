@@ -10,46 +10,38 @@ import torch
 
 from cfbench.config.profile import EditorSpec
 from cfbench.config.task import Task
-from cfbench.data.examples import word_count
-from cfbench.editors.formats import MASK, SEPARATOR, CausalFormat, MaskedFormat, label_cues
-from cfbench.errors import UserError
+from cfbench.editors.cues import label_cues
+from cfbench.editors.formats import MASK, SEPARATOR, CausalFormat, MaskedFormat
+from cfbench.execution.team import Team
 from cfbench.models.hardware import Hardware
 from cfbench.models.loading import load_model, load_tokenizer
 from cfbench.text import Example
-from cfbench.training.loop import Lesson, continuation, describe_training, fit, weights_dtype
+from cfbench.training.loop import Lesson, continuation, fit, weights_dtype
 from cfbench.training.lora import with_lora
-from cfbench.training.store import find_or_train
+from cfbench.training.recipes import Course
 
 MASKED_SHARE = (0.05, 0.5)
 
 
-def trained_editor(spec: EditorSpec, task: Task, examples: list[Example], hardware: Hardware) -> Path:
-    """The folder of the editor, as a whole model: LoRA adapters are merged, so added tokens can't get lost."""
-    training = spec.training
-    assert training is not None
-    examples = [example for example in examples if word_count(example.fields) >= task.min_editor_words]
-    if not examples:
-        raise UserError(f"No training text of '{task.task}' has {task.min_editor_words} words. Lower min_editor_words.")
-    recipe = describe_training(spec.model, training, task.labels, examples, hardware)
-    recipe |= {"kind": spec.kind, "window": spec.window}
-
-    def train(folder: Path) -> dict[str, Any]:
-        torch.manual_seed(training.seed)
-        tokenizer = load_tokenizer(spec.model)
-        model = load_model(spec.model, spec.family, weights_dtype(training, hardware))
-        if spec.kind == "causal":
-            add_editing_tokens(model, tokenizer)
-            lesson = partial(causal_lesson, CausalFormat(model, tokenizer, label_cues(task.labels), spec.window))
-        else:
-            lesson = partial(masked_lesson, MaskedFormat(model, tokenizer, label_cues(task.labels), spec.window))
-        if training.lora:
-            model = with_lora(model, training.lora, embeddings=spec.kind == "causal")
-        log = fit(model, examples, lesson, training, hardware, f"Training the {spec.kind} editor")
+def train_editor(course: Course, task: Task, hardware: Hardware, team: Team, folder: Path) -> dict[str, Any]:
+    """It is saved as a whole model: LoRA adapters are merged, so added tokens can't get lost."""
+    spec, training = course.spec, course.training
+    assert isinstance(spec, EditorSpec)
+    torch.manual_seed(training.seed)
+    tokenizer = load_tokenizer(spec.model)
+    model = load_model(spec.model, spec.family, weights_dtype(training, hardware))
+    if spec.kind == "causal":
+        add_editing_tokens(model, tokenizer)
+        lesson = partial(causal_lesson, CausalFormat(model, tokenizer, label_cues(task.labels), spec.window))
+    else:
+        lesson = partial(masked_lesson, MaskedFormat(model, tokenizer, label_cues(task.labels), spec.window))
+    if training.lora:
+        model = with_lora(model, training.lora, embeddings=spec.kind == "causal")
+    log = fit(model, course, lesson, hardware, team)
+    if team.leads:
         (model.merge_and_unload() if training.lora else model).save_pretrained(folder)
         tokenizer.save_pretrained(folder)
-        return log
-
-    return find_or_train(f"{spec.kind}-editor", recipe, train)
+    return log
 
 
 @torch.no_grad()

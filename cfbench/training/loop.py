@@ -3,7 +3,8 @@
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from contextlib import nullcontext
+from dataclasses import replace
 from itertools import count, islice
 from typing import Any, NamedTuple
 
@@ -13,17 +14,20 @@ import torch.nn.functional as F
 
 from cfbench.config.profile import Training
 from cfbench.console import progress
-from cfbench.data.examples import examples_digest
+from cfbench.cutting import cut
 from cfbench.digests import keyed_rng
 from cfbench.errors import UserError
-from cfbench.models.batching import cut, padded, padding_mask
+from cfbench.execution.team import Team
+from cfbench.models.batching import Budget, in_passes, is_out_of_memory, on_device, padded
 from cfbench.models.hardware import Hardware
 from cfbench.models.heads import logits_at
-from cfbench.models.loading import revision
+from cfbench.models.placing import place
 from cfbench.text import Example
+from cfbench.training.checkpoints import Checkpoints
+from cfbench.training.dropout import SharedDropout, expose_dropout
+from cfbench.training.recipes import Course, step_count
 
-# Raise this with any change to the loop, the lessons or the editors' formats that would train another model.
-PROCEDURE_VERSION = 1
+STEPS_BETWEEN_LOOKS = 10  # reading a loss waits for the device
 WARM_UP_SHARE = 0.05
 BATCHES_SORTED_TOGETHER = 16
 
@@ -42,60 +46,52 @@ def continuation(opening: Sequence[int], answer: Sequence[int]) -> Lesson:
     return Lesson([*opening, *answer[:-1]], answer, range(len(opening) - 1, len(opening) + len(answer) - 1))
 
 
-def describe_training(
-    model: str, recipe: Training, labels: list[str], examples: Sequence[Example], hardware: Hardware
-) -> dict[str, Any]:
-    """What decides any trained model, and so belongs in its key in the cache."""
-    return {
-        "procedure": PROCEDURE_VERSION,
-        "model": model,
-        "revision": revision(model),
-        "training": recipe.model_dump(),
-        "precision": "bfloat16" if hardware.dtype == torch.bfloat16 else "float32",
-        "labels": labels,
-        "examples": examples_digest(examples),
-    }
-
-
 def weights_dtype(recipe: Training, hardware: Hardware) -> torch.dtype:
     """Weights that learn need float32; under LoRA the model's own are frozen."""
     return hardware.dtype if recipe.lora and hardware.dtype == torch.bfloat16 else torch.float32
 
 
 def fit(
-    model: Any,
-    examples: Sequence[Example],
-    lesson: Callable[[Example, np.random.Generator], Lesson],
-    recipe: Training,
-    hardware: Hardware,
-    description: str,
+    model: Any, course: Course, lesson: Callable[[Example, np.random.Generator], Lesson], hardware: Hardware, team: Team
 ) -> dict[str, Any]:
-    """Train the model in place, and return a log of the training."""
-    steps = recipe.steps or (recipe.epochs or 1) * math.ceil(len(examples) / recipe.batch_size)
-    model.to(hardware.device).train()
+    """Train the model in place, and return a log. The team shares each batch, whose size doesn't depend on it."""
+    recipe = course.training
+    steps = step_count(recipe, len(course.examples))
+    place(model, hardware, may_offload=False).train()
+    if team.size > 1:
+        expose_dropout(model)
     learning = [weights for weights in model.parameters() if weights.requires_grad]
     optimizer = torch.optim.Adam(learning, lr=recipe.learning_rate, fused=True)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, partial(rate_factor, recipe.schedule, steps))
-    losses, tokens, started = [], 0, time.monotonic()
-    with progress(description, steps) as advance:
-        for batch in islice(_batches(examples, lesson, recipe), steps):
-            losses.append(_accumulate_gradients(model, batch, hardware))
-            if not math.isfinite(losses[-1]):
-                raise UserError(f"Training diverged at step {len(losses)}. Lower its learning rate.")
+    checkpoints = Checkpoints(course.checkpoint, optimizer, team)
+    log = checkpoints.restore()
+    budget = replace(hardware.budget("backward"), padding_share=1)
+    budget.rows = budget.rows and budget.rows * team.size
+    unread: list[torch.Tensor] = []
+    first, started = len(log.losses), time.monotonic() - log.seconds
+    with progress(f"Training the {course.name}") as advance:
+        for step, batch in islice(enumerate(_batches(course.examples, lesson, recipe)), first, steps):
+            unread.append(_accumulate_gradients(model, batch, hardware, budget, team))
+            team.add_up([unread[-1], *(weights.grad for weights in learning if weights.grad is not None)])
             torch.nn.utils.clip_grad_norm_(learning, 1.0)
+            optimizer.param_groups[0]["lr"] = recipe.learning_rate * rate_factor(recipe.schedule, steps, step)
             optimizer.step()
-            schedule.step()
             optimizer.zero_grad()
-            tokens += sum(len(lesson.ids) for lesson in batch)
-            advance(1)
-    model.eval().cpu()
+            log.tokens += sum(len(lesson.ids) for lesson in batch)
+            advance(1 / (steps - first))
+            if hardware.device.type == "cpu" or len(unread) == STEPS_BETWEEN_LOOKS or step + 1 == steps:
+                log.losses += torch.stack(unread).tolist()
+                log.seconds, unread = time.monotonic() - started, []
+                if not math.isfinite(sum(log.losses[-STEPS_BETWEEN_LOOKS:])):
+                    raise UserError(f"Training diverged by step {step + 1}. Lower its learning rate.")
+                checkpoints.save_if_due(log)
+    model.eval()
     tenth = max(1, steps // 10)
     return {
         "steps": steps,
-        "tokens": tokens,
-        "seconds": round(time.monotonic() - started, 1),
-        "first_loss": float(np.mean(losses[:tenth])),
-        "last_loss": float(np.mean(losses[-tenth:])),
+        "tokens": log.tokens,
+        "seconds": round(log.seconds, 1),
+        "first_loss": float(np.mean(log.losses[:tenth])),
+        "last_loss": float(np.mean(log.losses[-tenth:])),
     }
 
 
@@ -115,35 +111,48 @@ def _batches(
     for epoch in count():
         rng = keyed_rng(recipe.seed, "order", epoch)
         shuffled = [examples[i] for i in rng.permutation(len(examples))]
-        for pool in cut(shuffled, lambda pool: len(pool) <= size * BATCHES_SORTED_TOGETHER):
+        for pool in cut(shuffled, lambda _: 1, size * BATCHES_SORTED_TOGETHER):
             lessons = [lesson(example, keyed_rng(recipe.seed, example.id, "lesson", epoch)) for example in pool]
             lessons.sort(key=lambda lesson: len(lesson.ids))
             for start in rng.permutation(range(0, len(lessons), size)):
                 yield lessons[start : start + size]
 
 
-def _accumulate_gradients(model: Any, batch: list[Lesson], hardware: Hardware) -> float:
-    """The batch's mean loss, taken in as many passes as the device needs."""
+def _accumulate_gradients(
+    model: Any, batch: list[Lesson], hardware: Hardware, budget: Budget, team: Team
+) -> torch.Tensor:
+    """This process's share of the batch's mean loss, taken in as many passes as the device needs."""
     targets = sum(len(lesson.targets) for lesson in batch)
-    total = 0.0
-    for part in cut(batch, lambda part: hardware.fits(len(part), len(part) * len(part[-1].ids))):
-        with torch.autocast(hardware.device.type, torch.bfloat16, enabled=hardware.dtype == torch.bfloat16):
-            loss = _summed_loss(model, part, hardware.device) / targets
-        loss.backward()
-        total += loss.item()
-    return total
+    while True:
+        total = torch.zeros((), device=hardware.device)
+        try:
+            for part in in_passes(list, batch, [len(lesson.ids) for lesson in batch], budget, pads=True):
+                with torch.autocast(hardware.device.type, torch.bfloat16, enabled=hardware.dtype == torch.bfloat16):
+                    loss = _own_loss(model, part, hardware.device, team) / targets
+                loss.backward()
+                total += loss.detach()
+            return total
+        except RuntimeError as error:
+            if len(part) <= team.size or not is_out_of_memory(error):
+                raise
+            budget.halve(len(part), len(part) * len(part[-1].ids))
+            model.zero_grad()  # the failed pass may have added some of its gradients
 
 
-def _summed_loss(model: Any, lessons: list[Lesson], device: torch.device) -> torch.Tensor:
-    ids = [lesson.ids for lesson in lessons]
+def _own_loss(model: Any, part: list[Lesson], device: torch.device, team: Team) -> torch.Tensor:
+    """Summed over this process's rows. One without any repeats the last for nothing, to draw the same dropout."""
+    own = slice(min(team.rank, len(part) - 1), None, team.size)
+    lessons = part[own]
     pad = getattr(model.config, "pad_token_id", None) or 0
-    inputs = {"input_ids": padded(ids, pad, device), "attention_mask": padding_mask(ids, device)}
-    if lessons[0].types:
-        inputs["token_type_ids"] = padded([lesson.types for lesson in lessons], 0, device)
-    if places := [(row, position) for row, lesson in enumerate(lessons) for position in lesson.positions]:
-        rows, positions = torch.tensor(places, device=device).T
-        logits = logits_at(model, rows, positions, None, **inputs)
-    else:
-        logits = model(**inputs).logits.float()
-    targets = torch.tensor([target for lesson in lessons for target in lesson.targets], device=device)
-    return F.cross_entropy(logits, targets, reduction="sum")
+    columns = {
+        "input_ids": padded([one.ids for one in part], pad),
+        "attention_mask": padded([[1] * len(one.ids) for one in part], 0),
+    }
+    if part[0].types:
+        columns["token_type_ids"] = padded([one.types for one in part], 0)
+    inputs: dict[str, Any] = {name: on_device(rows[own], device) for name, rows in columns.items()}
+    places = [(row, position) for row, lesson in enumerate(lessons) for position in lesson.positions]
+    with SharedDropout(len(part), own) if team.size > 1 else nullcontext():
+        logits = logits_at(model, places, **inputs) if places else model(**inputs).logits.float()
+    targets = on_device([target for lesson in lessons for target in lesson.targets], device)
+    return F.cross_entropy(logits, targets, reduction="sum") * (team.rank < len(part))

@@ -4,15 +4,17 @@ import json
 import shutil
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock, Timeout
 
 from cfbench.console import note, warn
-from cfbench.digests import digest
 from cfbench.errors import UserError
-from cfbench.models.loading import folder_digest
-from cfbench.storage import cache_dir, ensure_writable, write_atomically
+from cfbench.models.files import folder_digest
+from cfbench.storage import ensure_writable, write_atomically
+
+if TYPE_CHECKING:
+    from cfbench.training.recipes import Course
 
 FORMAT_VERSION = 1
 MANIFEST = "cfbench.json"
@@ -31,35 +33,34 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
     return manifest
 
 
-def find_or_train(name: str, recipe: dict[str, Any], train: Callable[[Path], dict[str, Any]]) -> Path:
-    """The folder of the model with this recipe. `train` saves a missing one into a folder, and returns its log."""
-    folder = cache_dir() / "trained" / f"{name}-{digest(recipe)}"
-    if _is_whole(folder):
-        return folder
+def find_or_train(course: "Course", train: Callable[[Path], dict[str, Any]]) -> Path:
+    """The course's folder. `train` saves a missing model into a folder, and returns its log."""
+    folder = course.folder
     ensure_writable(folder.parent, "Set CFBENCH_CACHE_DIR to a folder that you can write to.")
     lock = FileLock(folder.with_suffix(".lock"))
     try:
         lock.acquire(blocking=False)
     except Timeout:
-        note(f"Another run is training this {name}; waiting for it.")
+        note(f"Another run is training this {course.name}; waiting for it.")
         lock.acquire()
     try:
-        if not _is_whole(folder):
-            _train_into(folder, name, recipe, train)
+        if not is_whole(folder):
+            _train_into(course, train)
     finally:
         lock.release()
     return folder
 
 
-def _is_whole(folder: Path) -> bool:
+def is_whole(folder: Path) -> bool:
     manifest = read_manifest(folder)
     return manifest is not None and manifest.get("files") == folder_digest(folder, without=MANIFEST)
 
 
-def _train_into(folder: Path, name: str, recipe: dict[str, Any], train: Callable[[Path], dict[str, Any]]) -> None:
+def _train_into(course: "Course", train: Callable[[Path], dict[str, Any]]) -> None:
+    folder, recipe = course.folder, course.recipe
     if folder.exists():
         warn(f"The trained model in {folder} is damaged, and is replaced.")
-    note(f"Training a {name} from {recipe['model']}, since the cache has none. It is kept in {folder}")
+    note(f"Training a {course.name} from {recipe['model']}, since the cache has none. It is kept in {folder}")
     partial = folder.with_suffix(".partial")
     shutil.rmtree(partial, ignore_errors=True)
     log = train(partial)
@@ -67,3 +68,4 @@ def _train_into(folder: Path, name: str, recipe: dict[str, Any], train: Callable
     write_atomically(partial / MANIFEST, json.dumps(manifest, indent=2))
     shutil.rmtree(folder, ignore_errors=True)
     partial.rename(folder)
+    course.checkpoint.unlink(missing_ok=True)

@@ -2,32 +2,19 @@ import json
 from pathlib import Path
 
 import pytest
+import tiny
 import torch
 import yaml
+from reading import outcomes, read
 
 from cfbench.config.profile import load_profile
-from cfbench.models import hardware, loading
+from cfbench.models import files, hardware
 
 SEVEN = ["causal", "cmlm", "prompted", "erase", "unk", "mask", "att-zero"]
 ACCELERATORS = [
     pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")),
     pytest.param("mps", marks=pytest.mark.skipif(not torch.backends.mps.is_available(), reason="needs MPS")),
 ]
-
-
-def read(folder, method):
-    (path,) = Path(folder).rglob(f"{method}.json")
-    rows = path.with_suffix(".samples.jsonl").read_text().splitlines()
-    return json.loads(path.read_text()), [json.loads(row) for row in rows]
-
-
-def outcomes(rows):
-    return [
-        (row["id"], name, step["selected"], step["fields"], pytest.approx(step["margin"], abs=1e-3))
-        for row in rows
-        for name, search in row["strategies"].items()
-        for step in search["steps"]
-    ]
 
 
 def test_seven_methods_under_seven_strategies_to_a_leaderboard(cli, profile):
@@ -52,6 +39,7 @@ def test_seven_methods_under_seven_strategies_to_a_leaderboard(cli, profile):
 def test_records_depend_on_neither_batch_size_nor_limit_and_a_seed_retrains_nothing(cli, profile):
     command = f"evaluate --task demo --method gradnorm2,random --profile {profile}"
     cli(f"{command} --limit 4 --output large")
+    cli("cache clear")
     assert "Training" not in cli(f"{command} --limit 2 --batch-size 1 --output small").stderr
     for method in ("gradnorm2", "random"):
         assert outcomes(read("small", method)[1]) == outcomes(read("large", method)[1][:2])
@@ -84,15 +72,22 @@ def test_the_papers_profiles_on_tiny_models_of_their_architectures(name, cli, sa
 
 def test_a_machine_too_small_is_told_before_any_download(cli, monkeypatch):
     monkeypatch.setattr(hardware, "_memory", lambda _: 8 * hardware.GIB)
-    monkeypatch.setattr(loading, "cached_file", lambda *_, **__: pytest.fail("asked the hub"))
+    monkeypatch.setattr(files, "hf_hub_download", lambda *_, **__: pytest.fail("asked the hub"))
     assert "has 8 GiB" in cli("evaluate --task imdb --method ig --profile paper", status=2).stderr
 
 
 def test_a_failing_outside_method_counts_as_never_flipped(cli, profile):
     Path("broken.py").write_text("from cfbench import method\n@method('broken')\ndef broken(item):\n    return [1]\n")
-    cli(f"evaluate --task demo --method broken --strategy erase --include-path . --profile {profile}")
+    said = cli(f"evaluate --task demo --method broken --strategy erase --include-path . --profile {profile}")
+    assert "broken failed on 6 of 6 examples" in said.stderr
     summary, _ = read("results", "broken")
     assert (summary["n"], summary["failures"], summary["results"]["erase"]["mask_percent"]) == (6, 6, 50)
+
+
+def test_texts_that_the_model_cannot_take_are_counted_and_replaced(cli):
+    cli("evaluate --task demo --method random --strategy erase --limit 9 --model", tiny.save("m", "bert", window=40))
+    summary, _ = read("results", "random")
+    assert summary["n"] == 9 and summary["excluded"]["longer than the model's window of 40 tokens"] > 0
 
 
 def test_a_few_shot_prompt(cli, saved):

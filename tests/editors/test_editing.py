@@ -1,6 +1,7 @@
 import re
 from functools import cache
 
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -10,12 +11,10 @@ from hypothesis import strategies as st
 from cfbench.config.profile import EditorSpec
 from cfbench.editors.base import EditRequest
 from cfbench.editors.causal import CausalEditor
-from cfbench.editors.decoding import Decoder
 from cfbench.editors.formats import CausalFormat, MaskedFormat
 from cfbench.editors.free import FreeEditor
-from cfbench.editors.guidance import candidates
+from cfbench.editors.guidance import Choice, best_tokens
 from cfbench.editors.masked import MaskedEditor
-from cfbench.editors.slots import Slot
 from cfbench.models.hardware import choose_hardware
 from cfbench.predictors.encoding import ClassifierEncoder
 from cfbench.text import keeps_unselected
@@ -107,27 +106,34 @@ def test_both_fields_of_a_pair_are_edited():
 
 def test_guidance_by_hand():
     q = torch.tensor([[0.60, 0.30, 0.08, 0.02], [0.70, 0.25, 0.0499, 0.0001]]).log()
-    allowed, slot = torch.ones(4, dtype=torch.bool), Slot(0, 1, "a")
-    assert list(candidates(q, allowed, 0, 4, slot)) == [0, 1, 2]
+
+    def candidates(guidance):
+        (best,) = best_tokens(q[:1], q[1:], [Choice(np.ones(4, dtype=bool), False)], guidance, 4).tolist()
+        return {token: score for token, score, _ in best if score > -np.inf}
+
+    assert list(candidates(0)) == [0, 1, 2]
     # q (q / q')^3 is 0.378, 0.518 and 0.330. The last token would win, but has under 5% of the best q.
-    guided = candidates(q, allowed, 3, 4, slot)
+    guided = candidates(3)
     assert list(guided) == [1, 0, 2]
     assert guided[1] == pytest.approx(torch.tensor(0.3 * 1.2**3).log())
 
 
+@pytest.mark.parametrize("options", [{}, {"decoding": "free"}])
 @pytest.mark.parametrize("architecture", ["gpt2", "gpt_neox", "gptj"])
-def test_stepping_gives_the_plain_models_probabilities(architecture):
-    model, _ = tiny.build(architecture)
-    decoder = Decoder(model, views=1)
-    decoder.start([[5, 6, 7, 8], [9]])
-    assert len(decoder.step([10, 11], [])) == 0
-    decoder.retract([0])
-    decoder.keep([1, 0])
-    found = decoder.step([12, 13], [0, 1])
-    for log_q, ids in zip(found, ([9, 11, 12], [5, 6, 7, 8, 13]), strict=True):
-        torch.testing.assert_close(
-            log_q[0], model(torch.tensor([ids])).logits[0, -1].log_softmax(-1), atol=1e-4, rtol=0
-        )
+def test_edits_through_the_tree_are_those_of_whole_rows(architecture, options, monkeypatch):
+    requests = [request(text, lambda i: i % 4 == 1) for text in tiny.TEXTS[:4]]
+    own = editor(architecture, **options)
+    assert own.readers.shares
+    shared = own.edit(requests)
+    monkeypatch.setattr(own.readers, "shares", False)
+    assert own.edit(requests) == shared
+
+
+def test_kept_text_costs_no_step_of_its_own():
+    own, passes = editor("gpt2"), []
+    with own.model.register_forward_hook(lambda *_: passes.append(1)):
+        own.edit([request("A film is a story of the end " * 6, {30}.__contains__)])
+    assert 1 <= len(passes) <= 6  # for at most three tokens, each perhaps tried first
 
 
 def test_free_decoding_with_one_beam_is_greedy_generation():
@@ -135,7 +141,7 @@ def test_free_decoding_with_one_beam_is_greedy_generation():
     form, text = free.form, "A film is a story"
     ids = [token.id for token in form.tokens(text)]
     opening = form.opening([form.mask if form.tokenizer.decode(i) == " film" else i for i in ids], 1)
-    banned = [i for i in (~free.vocabulary.ordinary).nonzero()[:, 0].tolist() if i != form.end]
+    banned = [i for i in (~free.vocabulary.ordinary).nonzero()[0].tolist() if i != form.end]
     written = free.model.generate(
         torch.tensor([opening]), max_new_tokens=len(ids) + 3, min_new_tokens=1, do_sample=False, suppress_tokens=banned
     )

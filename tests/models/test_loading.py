@@ -9,7 +9,7 @@ from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
 from cfbench.config.profile import PredictorSpec, load_profile
 from cfbench.errors import UserError
-from cfbench.models import hardware, loading
+from cfbench.models import files, hardware, loading
 from cfbench.predictors.loading import load_predictor
 
 CPU = hardware.choose_hardware("cpu")
@@ -19,7 +19,7 @@ def test_a_cpu_gets_float32_whatever_was_saved():
     model, tokenizer = tiny.build("llama")
     model.bfloat16().save_pretrained("half")
     tokenizer.save_pretrained("half")
-    assert load_predictor(PredictorSpec(model="half"), tiny.DEMO, CPU, list).model.dtype == torch.float32
+    assert load_predictor(PredictorSpec(model="half"), tiny.DEMO, CPU, []).model.dtype == torch.float32
 
 
 def test_weights_that_are_missing_are_an_error(saved):
@@ -49,11 +49,11 @@ def test_somebody_elses_adapter_gives_pefts_logits(architecture, family, setting
         if weights.requires_grad:
             torch.nn.init.normal_(weights, std=0.2)
     adapted.save_pretrained("adapter")
-    predictor = load_predictor(PredictorSpec(model="adapter"), tiny.DEMO, CPU, list)
+    predictor = load_predictor(PredictorSpec(model="adapter"), tiny.DEMO, CPU, [])
     ids = torch.tensor([[5, 6, 7]])
     torch.testing.assert_close(predictor.model(ids).logits, adapted(input_ids=ids).logits, atol=1e-4, rtol=0)
     with pytest.raises(UserError, match="doesn't fit"):
-        load_predictor(PredictorSpec(model=saved("gpt2", "classifier"), adapter="adapter"), tiny.DEMO, CPU, list)
+        load_predictor(PredictorSpec(model=saved("gpt2", "classifier"), adapter="adapter"), tiny.DEMO, CPU, [])
 
 
 @pytest.mark.parametrize(
@@ -62,11 +62,11 @@ def test_somebody_elses_adapter_gives_pefts_logits(architecture, family, setting
 )
 def test_what_the_hub_refuses_gets_its_own_message(cause, message, monkeypatch):
     def refuse(*_, **__):
-        raise OSError("as transformers wraps it") from cause("no", response=Mock(headers={}))
+        raise OSError("as a library wraps it") from cause("no", response=Mock(headers={}))
 
-    monkeypatch.setattr(loading, "cached_file", refuse)
+    monkeypatch.setattr(files, "hf_hub_download", refuse)
     with pytest.raises(UserError, match=message):
-        load_predictor(PredictorSpec(model="someone/model"), tiny.DEMO, CPU, list)
+        load_predictor(PredictorSpec(model="someone/model"), tiny.DEMO, CPU, [])
 
 
 def test_the_digest_follows_the_weights():
@@ -75,8 +75,8 @@ def test_the_digest_follows_the_weights():
 
 
 def test_a_changed_folder_is_another_revision():
-    first = loading.revision(tiny.save(Path("model"), "gpt2"))
-    assert first != loading.revision(tiny.save(Path("model"), "gpt2", seed=1))
+    first = files.revision(tiny.save(Path("model"), "gpt2"))
+    assert first != files.revision(tiny.save(Path("model"), "gpt2", seed=1))
 
 
 @pytest.mark.parametrize("name", ["paper", "paper-ft"])

@@ -6,7 +6,7 @@ from cfbench.config.profile import PredictorSpec
 from cfbench.data.examples import labels_in_turn, training_examples
 from cfbench.models.hardware import choose_hardware
 from cfbench.predictors.loading import load_predictor
-from cfbench.predictors.predictions import Prediction, predict, report_quality
+from cfbench.predictors.predictions import Prediction, report_quality
 from cfbench.text import Example
 
 
@@ -18,11 +18,13 @@ def test_target_and_foil_are_the_two_highest():
         assert prediction.margin == pytest.approx(float(top.values[0] - top.values[1]), abs=1e-4)
 
 
-def test_texts_that_the_model_cannot_take_are_counted_and_replaced():
-    examples = [Example({"text": text}) for text in ["film " * 40, "\u200b", "a film", "the film", "unused"]]
-    predictions, excluded = predict(tiny.predictor("bert", window=32), examples, limit=2)
-    assert [p.example for p in predictions] == examples[2:4]
-    assert excluded == {"longer than the model's window of 32 tokens": 1, "nothing that the model's tokenizer reads": 1}
+def test_a_text_that_the_model_cannot_take_gets_a_reason():
+    long, invisible, fine = tiny.predictions(tiny.predictor("bert", window=32), ["film " * 40, "\u200b", "a film"])
+    assert (long, invisible) == (
+        "longer than the model's window of 32 tokens",
+        "nothing that the model's tokenizer reads",
+    )
+    assert [unit.text for unit in fine.encoded.units] == ["a", "film"]
 
 
 @pytest.mark.parametrize(("correct", "warned"), [(55, True), (70, False)])
@@ -37,7 +39,7 @@ def test_a_predictor_near_chance_is_warned_of(correct, warned, capsys):
 def test_calibration_centres_each_label_on_training_texts(saved):
     training = training_examples(tiny.DEMO)
     spec = PredictorSpec(model=saved("llama"), calibration_texts=10)
-    predictor = load_predictor(spec, tiny.DEMO, choose_hardware("cpu"), lambda: training)
+    predictor = load_predictor(spec, tiny.DEMO, choose_hardware("cpu"), training)
     used = labels_in_turn(training)[:10]
     assert sum(example.label for example in used) == 5
     assert np.abs(predictor.offsets).max() > 0.01

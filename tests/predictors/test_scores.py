@@ -7,9 +7,13 @@ import pytest
 import tiny
 import torch
 
+from cfbench.attribution.item import Probe
 from cfbench.errors import UserError
-from cfbench.predictors import prefixes
-from cfbench.predictors.classifier import match_labels
+from cfbench.models import tree
+from cfbench.models.hardware import choose_hardware
+from cfbench.models.heads import blocks
+from cfbench.predictors.classifier import ClassifierPredictor, match_labels
+from cfbench.predictors.encoding import Row
 from cfbench.predictors.prompts import build_prompt
 
 MODELS = [(name, None) for name in tiny.CAUSAL + tiny.ENCODERS] + [("gpt2", "classifier"), ("llama", "classifier")]
@@ -29,7 +33,7 @@ def test_logits_equal_the_plain_models_whatever_the_batch(architecture, family, 
     rows, expected = [], []
     for text in TEXTS:
         encoded = predictor.encode({"text": text})
-        chat = hasattr(predictor, "prefixes")  # its template spells the special tokens
+        chat = hasattr(predictor, "readers")  # its template spells the special tokens
         inputs = predictor.tokenizer(encoded.prompt, add_special_tokens=not chat, return_tensors="pt")
         assert list(encoded.row.ids) == inputs["input_ids"][0].tolist()
         rows.append(encoded.row)
@@ -46,7 +50,7 @@ def test_logits_equal_the_plain_models_whatever_the_batch(architecture, family, 
 @pytest.mark.parametrize("architecture", tiny.CAUSAL)
 def test_mask_is_the_mean_embedding_where_there_is_no_mask_token(architecture):
     predictor = tiny.predictor(architecture)
-    assert predictor.prefixes is not None
+    assert predictor.readers.shares
     layer = predictor.model.get_input_embeddings()
     encoded = predictor.encode({"text": TEXTS[1]})
     keep = np.arange(len(encoded.units)) != 2
@@ -87,52 +91,99 @@ def test_a_pair_gets_its_token_types():
     assert {unit.field for unit in encoded.units} == {"premise", "hypothesis"}
 
 
-def test_the_opening_is_computed_once_and_only_label_rows_come_out():
-    predictor = tiny.predictor("llama", batch_size=2)
+def test_what_rows_begin_with_is_computed_once_and_only_label_rows_come_out():
+    predictor = tiny.predictor("llama", batch_size=1)
     fed, widths = [], []
     predictor.model.get_input_embeddings().register_forward_pre_hook(lambda _, given: fed.append(given[0].numel()))
     predictor.model.register_forward_hook(lambda _, __, output: widths.append(output.logits.shape[1:]))
+    rows = [(5, 6, 7, 8, 9), (5, 6, 7, 20), (5, 6, 7, 8, 9), (5, 21, 7)]
+    predictor.scores([Row(ids, (1,) * len(ids), (0,) * len(ids)) for ids in rows])
+    assert fed == [5, 1, 2] and widths == [(1, 2)] * 3
+
+
+@pytest.mark.parametrize("labels", [["negative", "positive"], ["very good", "very bad indeed"]])
+def test_a_prompt_that_ends_in_a_hidden_unit(labels):
+    task = tiny.DEMO.model_copy(update={"doc_to_text": "{{text}}", "doc_to_choice": labels})
+    predictor = tiny.predictor("gpt2", task=task, style="plain")
     encoded = predictor.encode({"text": TEXTS[1]})
-    predictor.scores([encoded.row] * 3)
-    assert fed == [len(encoded.row.ids) - encoded.text_tokens[0]]
-    assert widths == [(1, 2)]
+    rows = [predictor.variant(encoded, keep, "att-zero") for keep in ~np.eye(len(encoded.units), dtype=bool)]
+    found = predictor.scores(rows)
+    predictor.readers.shares = False
+    np.testing.assert_allclose(found, predictor.scores(rows), atol=1e-4)
+    if not predictor.sums_log_probabilities:
+        np.testing.assert_allclose(found[-1], plain(predictor, rows[-1]), atol=1e-4)
+
+
+@pytest.mark.parametrize("batch_size", [None, 2])
+def test_gradients_of_summed_log_probabilities_equal_the_plain_models(batch_size):
+    labels = ["very good", "very bad indeed"]
+    predictor = tiny.predictor(
+        "llama", task=tiny.DEMO.model_copy(update={"doc_to_choice": labels}), batch_size=batch_size
+    )
+    encoded = [predictor.encode({"text": text}) for text in TEXTS]
+    for one, found in zip(
+        encoded, predictor.gradients([Probe(one, lambda scores: scores) for one in encoded]), strict=True
+    ):
+        for ids, gradient in zip(predictor.label_ids, found, strict=True):
+            embeddings = predictor.model.get_input_embeddings()(torch.tensor([[*one.row.ids, *ids]])).requires_grad_()
+            log_p = predictor.model(inputs_embeds=embeddings).logits[0, len(one.row.ids) - 1 : -1].log_softmax(-1)
+            log_p[range(len(ids)), ids].sum().backward()
+            torch.testing.assert_close(gradient, embeddings.grad[0, one.text_tokens], atol=1e-3, rtol=1e-3)
+
+
+def test_a_head_that_reads_every_position_gets_them_all():
+    model, tokenizer = tiny.build("bert")
+    model.bert.pooler.forward = lambda hidden: hidden.mean(1)
+    predictor = ClassifierPredictor(model, tokenizer, tiny.DEMO.labels, choose_hardware("cpu"))
+    row = predictor.encode({"text": TEXTS[1]}).row
+    np.testing.assert_allclose(predictor.scores([row])[0], plain(predictor, row), atol=1e-4)
 
 
 def test_cost_counts_what_was_asked_for_before_sharing():
     predictor = tiny.predictor("llama")
     row = predictor.encode({"text": TEXTS[1]}).row
     predictor.scores([row, row])
-    assert predictor.tokens_asked == {"forward": 2 * len(row.ids)}
+    assert predictor.ledger[None] == {"forward": 2 * len(row.ids)}
 
 
-@pytest.mark.parametrize("style", ["chat", "tuned"])  # the second has no opening
-def test_a_cache_that_changes_the_scores_is_not_used(style, monkeypatch, capsys):
-    hold = prefixes.PrefixCache._hold
-
-    def hold_wrongly(self, *arguments):
-        hold(self, *arguments)
-        self._layers = [(keys, -values) for keys, values in self._layers]
-
-    monkeypatch.setattr(prefixes.PrefixCache, "_hold", hold_wrongly)
-    predictor = tiny.predictor("gpt2", style=style)
-    assert "can't reuse a cached prompt" in capsys.readouterr().err
+def test_a_cache_that_changes_the_scores_is_not_used(monkeypatch, capsys):
+    update = tree._States.update
+    monkeypatch.setattr(
+        tree._States, "update", lambda self, keys, values, *more, **_: update(self, keys, -values, *more)
+    )
+    predictor = tiny.predictor("gpt2")
+    assert "can't share the beginnings of texts (its scores differ)" in capsys.readouterr().err
     row = predictor.encode({"text": TEXTS[1]}).row
     np.testing.assert_allclose(predictor.scores([row])[0], plain(predictor, row), atol=1e-4)
 
 
-@pytest.mark.parametrize("error", [torch.OutOfMemoryError(), RuntimeError("MPS backend out of memory. Tried")])
-def test_batches_halve_when_memory_runs_out(error, monkeypatch):
-    predictor = tiny.predictor("bert")
+@pytest.mark.parametrize(
+    ("architecture", "settings"),
+    [("bloom", {}), ("mpt", {}), ("gpt_neo", {"attention_types": [[["global", "local"], 1]], "window_size": 40})],
+)
+def test_models_that_count_distances_in_their_own_way_take_the_plain_path(architecture, settings, capsys):
+    predictor = tiny.predictor(architecture, **settings)
+    assert "can't share" in capsys.readouterr().err
     rows = [predictor.encode({"text": text}).row for text in TEXTS]
-    forward = predictor.forward
-
-    def cramped(batch):
-        if len(batch) > 2:
-            raise error
-        return forward(batch)
-
-    monkeypatch.setattr(predictor, "forward", cramped)
     np.testing.assert_allclose(predictor.scores(rows), [plain(predictor, row) for row in rows], atol=1e-4)
+
+
+@pytest.mark.parametrize("architecture", ["bert", "llama"])
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError(), RuntimeError("MPS backend out of memory. Tried")])
+def test_passes_halve_when_memory_runs_out_and_stay_so(error, architecture, capsys):
+    predictor = tiny.predictor(architecture)
+    rows = [predictor.encode({"text": text}).row for text in tiny.TEXTS[:20]]
+    expected = [plain(predictor, row) for row in rows]
+
+    def cramped(_, given):
+        if given[0].shape[:2].numel() > 100:
+            raise error
+
+    blocks(predictor.model)[-1].register_forward_pre_hook(cramped)
+    np.testing.assert_allclose(predictor.scores(rows), expected, atol=1e-4)
+    assert "Out of memory" in capsys.readouterr().err
+    predictor.scores(rows)
+    assert capsys.readouterr().err == ""
 
 
 def test_erasing_the_whole_input_still_gives_scores():

@@ -5,42 +5,46 @@ import made_up
 import pytest
 
 from cfbench.errors import UserError
-from cfbench.results.files import read_result, read_results, save_result
+from cfbench.results.files import read_result, read_results, save_result, summary_path
 
 OUT = Path("out")
 
 
+def saved(result):
+    return summary_path(OUT, save_result(OUT, result).summary)
+
+
 def test_a_result_comes_back_as_it_was_saved():
     result = made_up.result("ig:steps=9", [10, None])
-    path = save_result(OUT, result)
+    path = saved(result)
     assert path.name == "ig-steps=9.json" and path.with_name("ig-steps=9.samples.jsonl").exists()
     (OUT / "notes.json").write_text("{}")
     assert read_results([OUT, path]) == [result]
 
 
 def test_a_later_run_adds_its_strategies_to_the_earlier_ones():
-    save_result(OUT, made_up.result("m", [10, 20], "erase"))
-    merged = read_result(save_result(OUT, made_up.result("m", [30, 40], "mask")))
+    saved(made_up.result("m", [10, 20], "erase"))
+    merged = read_result(saved(made_up.result("m", [30, 40], "mask")))
     assert {name: found.mask_percent for name, found in merged.summary.results.items()} == {"erase": 15, "mask": 35}
 
 
 def test_a_changed_method_does_not_inherit_or_destroy_the_old_result():
-    save_result(OUT, made_up.result("m", [10, 20], "erase"))
-    path = save_result(OUT, made_up.result("m", [30, 40], "mask", source="b"))
+    saved(made_up.result("m", [10, 20], "erase"))
+    path = saved(made_up.result("m", [30, 40], "mask", source="b"))
     assert list(read_result(path).summary.results) == ["mask"]
     assert len(list(path.parent.glob("*.replaced*"))) == 2
 
 
 def test_a_full_disk_leaves_the_earlier_result_whole(monkeypatch):
     earlier = made_up.result("m", [10, 20])
-    path = save_result(OUT, earlier)
+    path = saved(earlier)
 
     def full(_):
         raise OSError("No space left on device")
 
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(OSError, match="No space"):
-        save_result(OUT, made_up.result("m", [30, 40]))
+        saved(made_up.result("m", [30, 40]))
     assert read_result(path) == earlier and not list(OUT.rglob("*.partial"))
 
 
@@ -55,22 +59,22 @@ def test_a_full_disk_leaves_the_earlier_result_whole(monkeypatch):
     ],
 )
 def test_a_result_that_does_not_add_up_is_refused(suffix, old, new, message):
-    file = save_result(OUT, made_up.result("m", [10, 20])).with_suffix(suffix)
+    file = saved(made_up.result("m", [10, 20])).with_suffix(suffix)
     file.write_text(file.read_text().replace(old, new))
     with pytest.raises(UserError, match=message):
         read_results([OUT])
 
 
 def test_earlier_strategies_are_not_put_beside_other_scores():
-    save_result(OUT, made_up.result("m", [10, 20], "erase"))
+    saved(made_up.result("m", [10, 20], "erase"))
     changed = made_up.result("m", [30, 40], "mask")
     changed.records[0].scores = [1.0]
-    assert list(read_result(save_result(OUT, changed)).summary.results) == ["mask"]
+    assert list(read_result(saved(changed)).summary.results) == ["mask"]
 
 
 def test_a_run_stopped_between_its_two_files_leaves_the_earlier_result():
     earlier = made_up.result("m", [10, 20], "erase")
-    path = save_result(OUT, earlier)
+    path = saved(earlier)
     summary = path.read_text()
-    save_result(OUT, made_up.result("m", [30, 40], "mask")).write_text(summary)
+    saved(made_up.result("m", [30, 40], "mask")).write_text(summary)
     assert read_result(path) == earlier

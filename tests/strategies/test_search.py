@@ -1,5 +1,6 @@
 import math
 from fractions import Fraction
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -7,7 +8,13 @@ import tiny
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cfbench.strategies.replacing import EditorStrategy, Selection, TokenStrategy
+from cfbench.cache.work import Work
+from cfbench.execution.roster import Roster
+from cfbench.execution.supply import Supply
+from cfbench.execution.team import Team
+from cfbench.execution.workshop import Workshop
+from cfbench.plan import Settings, make_plan
+from cfbench.strategies.replacing import Selection
 from cfbench.strategies.search import Trial, search_flips
 from cfbench.strategies.selection import rank_units, select
 
@@ -26,8 +33,9 @@ def test_scores_are_signed_and_ties_are_shuffled_by_example():
 
 
 @pytest.fixture
-def counter(monkeypatch):
+def counter(monkeypatch, saved):
     """Scores negative as 1, and positive as the number of times that it sees "good"."""
+    plan = make_plan(tiny.DEMO, Settings(methods=["random"], strategies=["all"], model=saved("bert")))
     predictor = tiny.predictor("bert", window=16)
     good = predictor.tokenizer.convert_tokens_to_ids("good")
 
@@ -35,15 +43,22 @@ def counter(monkeypatch):
         counts = [sum(id_ == good and seen for id_, seen in zip(row.ids, row.attention, strict=True)) for row in rows]
         return np.array([[1.0, count] for count in counts])
 
+    workshop = Workshop([plan], predictor.hardware, Team())
+    roster = Roster(plan, workshop, Work())
+    roster.predictor = {"spellings": {"unk": "[UNK]", "mask": "[MASK]"}}
+    monkeypatch.setattr(roster, "load", lambda _: None)
+    monkeypatch.setattr(roster, "key", lambda label: label)
     monkeypatch.setattr(predictor, "scores", scores)
+    workshop.predictor, predictor.workshop = predictor, workshop
+    predictor.outcomes = Supply(plan, workshop, roster, Work()).outcomes
     return predictor
 
 
 @pytest.mark.parametrize("name", ["erase", "unk", "mask", "att-zero"])
 def test_the_search_by_hand(name, counter):
     (prediction,) = tiny.predictions(counter, [TEXT])
-    trials = [Trial(prediction, ranking) for ranking in (list(range(10)), list(range(10))[::-1], None)]
-    best, worst, failed = search_flips(TokenStrategy(name, counter), trials, False, "")
+    trials = [Trial(prediction, ranking, name) for ranking in (list(range(10)), list(range(10))[::-1], None)]
+    best, worst, failed = search_flips(trials, counter.outcomes, False)
     assert best.flipped_at == 30  # a tie, at 20, is no flip
     assert [(s.percent, s.selected, s.margin) for s in best.steps] == [
         (10, [0], 1),
@@ -51,7 +66,7 @@ def test_the_search_by_hand(name, counter):
         (30, [0, 1, 2], -1),
     ]
     assert (worst.flipped_at, len(worst.steps), failed.flipped_at, failed.steps) == (None, 5, None, [])
-    (whole,) = search_flips(TokenStrategy(name, counter), trials[:1], True, "")
+    (whole,) = search_flips(trials[:1], counter.outcomes, True)
     assert (whole.flipped_at, len(whole.steps)) == (30, 5)
 
 
@@ -65,8 +80,10 @@ def test_the_search_by_hand(name, counter):
     ],
 )
 def test_what_each_token_strategy_does(name, tokens, shown, counter):
-    ((fields, row, _),) = TokenStrategy(name, counter).replace(
-        [Selection(*tiny.predictions(counter, ["A film"]), (1,))]
+    selection = Selection(*tiny.predictions(counter, ["A film"]), (1,), name)
+    row, fields = (
+        counter.variant(selection.prediction.encoded, selection.keep, name),
+        counter.outcomes([selection])[0].fields,
     )
     assert (counter.tokenizer.convert_ids_to_tokens(list(row.ids)), fields) == (tokens.split(), {"text": shown})
     assert (0 in row.attention) == (name == "att-zero")
@@ -78,7 +95,17 @@ def test_an_editor_is_steered_to_the_foil_and_an_overlong_edit_is_no_flip(counte
             assert all((request.toward, request.away_from) == (0, 1) for request in requests)
             return [{"text": "film " * 20} for _ in requests]
 
-    trial = Trial(*tiny.predictions(counter, [TEXT]), list(range(10)))
-    (search,) = search_flips(EditorStrategy(Rambler(), counter), [trial], False, "")
+    counter.workshop.editor = Rambler()
+    trial = Trial(*tiny.predictions(counter, [TEXT]), list(range(10)), "prompted")
+    (search,) = search_flips([trial], counter.outcomes, False)
     assert search.flipped_at is None
     assert [(step.margin, step.kept_unselected) for step in search.steps] == [(None, False)] * 5
+
+
+def test_methods_that_select_the_same_units_share_an_edit(counter):
+    asked = []
+    counter.workshop.editor = Mock(edit=lambda requests: asked.extend(requests) or [r.fields for r in requests])
+    (prediction,) = tiny.predictions(counter, [TEXT])
+    rankings = [list(range(10)), [1, 0, *range(2, 10)]]  # the same from the second level on
+    search_flips([Trial(prediction, ranking, "prompted") for ranking in rankings], counter.outcomes, False)
+    assert [len(request.selected) for request in asked] == [1, 1, 2, 3, 4, 5]

@@ -11,7 +11,8 @@ import torch
 from cfbench.config.profile import EditorSpec, PredictorSpec
 from cfbench.data.examples import training_examples
 from cfbench.editors.base import EditRequest
-from cfbench.editors.formats import CausalFormat, label_cues
+from cfbench.editors.cues import label_cues
+from cfbench.editors.formats import CausalFormat
 from cfbench.editors.loading import load_editor
 from cfbench.models.hardware import choose_hardware
 from cfbench.predictors.loading import load_predictor
@@ -46,7 +47,8 @@ def test_a_causal_lesson_is_masked_text_label_separator_original():
 def test_a_trained_editor_writes_the_wanted_labels_word(kind, lora):
     base = tiny.save("base", *(["gpt2"] if kind == "causal" else ["bert", "masked"]), initializer_range=0.05)
     training = {"steps": 250, "batch_size": 8, "learning_rate": 5e-3, "lora": lora}
-    editor = load_editor(EditorSpec(kind=kind, model=base, training=training), tiny.DEMO, CPU, lambda: PLAIN)
+    spec = EditorSpec(kind=kind, model=base, training=training)
+    editor, _ = load_editor(spec, str(tiny.trained(spec, PLAIN)), tiny.DEMO, CPU)
     requests = [EditRequest({"text": "a film is the"}, [Unit("text", 10, 13, "the")], to, 1 - to) for to in (0, 1)]
     assert [edit["text"] for edit in editor.edit(requests)] == ["a film is bad", "a film is good"]
 
@@ -58,13 +60,14 @@ def test_a_trained_editor_writes_the_wanted_labels_word(kind, lora):
 def test_a_trained_predictor_learns_the_task(architecture, family, lora, saved):
     training = {"steps": 80, "batch_size": 8, "learning_rate": 5e-3, "lora": lora}
     spec = PredictorSpec(model=saved(architecture, family), training=training)
-    predictor = load_predictor(spec, tiny.DEMO, CPU, lambda: PLAIN)
+    predictor = load_predictor(PredictorSpec(model=str(tiny.trained(spec, PLAIN))), tiny.DEMO, CPU, [])
     assert predictor.scores([predictor.encode(e.fields).row for e in PLAIN]).argmax(1).tolist() == [0, 1] * 4
 
 
 RELOAD = """
 import json, sys, torch
-from cfbench.models.loading import adapter_config, load_model, merge_adapter
+from cfbench.models.files import adapter_config
+from cfbench.models.loading import load_model, merge_adapter
 for folder, family in json.loads(sys.argv[1]):
     settings = adapter_config(folder)
     model = load_model(settings["base_model_name_or_path"] if settings else folder, family, torch.float32)
@@ -90,10 +93,10 @@ def test_a_new_process_reproduces_the_trained_models_logits(saved, monkeypatch):
         training = {"steps": 4, "learning_rate": 1e-2, "lora": lora}
         for name in ("gpt2", "gptj"):  # tied and untied embeddings
             spec = EditorSpec(kind="causal", model=saved(name), training=training)
-            folders.append((str(editors.trained_editor(spec, tiny.DEMO, PLAIN, CPU)), "causal"))
+            folders.append((str(tiny.trained(spec, PLAIN)), "causal"))
         for model, family in ((saved("gemma"), "causal"), (saved("bert", "masked"), "classifier")):
             spec = PredictorSpec(model=model, training=training)
-            folders.append((str(predictors.trained_predictor(spec, tiny.DEMO, PLAIN, CPU)), family))
+            folders.append((str(tiny.trained(spec, PLAIN)), family))
     output = subprocess.run([sys.executable, "-c", RELOAD, json.dumps(folders)], capture_output=True, check=True).stdout
     for line, logits in zip(output.splitlines(), expected, strict=True):
         np.testing.assert_allclose(json.loads(line), logits, atol=1e-4)
@@ -104,7 +107,7 @@ def test_an_editor_is_trained_once_and_again_only_if_changed_or_damaged(saved, c
 
     def folder(examples=examples, steps=1, **changes):
         spec = EditorSpec(kind="cmlm", model=saved("bert", "masked"), training={"steps": steps}, **changes)
-        return editors.trained_editor(spec, tiny.DEMO, examples, CPU)
+        return tiny.trained(spec, examples)
 
     first = folder()
     weights = (first / "model.safetensors").read_bytes()

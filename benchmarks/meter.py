@@ -1,0 +1,72 @@
+"""Time, peak memory and matrix products of a piece of work."""
+
+import ctypes
+import gc
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers.pytorch_utils import Conv1D
+
+from cfbench.estimates.rates import matrix_rate
+from cfbench.models.hardware import Hardware
+
+_STATUS = Path("/proc/self/status")
+
+
+@dataclass
+class Reading:
+    seconds: float = 0.0
+    peak_bytes: float = float("nan")  # above what was in use before; on a CPU it is known only under Linux
+    operations: float = 0.0  # of the linear layers, forward and backward
+    rate: float = 0.0  # the machine's, timed just before and after
+
+    @property
+    def share(self) -> float:
+        return self.operations / self.seconds / self.rate
+
+
+@contextmanager
+def metered(hardware: Hardware) -> Iterator[Reading]:
+    reading, is_cuda = Reading(), hardware.device.type == "cuda"
+
+    def add(operations: int) -> None:
+        reading.operations += operations
+
+    def count(layer: Any, given: Any, output: Any) -> None:
+        if isinstance(layer, torch.nn.Linear | Conv1D):
+            add(operations := 2 * output.numel() * given[0].shape[-1])
+            if output.requires_grad:  # the weights are frozen, so a backward pass has one product too
+                output.register_hook(lambda _: add(operations))
+
+    rate_before = matrix_rate.__wrapped__(hardware.device, hardware.dtype)
+    in_use = _reset_peak(is_cuda)
+    with torch.nn.modules.module.register_module_forward_hook(count):
+        started = time.perf_counter()
+        yield reading
+        if is_cuda:
+            torch.cuda.synchronize()
+        reading.seconds = time.perf_counter() - started
+    reading.peak_bytes = (torch.cuda.max_memory_allocated() if is_cuda else _status("VmHWM")) - in_use
+    reading.rate = max(rate_before, matrix_rate.__wrapped__(hardware.device, hardware.dtype))
+
+
+def _reset_peak(is_cuda: bool) -> float:
+    gc.collect()
+    if is_cuda:
+        torch.cuda.reset_peak_memory_stats()
+        return torch.cuda.memory_allocated()
+    if _STATUS.exists():
+        getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+        _STATUS.with_name("clear_refs").write_text("5")
+    return _status("VmRSS")
+
+
+def _status(name: str) -> float:
+    found = _STATUS.exists() and re.search(rf"{name}:\s*(\d+) kB", _STATUS.read_text())
+    return 1024 * int(found[1]) if found else float("nan")

@@ -1,0 +1,91 @@
+"""python -m benchmarks.speed"""
+
+import importlib.util
+import os
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import click
+
+from cfbench.cli import options
+from cfbench.config.choices import split_names
+from cfbench.data.examples import in_seeded_order, load_split
+from cfbench.models.allocator import reuse_freed_memory
+from cfbench.plan import Settings, make_plan
+from cfbench.storage import trained_dir
+
+RIVALS = ("captum", "inseq", "interpreto", "stock-interpreto")
+
+
+@click.command()
+@click.option("--task", "task_name", help="[default: sst2, or demo with --random-weights]")
+@options.profile("small")
+@click.option("--method", "methods", multiple=True, default=["all"])
+@click.option("--limit", default=6, show_default=True, type=click.IntRange(min=1), help="Examples.")
+@click.option(
+    "--against",
+    default=",".join([*RIVALS, "plain"]),
+    show_default=True,
+    help="'alone' times a whole run without the plain loop.",
+)
+@click.option("--repeats", default=2, show_default=True, type=click.IntRange(min=1), help="Of each method's timing.")
+@click.option(
+    "--random-weights", is_flag=True, help="Models shaped like Gemma-2b and Pythia-1.4b, with no download. For a GPU."
+)
+@options.machine
+def main(task_name: str | None, against: str, repeats: int, random_weights: bool, **chosen: Any) -> None:
+    """Time cfbench against other libraries and a plain loop, and check that the answers agree."""
+    reuse_freed_memory()
+    names = split_names([against])
+    for name in names:
+        if name not in (*RIVALS, "plain", "alone"):
+            raise click.BadParameter(f"{name} is none of {', '.join(RIVALS)}, plain, alone.", param_hint="--against")
+        if name in RIVALS and not importlib.util.find_spec(name.removeprefix("stock-")):
+            raise click.UsageError(f"{name} isn't installed. Run 'make benchmark', or leave it out of --against.")
+    with TemporaryDirectory() as temporary:
+        scratch, trained = Path(temporary), trained_dir().resolve()
+        os.environ["CFBENCH_CACHE_DIR"] = temporary  # the work starts cold, and the user's own is left alone
+        if random_weights:
+            from benchmarks.random_models import paper_shaped_profile
+            from cfbench.models.hardware import choose_hardware
+
+            chosen["profile"] = str(paper_shaped_profile(scratch, choose_hardware(chosen["device"]).device))
+        else:
+            trained.mkdir(parents=True, exist_ok=True)
+            trained_dir().symlink_to(trained)
+        settings = Settings(**chosen)
+        task = options.one_task(task_name or ("demo" if random_weights else "sst2"), settings)
+        if not _measure(make_plan(task, settings), names, repeats):
+            raise click.ClickException("The answers differ by more than rounding.")
+
+
+def _measure(plan: Any, against: list[str], repeats: int) -> bool:
+    from benchmarks.methods import compare_methods
+    from benchmarks.whole_run import compare_whole_run
+    from cfbench.estimates.announcing import announce
+    from cfbench.execution.roster import PREDICTOR
+    from cfbench.execution.team import Team
+    from cfbench.execution.workshop import Workshop
+    from cfbench.models.hardware import choose_hardware
+    from cfbench.pipeline import Run
+
+    settings, is_whole = plan.settings, bool({"plain", "alone"} & set(against))
+    hardware = choose_hardware(settings.device, settings.dtype, settings.batch_size, settings.device_map)
+    click.echo(f"{hardware.describe()}, {hardware.dtype_name}")
+    workshop = Workshop([plan], hardware, Team())
+    run = Run(plan, workshop)
+    examples = in_seeded_order(load_split(plan.task, plan.task.test_split, settings.data_dir).examples, 0)
+    if is_whole:
+        announce(run, examples, dry_run=True)
+        for label in run.roster.courses:
+            run.roster.folder(label)
+    run.predict(examples)
+    run.roster.load(PREDICTOR)
+    rivals = [name for name in against if name in RIVALS]
+    agree = not rivals or compare_methods(plan, workshop.predictor, run.predictions, rivals, repeats)
+    return (not is_whole or compare_whole_run(run, workshop, examples, "plain" in against)) and agree
+
+
+if __name__ == "__main__":
+    main()

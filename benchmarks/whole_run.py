@@ -1,0 +1,106 @@
+"""All methods under all strategies: cfbench from an empty work cache against the plain loop."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import click
+
+from benchmarks import plain
+from benchmarks.meter import Reading, metered
+from benchmarks.methods import TOLERANCE, largest_difference
+from benchmarks.showing import megabytes, print_table
+from cfbench.cache.work import Work
+from cfbench.console import progress
+from cfbench.editors.loading import load_editor
+from cfbench.execution.workshop import Workshop
+from cfbench.pipeline import Run
+from cfbench.results.schema import Record
+from cfbench.text import Example
+
+JOBS = {"predict": "predicting", "attribute": "attributing", "edit": "editing", "judge": "verdicts"}
+
+
+def compare_whole_run(run: Run, workshop: Workshop, examples: list[Example], with_plain: bool) -> bool:
+    """Prints tables, and returns whether the two agree. Neither is charged for training or for loading models."""
+    plan, hardware = run.plan, run.hardware
+    Work().clear()
+    with _by_stage() as stages, metered(hardware) as own:
+        run.predict(examples)
+        run.attribute()
+        run.search(list(plan.strategies))
+        records = {method.label: run.records(method) for method in plan.methods}
+    loading = stages.pop("loading", 0.0)
+    own.seconds -= loading
+    stages["cache and records"] = own.seconds - sum(stages.values())
+    rows = [[stage, f"{seconds:.1f}", f"{seconds / own.seconds:.0%}"] for stage, seconds in stages.items()]
+    print_table(f"Where cfbench's time goes; loading editors took {loading:.1f} s more", ["stage", "s", "share"], rows)
+
+    readings = {"cfbench": own}
+    found: list[dict[str, Any]] = []
+    if with_plain:
+        readings["plain loop"], found = _plain_loop(run, workshop)
+    rows = [
+        [name, f"{one.seconds / len(run.predictions):.3f}", f"{one.seconds / own.seconds:.1f}"]
+        + [megabytes(one.peak_bytes), f"{one.share:.0%} of {one.rate / 1e9:,.0f} GFLOP/s"]
+        for name, one in readings.items()
+    ]
+    title = f"{len(plan.methods)} methods under {len(plan.strategies)} strategies, {len(run.predictions)} examples"
+    print_table(title, ["by", "s an example", "times cfbench's", "peak memory", "matrix rate"], rows)
+    return not with_plain or _agree(records, found) or hardware.dtype_name != "float32"
+
+
+def _plain_loop(run: Run, workshop: Workshop) -> tuple[Reading, list[dict[str, Any]]]:
+    plan, predictor = run.plan, plain.plain_predictor(workshop.predictor)
+    editors = {
+        label: plain.plain_editor(
+            load_editor(spec, str(run.roster.folder(label) or spec.model), plan.task, run.hardware)[0]
+        )
+        for label, spec in plan.strategies.items()
+        if spec
+    }
+    found = []
+    with progress("The plain loop") as advance, metered(run.hardware) as reading:
+        for prediction in run.predictions:
+            found.append(plain.evaluate(plan, predictor, editors, prediction.example))
+            advance(1 / len(run.predictions))
+    return reading, found
+
+
+def _agree(records: dict[str, list[Record]], found: list[dict[str, Any]]) -> bool:
+    pairs: list[Any] = [
+        (record, *theirs[label]) for label, own in records.items() for record, theirs in zip(own, found, strict=True)
+    ]
+    error = largest_difference([record.scores for record, _, _ in pairs], [scores for _, scores, _ in pairs])
+    searches = [(record.strategies[name], search) for record, _, theirs in pairs for name, search in theirs.items()]
+    flips = sum(own.flipped_at == theirs.flipped_at for own, theirs in searches)
+    steps = [pair for own, theirs in searches for pair in zip(own.steps, theirs.steps, strict=False)]
+    same = sum(own.selected == theirs.selected and theirs.fields in (None, own.fields) for own, theirs in steps)
+    click.echo(
+        f"\nScores differ by at most {error:.0e} of an example's largest. {same:,} of {len(steps):,} steps have the "
+        f"same selection and edit, and {flips:,} of {len(searches):,} searches the same first flip."
+    )
+    return error < TOLERANCE and flips >= 0.99 * len(searches)  # near ties may fall either way
+
+
+@contextmanager
+def _by_stage() -> Iterator[dict[str, float]]:
+    seconds: Counter[Any] = Counter()
+
+    def timed(job: Callable[..., Any], stage: str) -> Callable[..., Any]:
+        def run(workshop: Workshop, *arguments: Any) -> Any:
+            started = time.perf_counter()
+            answer = job(workshop, *arguments)
+            kind = f" ({workshop.editor.spec.kind})" if stage == "editing" else ""
+            seconds.update({stage + kind: time.perf_counter() - started})
+            return answer
+
+        return run
+
+    with ExitStack() as stack:
+        for name, stage in (JOBS | {"load_editor": "loading"}).items():
+            stack.enter_context(patch.object(Workshop, name, timed(getattr(Workshop, name), stage)))
+        yield seconds  # type: ignore[misc]

@@ -1,0 +1,23 @@
+"""What a method made of one example."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from cfbench.results.schema import Cost
+
+
+class Attribution(NamedTuple):
+    scores: list[float] | None
+    error: str | None
+    raised: bool  # an exception may have a passing cause, so it is never stored
+    forward_tokens: int
+    backward_tokens: int
+    seconds: float
+
+
+def total_cost(attributions: Sequence[Attribution]) -> Cost:
+    return Cost(
+        forward_tokens=sum(one.forward_tokens for one in attributions),
+        backward_tokens=sum(one.backward_tokens for one in attributions),
+        seconds=sum(one.seconds for one in attributions),
+    )

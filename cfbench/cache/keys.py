@@ -1,0 +1,61 @@
+"""The keys of stored work. Each holds all that decides its value, so that no entry answers for anything else."""
+
+from collections.abc import Iterable
+from importlib.metadata import version
+from typing import Any
+
+from cfbench.attribution.choosing import ChosenMethod
+from cfbench.config.profile import EditorSpec, PredictorSpec
+from cfbench.config.task import Task
+from cfbench.digests import digest
+from cfbench.text import Fields, Span, spans_in
+
+# Raise these with any change to cfbench that gives other predictions and attributions, or other edits.
+PREDICTING_VERSION = 1
+EDITING_VERSION = 1
+
+
+def key(*parts: Any) -> str:
+    return digest(*parts, length=32)
+
+
+def arithmetic(device: str, dtype: str) -> dict[str, str]:
+    """What decides the numbers besides the model."""
+    return {"device": device, "dtype": dtype} | {
+        name: version(name) for name in ("torch", "transformers", "tokenizers")
+    }
+
+
+def predictor_key(spec: PredictorSpec, revisions: list[str], task: Task, training: str, machine: dict[str, str]) -> str:
+    """`revisions` stand for the model's and adapter's files, and `training` for the shots and calibration texts."""
+    settings = spec.model_dump(include={"family", "prompt", "num_fewshot", "calibration_texts"})
+    prompts = task.model_dump(include={"doc_to_text", "doc_to_choice", "chat", "tuned_prompt"})
+    return key(
+        "predictor", PREDICTING_VERSION, settings, revisions, prompts, [*task.columns.items()], training, machine
+    )
+
+
+def editor_key(spec: EditorSpec, revision: str, cues: list[str], machine: dict[str, str]) -> str:
+    settings = spec.model_dump(include={"kind", "guidance", "decoding", "extra_tokens", "beams", "window"})
+    return key("editor", EDITING_VERSION, settings, revision, cues, machine)
+
+
+def prediction_key(predictor: str, fields: Fields) -> str:
+    return key("prediction", predictor, fields)
+
+
+def attribution_key(predictor: str, example: str, method: ChosenMethod, seed: int) -> str:
+    return key("attribution", predictor, example, method.identity, method.libraries, seed)
+
+
+def edit_key(editor: str, fields: Fields, selected: Iterable[Span], toward: int, away_from: int) -> str:
+    spans = list(selected)
+    return key("edit", editor, [(text, spans_in(field, spans)) for field, text in fields.items()], toward, away_from)
+
+
+def text_verdict_key(predictor: str, fields: Fields) -> str:
+    return key("verdict", predictor, fields)
+
+
+def token_verdict_key(predictor: str, example: str, strategy: str, units: tuple[int, ...]) -> str:
+    return key("verdict", predictor, example, strategy, units)

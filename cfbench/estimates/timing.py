@@ -1,0 +1,152 @@
+"""From missing work to seconds. The constants were fitted to the runs of benchmarks/estimates.py."""
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from cfbench.attribution.choosing import ChosenMethod
+from cfbench.config.profile import EditorSpec
+from cfbench.estimates.rates import LAYER_SECONDS, Speed, speed_of
+from cfbench.estimates.survey import Survey
+from cfbench.models.loading import load_tokenizer
+from cfbench.pipeline import Run
+from cfbench.predictors.encoding import ClassifierEncoder, Encoder, PromptEncoder
+from cfbench.predictors.prompts import build_prompt
+from cfbench.predictors.source import resolve_source
+from cfbench.text import Example
+from cfbench.training.checkpoints import steps_done
+from cfbench.training.recipes import Course, step_count
+
+# Python's part, in seconds, which is what counts on a GPU and for tiny models.
+AN_ASKED_TOKEN, AN_ATTRIBUTION, A_STEP, AN_EDITED_UNIT = 4e-7, 5e-4, 3e-4, 6e-5
+A_LOAD, A_LOADED_PARAMETER = 1.0, 5e-9
+AN_UPDATED_PARAMETER = {"cpu": 6e-9, "mps": 5e-10, "cuda": 2e-11}
+SELECTED = 0.25  # the share of the units that an average step replaces
+CUE_TOKENS = 10
+TEXTS_MEASURED = 64  # of the training split
+
+
+class Line(NamedTuple):
+    stage: str
+    amount: str
+    seconds: float | None  # None where it can't be known
+
+
+class Size(NamedTuple):
+    units: int
+    text: int  # tokens
+    opening: int  # tokens before the text that a causal model computes once for all rows
+    row: int
+
+
+class Timing:
+    def __init__(self, run: Run, missing: Survey) -> None:
+        self._run, self._missing = run, missing
+        self.editors = {
+            label: speed_of(spec.model, spec.family, run.hardware)
+            for label, spec in run.plan.strategies.items()
+            if spec and (label in missing.steps or label in missing.courses)
+        }
+
+    @cached_property
+    def predictor(self) -> Speed:
+        source = resolve_source(self._run.plan.predictor)
+        return speed_of(source.model, source.family, self._run.hardware)
+
+    def lines(self) -> Iterator[Line]:
+        missing, processes = self._missing, self._run.team.size
+        for label, course in missing.courses.items():
+            steps = step_count(course.training, len(course.examples)) - steps_done(course.checkpoint)
+            yield Line(f"train {label or 'the predictor'}", f"{steps:,} steps", steps * self._step(label, course))
+        loaded = [*self.editors.values(), *([self.predictor] if missing.sample else [])]
+        yield Line("load models", f"{len(loaded)}", sum(A_LOAD + A_LOADED_PARAMETER * one.parameters for one in loaded))
+        if missing.unpredicted:
+            rows = 1 + self._run.plan.predictor.calibration_texts / len(missing.sample)
+            seconds = sum(self._scores(self._sizes[id_], rows, 0) for id_ in missing.unpredicted)
+            yield Line("predict", f"{len(missing.unpredicted):,} examples", seconds)
+        differentiated: set[str] = set()
+        for method in self._run.plan.methods:
+            if ids := [id_ for id_, other in missing.unattributed if other is method]:
+                each = [self._attribution(id_, method, differentiated) for id_ in ids]
+                total = None if None in each else sum(one or 0 for one in each) / processes
+                yield Line(f"attribute with {method.label}", f"{len(ids):,} examples", total)
+        for label in self._run.plan.strategies:
+            if steps_by_id := missing.steps.get(label):
+                amount = f"about {float(f'{sum(steps_by_id.values()):.2g}'):,.0f} steps"
+                yield Line(f"search with {label}", amount, self._search(label, steps_by_id) / processes)
+
+    @cached_property
+    def _encoder(self) -> Encoder:
+        plan = self._run.plan
+        source = resolve_source(plan.predictor)
+        tokenizer = load_tokenizer(source.model)
+        if source.family == "classifier":
+            return ClassifierEncoder(tokenizer)
+        shots = self._run.roster.training[: plan.predictor.num_fewshot] if plan.predictor.num_fewshot else []
+        return PromptEncoder(tokenizer, build_prompt(plan.task, source.prompt, tokenizer, shots))
+
+    @cached_property
+    def _sizes(self) -> dict[str, Size]:
+        return {id_: self._size(example) for id_, example in self._missing.sample.items()}
+
+    def _size(self, example: Example) -> Size:
+        encoded = self._encoder.encode(example.fields)
+        opening = min(encoded.text_tokens, default=0) if isinstance(self._encoder, PromptEncoder) else 0
+        return Size(len(encoded.units), len(encoded.text_tokens), opening, len(encoded.row.ids))
+
+    def _scores(self, size: Size, rows: float, alike: float) -> float:
+        shared = size.opening + alike * size.text * isinstance(self._encoder, PromptEncoder)
+        return self.predictor.seconds(rows * (size.row - shared), size.row) + rows * size.row * AN_ASKED_TOKEN
+
+    def _attribution(self, id_: str, method: ChosenMethod, differentiated: set[str]) -> float | None:
+        size = self._sizes[id_]
+        if (passes := method.passes(size.units)) is None:
+            return None
+        backward = passes.objectives if len(self._run.plan.task.labels) > 2 else 1
+        gradients = 0 if passes.is_shared and id_ in differentiated else passes.gradients
+        differentiated |= {id_} if passes.is_shared else set()
+        scoring = self._scores(size, passes.scores, passes.alike) + self._scores(size, gradients * (1.3 + backward), 0)
+        return scoring + AN_ATTRIBUTION * (1 + gradients)
+
+    def _search(self, label: str, steps_by_id: Mapping[str, float]) -> float:
+        spec = self._run.plan.strategies[label]
+        seconds = 0.0
+        for id_, steps in steps_by_id.items():
+            size = self._sizes[id_]
+            # A row begins like another up to its first changed unit, which comes early in a long text.
+            alike = min(0.3, 5 / max(1, size.units))
+            gone = SELECTED * (label in ("erase", "att-zero"))
+            seconds += self._scores(size, steps, alike + gone * (1 - alike)) + steps * A_STEP
+            seconds += steps * _edit(spec, self.editors[label], size) if spec else 0
+        return seconds
+
+    def _step(self, label: str, course: Course) -> float:
+        speed, spec = self.editors.get(label) or self.predictor, course.spec
+        examples = course.examples[:TEXTS_MEASURED]
+        if isinstance(spec, EditorSpec):
+            tokenizer = load_tokenizer(spec.model)
+            texts = [text for example in examples for text in example.fields.values()]
+            text = float(np.minimum([len(tokenizer.tokenize(text)) for text in texts], spec.window).mean())
+            tokens, outputs = (2 * text + 4, text + 1) if spec.kind == "causal" else (text + 4, 0.28 * text)
+        else:
+            tokens, outputs = float(np.mean([self._size(example).row for example in examples])), 1
+        rows = course.training.batch_size / self._run.team.size
+        passes = (2.4 if course.training.lora else 3.3) * speed.seconds(rows * tokens, tokens, rows * outputs)
+        update = 0 if course.training.lora else speed.parameters * AN_UPDATED_PARAMETER[speed.hardware.device.type]
+        return passes + update + 4 * speed.layers * LAYER_SECONDS
+
+
+def _edit(spec: EditorSpec, speed: Speed, size: Size) -> float:
+    views, slots, context = 2 if spec.guidance else 1, SELECTED * size.units, min(size.text, spec.window)
+    if spec.kind != "causal":
+        rounds = min(3.2, 0.6 + slots / 2)
+        tokens, outputs = views * rounds * (size.text + CUE_TOKENS), views * slots * (1 + rounds) / 2
+    elif spec.decoding == "free":
+        outputs = views * spec.beams * size.text
+        tokens, context = size.text + outputs, 8 * context
+    else:
+        outputs = slots * (views + spec.beams)
+        tokens, context = size.text + views * (4 + 0.8 * size.text) + outputs, 8 * context
+    return speed.seconds(tokens, context, outputs) + size.units * AN_EDITED_UNIT

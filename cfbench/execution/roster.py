@@ -1,0 +1,145 @@
+"""A plan's models as the leader sees them. Each is trained, and loaded in all processes, only once work needs it."""
+
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+from cfbench.cache import keys
+from cfbench.cache.work import Entry, Work
+from cfbench.config.profile import EditorSpec, PredictorSpec
+from cfbench.data.examples import examples_digest, labels_in_turn, training_examples
+from cfbench.editors.cues import editor_cues
+from cfbench.execution.workshop import Workshop
+from cfbench.models.files import revision
+from cfbench.plan import Plan
+from cfbench.predictors.source import resolve_source
+from cfbench.text import Example
+from cfbench.training.recipes import Course, editor_course, predictor_course
+from cfbench.training.store import find_or_train, is_whole, read_manifest
+
+PREDICTOR = ""  # among the editors' labels, which are never empty
+R = TypeVar("R")
+
+
+class Roster:
+    def __init__(self, plan: Plan, workshop: Workshop, work: Work) -> None:
+        self._plan, self._workshop, self._work, self._team = plan, workshop, work, workshop.team
+        self._machine = keys.arithmetic(workshop.hardware.device.type, workshop.hardware.dtype_name)
+        self._folders: dict[str, Path] = {}  # of the trained models that were found whole
+        self._keys: dict[str, str] = {}
+        self._loaded: set[str] = set()
+
+    @cached_property
+    def training(self) -> list[Example]:
+        return training_examples(self._plan.task, self._plan.settings.data_dir)
+
+    @cached_property
+    def courses(self) -> dict[str, Course]:
+        """By label, for the models that are trained."""
+        plan, dtype = self._plan, self._workshop.hardware.dtype_name
+        courses = {}
+        if plan.uses_predictor and plan.predictor.training:
+            courses[PREDICTOR] = predictor_course(plan.predictor, plan.task, self.training, dtype)
+        for label, spec in plan.strategies.items():
+            if spec and spec.training:
+                courses[label] = editor_course(spec, plan.task, self.training, dtype)
+        return courses
+
+    def needs_training(self, label: str) -> bool:
+        if label in self.courses and label not in self._folders and is_whole(self.courses[label].folder):
+            self._folders[label] = self.courses[label].folder
+        return label in self.courses and label not in self._folders
+
+    def folder(self, label: str) -> Path | None:
+        """Where the model is, if it is a trained one. A missing one is trained now."""
+        if self.needs_training(label):
+            course = self.courses[label]
+
+            def train(folder: Path) -> dict[str, Any]:
+                self._loaded.clear()
+                return self._everyone(Workshop.train, course, folder)
+
+            self._folders[label] = find_or_train(course, train)
+        return self._folders.get(label)
+
+    def key(self, label: str) -> str:
+        if label not in self._keys:
+            self._keys[label] = self._editor_key(label) if label != PREDICTOR else self._predictor_key()
+        return self._keys[label]
+
+    @cached_property
+    def predictor(self) -> dict[str, Any]:
+        """Its `identity` for results, its calibration `offsets`, and its stand-ins' `spellings`."""
+        spec, key = self._plan.predictor, self.key(PREDICTOR)
+        if not (known := self._work.get([key])):
+            self._take_workshop()
+            described = self._workshop.describe_predictor(self._predictor_spec(), self._predictor_texts())
+            known = dict(self._work.put([Entry(key, "model", self._plan.task.task, spec.model, described)]))
+        identity = known[key]["identity"] | {"name": (spec.adapter or spec.model) + "-ft" * bool(spec.training)}
+        return known[key] | {"identity": identity}
+
+    def editor_identity(self, label: str) -> dict[str, Any]:
+        spec, key, folder = self._editor_spec(label), self.key(label), self.folder(label)
+        weights = self._work.get([key]).get(key) or self._load_editor(label)
+        manifest = read_manifest(folder or Path(spec.model))
+        return spec.model_dump(exclude={"parameters", "training"}) | {
+            "cues": editor_cues(spec, self._plan.task),
+            "weights": weights,
+            "trained": manifest and manifest["recipe"],
+        }
+
+    def load(self, label: str) -> None:
+        self._take_workshop()
+        if label in self._loaded:
+            return
+        if label != PREDICTOR:
+            self._load_editor(label)
+            return
+        spec = self._predictor_spec()
+        shots = labels_in_turn(self._predictor_texts())[: spec.num_fewshot]
+        self._everyone(Workshop.load_predictor, spec, label in self.courses, shots, self.predictor)
+        self._loaded.add(label)
+
+    def _take_workshop(self) -> None:
+        if self._workshop.plan is not self._plan:
+            number = next(i for i, plan in enumerate(self._workshop.plans) if plan is self._plan)
+            self._team.everyone(self._workshop, Workshop.turn_to, number)
+            self._loaded.clear()
+
+    def _everyone(self, job: Callable[..., R], *arguments: Any) -> R:
+        self._take_workshop()
+        return self._team.everyone(self._workshop, job, *arguments)
+
+    def _load_editor(self, label: str) -> str:
+        spec = self._editor_spec(label)
+        weights = self._everyone(Workshop.load_editor, spec, self.folder(label))
+        self._loaded = self._loaded & {PREDICTOR} | {label}
+        self._work.put([Entry(self.key(label), "model", self._plan.task.task, spec.model, weights)])
+        return weights
+
+    def _predictor_spec(self) -> PredictorSpec:
+        trained = {"model": str(self.folder(PREDICTOR)), "adapter": None, "training": None}
+        return self._plan.predictor.model_copy(update=trained if PREDICTOR in self.courses else {})
+
+    def _predictor_texts(self) -> list[Example]:
+        spec = self._plan.predictor
+        return self.training if spec.num_fewshot or spec.calibration_texts else []
+
+    def _predictor_key(self) -> str:
+        spec = self._predictor_spec()
+        source = resolve_source(spec)
+        revisions = [revision(name) for name in (source.model, source.adapter) if name]
+        texts = examples_digest(self._predictor_texts())
+        return keys.predictor_key(spec, revisions, self._plan.task, texts, self._machine)
+
+    def _editor_spec(self, label: str) -> EditorSpec:
+        spec = self._plan.strategies[label]
+        assert spec is not None
+        return spec
+
+    def _editor_key(self, label: str) -> str:
+        spec, folder = self._editor_spec(label), self.folder(label)
+        manifest = folder and read_manifest(folder)
+        files = manifest["files"] if manifest else revision(spec.model)
+        return keys.editor_key(spec, files, editor_cues(spec, self._plan.task), self._machine)

@@ -1,0 +1,54 @@
+"""Starting plans, in one process or in all that a launcher has started."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from cfbench import __version__
+from cfbench.cache import keys
+from cfbench.cache.work import Work
+from cfbench.execution.team import join_team
+from cfbench.execution.workshop import Workshop
+from cfbench.models.hardware import check_memory, choose_hardware
+from cfbench.pipeline import Run
+from cfbench.plan import Plan
+from cfbench.predictors.source import resolve_source
+
+
+@contextmanager
+def started(plans: Sequence[Plan]) -> Iterator[list[Run]]:
+    """A run for each plan. Only the leader gets any: the other processes work for it here, and then get none.
+
+    What the machine is too small for is refused before anything is downloaded.
+    """
+    team, settings = join_team(), plans[0].settings
+    hardware = choose_hardware(settings.device, settings.dtype, settings.batch_size, settings.device_map)
+    for plan in plans:
+        check_memory(hardware, plan.predictor if plan.uses_predictor else None, plan.editors)
+    team.require_same(
+        keys.arithmetic(hardware.device.type, hardware.dtype_name)
+        | {
+            "cfbench": __version__,
+            "tasks": [plan.task.model_dump(exclude={"dataset_path"}) for plan in plans],
+            "methods": [[(one.label, one.identity, one.libraries) for one in plan.methods] for plan in plans],
+            "seed": plans[0].method_seed,
+        }
+    )
+    workshop = Workshop(plans, hardware, team)
+    if team.leads:
+        Work().ensure_writable()
+        yield [Run(plan, workshop) for plan in plans]
+        team.dismiss()
+    else:
+        team.serve(workshop)
+        yield []
+
+
+def check_models(plan: Plan) -> None:
+    """Meet now, from their small files, the models that don't suit their job."""
+    from cfbench.editors.loading import check_editor
+    from cfbench.predictors.loading import check_predictor
+
+    if plan.uses_predictor:
+        check_predictor(plan.predictor, resolve_source(plan.predictor), plan.task)
+    for editor in plan.editors:
+        check_editor(editor)

@@ -1,0 +1,134 @@
+"""Answers from the cache. What it lacks is cut into jobs for the team, and stored as each job ends."""
+
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from cfbench.attribution.choosing import ChosenMethod
+from cfbench.attribution.outcome import Attribution
+from cfbench.cache import keys
+from cfbench.cache.work import Entry, Work
+from cfbench.cutting import cut
+from cfbench.editors.base import EditRequest
+from cfbench.execution.roster import PREDICTOR, Roster
+from cfbench.execution.workshop import Workshop
+from cfbench.plan import Plan
+from cfbench.predictors.predictions import Prediction, read_look
+from cfbench.strategies.replacing import Outcome, Selection, outcome, shown_fields
+from cfbench.text import Example, Fields
+
+# Tokens asked for in one job: seconds of work, which is all that a crash can lose. Jobs don't depend on the number of
+# processes, so neither do the batches inside them.
+JOB_TOKENS = {"cpu": 32_768, "mps": 131_072, "cuda": 524_288}
+EDIT_PASSES = 8  # what an edit counts for, in passes over its text
+FEWEST_PASSES = 16  # what an attribution counts for at least, since its gradients are held to the job's end
+Advance = Callable[[float], None]
+
+
+class Ask(NamedTuple):
+    key: str
+    name: str  # of the method or strategy
+    question: Any
+    tokens: int
+    group: Any = None  # neighbours of one group share work, and stay in one job
+
+
+class Supply:
+    """With `computes` off it only looks, and answers None for what is missing."""
+
+    def __init__(self, plan: Plan, workshop: Workshop, roster: Roster, work: Work, computes: bool = True) -> None:
+        self._workshop, self._roster, self._work, self._computes = workshop, roster, work, computes
+        self._plan = plan
+        self.job_tokens = JOB_TOKENS[workshop.hardware.device.type]
+
+    def predictions(self, examples: Sequence[Example]) -> list[Prediction | str | None]:
+        """A string says why the predictor can't take the example."""
+        predictor = self._roster.key(PREDICTOR)
+        asks = [
+            Ask(keys.prediction_key(predictor, e.fields), "", e, sum(map(len, e.fields.values()))) for e in examples
+        ]
+        looks = self._obtain("prediction", asks, PREDICTOR, Workshop.predict)
+        return [look and read_look(example, look) for example, look in zip(examples, looks, strict=True)]
+
+    def attributions(
+        self, wanted: Sequence[tuple[Prediction, ChosenMethod]], advance: Advance | None = None
+    ) -> list[Attribution | None]:
+        predictor, seed = self._roster.key(PREDICTOR), self._plan.method_seed
+        asks = []
+        for prediction, method in wanted:
+            id_, encoded = prediction.example.id, prediction.encoded
+            passes = method.passes(len(encoded.units))
+            rows = passes.scores + 3 * passes.gradients if passes else len(encoded.units)
+            tokens = max(rows, FEWEST_PASSES // len(self._plan.methods), 1) * len(encoded.row.ids)
+            key = keys.attribution_key(predictor, id_, method, seed)
+            asks.append(Ask(key, method.method.name, (prediction, method.label), tokens, id_))
+        found = self._obtain("attribution", asks, PREDICTOR, Workshop.attribute, advance)
+        return [value and Attribution(*value) for value in found]
+
+    def outcomes(self, selections: Sequence[Selection], advance: Advance | None = None) -> list[Outcome | None]:
+        predictor = self._roster.key(PREDICTOR)
+        edits = self._edits(selections, advance)
+        asks = {}
+        for i, selection in enumerate(selections):
+            prediction, units, strategy = selection
+            id_, tokens = prediction.example.id, len(prediction.encoded.row.ids)
+            if not self._plan.strategies[strategy]:
+                asks[i] = Ask(keys.token_verdict_key(predictor, id_, strategy, units), strategy, selection, tokens)
+            elif i in edits:
+                asks[i] = Ask(keys.text_verdict_key(predictor, edits[i]), strategy, edits[i], tokens)
+        verdicts = self._obtain("verdict", list(asks.values()), PREDICTOR, Workshop.judge, None if edits else advance)
+        found: list[Outcome | None] = [None] * len(selections)
+        for i, scores in zip(asks, verdicts, strict=True):
+            if scores is not None:
+                spellings = self._roster.predictor["spellings"] if self._computes else {}
+                fields = edits[i] if i in edits else shown_fields(selections[i], spellings)
+                found[i] = outcome(selections[i], fields, scores, is_edit=i in edits)
+        return found
+
+    def _edits(self, selections: Sequence[Selection], advance: Advance | None) -> dict[int, Fields]:
+        """By the selection's number. The editors take turns, so that only one is in memory."""
+        edits = {}
+        for label in [label for label, spec in self._plan.strategies.items() if spec]:
+            asks = {}
+            for i, (prediction, units, strategy) in enumerate(selections):
+                if strategy == label:
+                    encoded = prediction.encoded
+                    request = (
+                        encoded.fields,
+                        [encoded.units[unit] for unit in units],
+                        prediction.foil,
+                        prediction.target,
+                    )
+                    key = keys.edit_key(self._roster.key(label), *request)
+                    asks[i] = Ask(key, label, EditRequest(*request), EDIT_PASSES * len(encoded.units))
+            found = self._obtain("edit", list(asks.values()), label, Workshop.edit, advance)
+            for i, edit in zip(asks, found, strict=True):
+                if edit is not None:  # the texts may have come from a task that calls its fields otherwise
+                    edits[i] = dict(zip(selections[i].prediction.encoded.fields, edit.values(), strict=True))
+        return edits
+
+    def _obtain(
+        self, kind: str, asks: list[Ask], model: str, function: Callable[..., Any], advance: Advance | None = None
+    ) -> list[Any]:
+        """Each ask's value. `advance` is told each job's share of what was missing."""
+        distinct = {ask.key: ask for ask in asks}
+        found = self._work.get(distinct)
+        missing = [ask for key, ask in distinct.items() if key not in found]
+        if missing and self._computes:
+            self._roster.load(model)
+            groups = [list(group) for _, group in groupby(missing, lambda ask: ask.group or ask.key)]
+            jobs = [[ask for group in job for ask in group] for job in cut(groups, _tokens, self.job_tokens)]
+            questions = [([ask.question for ask in job],) for job in jobs]
+            total = _tokens(missing)
+            for job, values in zip(jobs, self._workshop.team.map(self._workshop, function, questions), strict=True):
+                task = self._plan.task.task
+                entries = [Entry(ask.key, kind, task, ask.name, value) for ask, value in zip(job, values, strict=True)]
+                found |= {entry.key: entry.value for entry in entries}
+                found |= self._work.put(entry for entry in entries if not getattr(entry.value, "raised", False))
+                if advance:
+                    advance(_tokens(job) / total)
+        return [found.get(ask.key) for ask in asks]
+
+
+def _tokens(asks: list[Ask]) -> int:
+    return sum(ask.tokens for ask in asks)

@@ -1,0 +1,136 @@
+"""The processes of a run. The first leads: it alone reads the data and writes the work and the results.
+
+The others do the jobs that it sends them, so machines need no shared disk. One process is a team of one.
+"""
+
+import atexit
+import os
+import socket
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from cfbench import console
+from cfbench.errors import Stopped, UserError, brief
+
+# A dead process closes its connections and is noticed at once. A live one may wait hours, as for another run's lock.
+PATIENCE = timedelta(days=7)
+BUCKET_BYTES = 2**27
+R = TypeVar("R")
+
+
+class Team:
+    def __init__(self, rank: int = 0, size: int = 1) -> None:
+        self.rank, self.size = rank, size
+        self._cards: Any = None  # the NCCL group, once the first gradients are summed
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def map(self, local: Any, function: Callable[..., R], jobs: Sequence[tuple[Any, ...]]) -> Iterator[R]:
+        """`function(local, *job)` for each job, in order. A process takes one job a round, with its own `local`."""
+        for first in range(0, len(jobs), self.size):
+            own = jobs[first : first + self.size]
+            self._receive([(function, job) for job in own] + [()] * (self.size - len(own)))
+            yield from self.gather(function(local, *own[0]))[: len(own)]
+
+    def everyone(self, local: Any, function: Callable[..., R], *arguments: Any) -> R:
+        """The same job in all processes at once. Returns the leader's answer."""
+        return list(self.map(local, function, [arguments] * self.size))[0]
+
+    def serve(self, local: Any) -> None:
+        """Do the leader's jobs until it calls `dismiss`."""
+        while (order := self._receive(None)) is not None:
+            self.gather(order[0](local, *order[1]) if order else None)
+
+    def dismiss(self) -> None:
+        self._receive([None] * self.size)
+
+    def gather(self, value: R) -> list[R]:
+        """For the leader, every process's value."""
+        values = [value] * self.size
+        if self.size > 1:
+            with _connected():
+                dist.gather_object(value, values if self.leads else None)
+        return values
+
+    def share(self, value: R) -> R:
+        """The leader's value, for all."""
+        holder = [value]
+        if self.size > 1:
+            with _connected():
+                dist.broadcast_object_list(holder)
+        return holder[0]
+
+    def add_up(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Replace each tensor by its sum over the processes."""
+        from torch._utils import _flatten_dense_tensors, _take_tensors, _unflatten_dense_tensors
+
+        if self.size == 1:
+            return
+        group = self._group_for(tensors[0].device)
+        for bucket in _take_tensors(tensors, BUCKET_BYTES):
+            flat = _flatten_dense_tensors(bucket)
+            with _connected():
+                dist.all_reduce(flat, group=group)
+            for tensor, total in zip(bucket, _unflatten_dense_tensors(flat, bucket), strict=True):
+                tensor.copy_(total)
+
+    def require_same(self, facts: dict[str, Any]) -> None:
+        """Refuse a team whose members would compute different things."""
+        for rank, theirs in enumerate(self.gather(facts)):
+            for name in facts.keys() | theirs.keys():
+                if facts.get(name) != theirs.get(name):
+                    raise UserError(
+                        f"Process {rank} differs from the first in its {name}. "
+                        "Run the same command, with the same files and library versions, on every machine."
+                    )
+
+    def _group_for(self, device: torch.device) -> Any:
+        """NCCL where every process has a card to itself, which NCCL demands. Otherwise the default, Gloo."""
+        if device.type == "cuda" and self._cards is None:
+            cards = self.share(self.gather((socket.gethostname(), str(torch.cuda.get_device_properties(device).uuid))))
+            distinct = len(set(cards)) == self.size and dist.is_nccl_available()
+            self._cards = dist.new_group(backend="nccl") if distinct else dist.group.WORLD
+        return self._cards
+
+    def _receive(self, orders: list[Any] | None) -> Any:
+        holder = [None]
+        if self.size > 1:
+            with _connected():
+                dist.scatter_object_list(holder, orders)
+        return holder[0]
+
+
+def join_team() -> Team:
+    """torchrun and accelerate launch say in the environment who the others are."""
+    size = int(os.environ.get("WORLD_SIZE") or 1)
+    if size < 2:
+        return Team()
+    if not dist.is_initialized():
+        try:
+            dist.init_process_group("gloo", timeout=PATIENCE)
+        except (ValueError, RuntimeError) as error:
+            raise UserError(
+                f"WORLD_SIZE is {size}, but the other processes can't be reached ({brief(error)}). "
+                "Start cfbench with torchrun or accelerate launch, or unset WORLD_SIZE."
+            ) from error
+        # At exit and no sooner: once the others see it, the launcher ends this process, whose message may be unsaid.
+        atexit.register(dist.destroy_process_group)
+    team = Team(dist.get_rank(), size)
+    if not team.leads:
+        console.keep_quiet()
+    return team
+
+
+@contextmanager
+def _connected() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise Stopped(f"Another process of this run has stopped ({brief(error)}).") from error

@@ -1,0 +1,118 @@
+"""One process's models, and the jobs that it does with them. Arguments and answers travel between processes."""
+
+import gc
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from cfbench.attribution.outcome import Attribution
+from cfbench.attribution.running import attribute
+from cfbench.config.profile import EditorSpec, PredictorSpec
+from cfbench.editors.base import Editor, EditRequest
+from cfbench.errors import UserError
+from cfbench.execution.mirror import mirror
+from cfbench.execution.team import Team
+from cfbench.models.hardware import Hardware
+from cfbench.plan import Plan
+from cfbench.predictors.base import Predictor
+from cfbench.predictors.predictions import Prediction, first_look
+from cfbench.strategies.replacing import Selection
+from cfbench.text import Example, Fields
+from cfbench.training.recipes import Course
+
+
+class Workshop:
+    """It holds the predictor and at most one editor, and neither while it trains.
+
+    Loading and training import transformers, which takes seconds that a run with nothing to compute never spends.
+    """
+
+    predictor: Predictor
+    editor: Editor
+
+    def __init__(self, plans: Sequence[Plan], hardware: Hardware, team: Team) -> None:
+        self.plans, self.hardware, self.team = plans, hardware, team
+        self.plan = plans[0]
+
+    def turn_to(self, number: int) -> None:
+        """Another plan's jobs follow."""
+        self.plan = self.plans[number]
+        self._free("predictor", "editor")
+
+    def train(self, course: Course, folder: Path) -> dict[str, Any]:
+        from cfbench.training.editors import train_editor
+        from cfbench.training.predictors import train_predictor
+
+        self._free("predictor", "editor")
+        train = train_editor if isinstance(course.spec, EditorSpec) else train_predictor
+        log = train(course, self.plan.task, self.hardware, self.team, folder)
+        self._free()
+        return log
+
+    def describe_predictor(self, spec: PredictorSpec, training: list[Example]) -> dict[str, Any]:
+        """Load and calibrate it here alone, and say all that others need to know of it."""
+        from cfbench.predictors.loading import load_predictor
+
+        self.predictor = predictor = load_predictor(spec, self.plan.task, self.hardware, training)
+        return {
+            "identity": predictor.identity,
+            "offsets": predictor.offsets.tolist(),
+            "spellings": {role: stand_in.spelling for role, stand_in in predictor.feeder.stand_ins.items()},
+        }
+
+    def load_predictor(self, spec: PredictorSpec, trained: bool, shots: list[Example], known: dict[str, Any]) -> None:
+        model = str(mirror(self.team, Path(spec.model))) if trained else spec.model
+        if not hasattr(self, "predictor"):
+            self.describe_predictor(spec.model_copy(update={"model": model, "calibration_texts": 0}), shots)
+        _require_weights(self.predictor.identity["weights"], known["identity"]["weights"], model)
+        self.predictor.offsets = np.array(known["offsets"])
+
+    def load_editor(self, spec: EditorSpec, folder: Path | None) -> str:
+        """Returns its weights' digest."""
+        from cfbench.editors.loading import load_editor
+
+        self._free("editor")
+        name = str(mirror(self.team, folder)) if folder else spec.model
+        self.editor, weights = load_editor(spec, name, self.plan.task, self.hardware)
+        _require_weights(weights, self.team.share(weights), name)
+        return weights
+
+    def predict(self, examples: Sequence[Example]) -> list[dict[str, Any]]:
+        return first_look(self.predictor, examples)
+
+    def attribute(self, wanted: Sequence[tuple[Prediction, str]]) -> list[Attribution]:
+        methods = {method.label: method for method in self.plan.methods}
+        return attribute([(one, methods[label]) for one, label in wanted], self.predictor, self.plan.method_seed)
+
+    def edit(self, requests: Sequence[EditRequest]) -> list[Fields]:
+        return self.editor.edit(requests)
+
+    def judge(self, changes: Sequence[Fields | Selection]) -> list[list[float]]:
+        """The label scores of edited texts and of token strategies' selections. A text too long gets none."""
+        predictor = self.predictor
+        rows = [
+            predictor.variant(one.prediction.encoded, one.keep, one.strategy)
+            if isinstance(one, Selection)
+            else predictor.encode(one).row
+            for one in changes
+        ]
+        # An edit can outgrow the window. Cutting it short would hide words that nobody selected.
+        scores = iter(predictor.scores([row for row in rows if len(row.ids) <= predictor.window]).tolist())
+        return [next(scores) if len(row.ids) <= predictor.window else [] for row in rows]
+
+    def _free(self, *names: str) -> None:
+        held = [vars(self).pop(name, None) is not None for name in names]
+        if any(held) or not names:
+            gc.collect()  # a model's hooks refer to it in circles
+            torch.cuda.empty_cache()
+
+
+def _require_weights(found: str, expected: str, name: str) -> None:
+    if found != expected:
+        raise UserError(
+            f"{name} has other weights here than this run began with. Give every machine the same files, "
+            "and leave them as they are while the run goes on."
+        )

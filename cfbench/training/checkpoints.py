@@ -1,0 +1,102 @@
+"""Keeping a training's state, so that an interrupted one goes on to the very model that it would have made."""
+
+import time
+import zipfile
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from cfbench.console import note, warn
+from cfbench.errors import UserError, brief
+from cfbench.execution.team import Team
+from cfbench.storage import written_atomically
+
+FORMAT_VERSION = 1
+INTERVAL_SECONDS = 60
+LONGEST_SHARE = 0.05  # of the time, where a large model is slow to save
+
+
+@dataclass
+class Log:
+    losses: list[float] = field(default_factory=list)  # one for each step so far
+    tokens: int = 0
+    seconds: float = 0.0
+
+
+class Checkpoints:
+    """The leader alone has the file. Any number of processes can go on from it."""
+
+    def __init__(self, path: Path, optimizer: torch.optim.Optimizer, team: Team) -> None:
+        self._path, self._optimizer, self._team = path, optimizer, team
+        self._learning = optimizer.param_groups[0]["params"]
+        self._device = self._learning[0].device
+        self._due = time.monotonic() + INTERVAL_SECONDS
+
+    def save_if_due(self, log: Log) -> None:
+        started = time.monotonic()
+        if not self._team.leads or started < self._due:
+            return
+        state = {
+            "format_version": FORMAT_VERSION,
+            "log": asdict(log),
+            "generators": self._generators(),
+            "parameters": [(weights.detach(), self._optimizer.state.get(weights, {})) for weights in self._learning],
+        }
+        with written_atomically(self._path) as file:
+            torch.save(state, file)
+        now = time.monotonic()
+        self._due = now + max(INTERVAL_SECONDS, (now - started) / LONGEST_SHARE)
+
+    @torch.no_grad()
+    def restore(self) -> Log:
+        state = self._read() if self._team.leads else {}
+        parameters = state.pop("parameters", [None] * len(self._learning))
+        if not (state := self._team.share(state)):
+            return Log()
+        for weights, own in zip(self._learning, parameters, strict=True):
+            saved, moments = self._team.share(own)  # one at a time, since together they may be many gigabytes
+            weights.copy_(saved)
+            if moments:
+                self._optimizer.state[weights] = {k: v.to(weights.device, copy=True) for k, v in moments.items()}
+        torch.set_rng_state(state["generators"]["cpu"].clone())
+        if self._device.type != "cpu" and self._device.type in state["generators"]:
+            generator = state["generators"][self._device.type].clone()
+            torch.get_device_module(self._device).set_rng_state(generator, self._device)
+        log = Log(**state["log"])
+        note(f"Going on from the checkpoint at step {len(log.losses)}.")
+        return log
+
+    def _generators(self) -> dict[str, torch.Tensor]:
+        states = {"cpu": torch.get_rng_state()}
+        if self._device.type != "cpu":
+            states[self._device.type] = torch.get_device_module(self._device).get_rng_state(self._device)
+        return states
+
+    def _read(self) -> dict[str, Any]:
+        if not self._path.exists():
+            return {}
+        try:
+            with zipfile.ZipFile(self._path) as archive:  # torch writes checksums, and never reads them
+                if damaged := archive.testzip():
+                    raise ValueError(f"{damaged} has changed")
+            state = _load(self._path)
+        except Exception as error:  # a damaged archive or pickle can fail in any way
+            warn(f"The checkpoint {self._path} is damaged ({brief(error)}). Training starts again.")
+            return {}
+        if state["format_version"] > FORMAT_VERSION:
+            raise UserError(f"{self._path} was written by a newer cfbench. Upgrade cfbench, or delete that file.")
+        return state
+
+
+def steps_done(path: Path) -> int:
+    """For an estimate, so a checkpoint that can't be read counts as none."""
+    try:
+        return len(_load(path)["log"]["losses"])
+    except Exception:
+        return 0
+
+
+def _load(path: Path) -> dict[str, Any]:
+    return torch.load(path, map_location="cpu", mmap=True, weights_only=True)

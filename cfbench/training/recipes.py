@@ -1,0 +1,77 @@
+"""What decides a trained model, and so is its key in the cache."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from cfbench.config.profile import EditorSpec, PredictorSpec, Training
+from cfbench.config.task import Task
+from cfbench.data.examples import examples_digest, word_count
+from cfbench.digests import digest
+from cfbench.errors import UserError
+from cfbench.models.files import revision
+from cfbench.predictors.prompts import question_and_answer
+from cfbench.predictors.source import resolve_source
+from cfbench.storage import trained_dir
+from cfbench.text import Example
+
+# Raise this with any change to the loop, the lessons or the editors' formats that would train another model.
+PROCEDURE_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Course:
+    """A model to train, with all that it takes."""
+
+    name: str
+    spec: EditorSpec | PredictorSpec
+    training: Training
+    examples: list[Example]
+    recipe: dict[str, Any]
+
+    @property
+    def folder(self) -> Path:
+        return trained_dir() / f"{self.name}-{digest(self.recipe)}"
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.folder.with_suffix(".checkpoint")
+
+
+def step_count(training: Training, examples: int) -> int:
+    return training.steps or (training.epochs or 1) * math.ceil(examples / training.batch_size)
+
+
+def editor_course(spec: EditorSpec, task: Task, examples: list[Example], dtype: str) -> Course:
+    assert spec.training is not None
+    examples = [example for example in examples if word_count(example.fields) >= task.min_editor_words]
+    if not examples:
+        raise UserError(f"No training text of '{task.task}' has {task.min_editor_words} words. Lower min_editor_words.")
+    recipe = _recipe(spec.model, spec.training, task, examples, dtype) | {"kind": spec.kind, "window": spec.window}
+    return Course(f"{spec.kind}-editor", spec, spec.training, examples, recipe)
+
+
+def predictor_course(spec: PredictorSpec, task: Task, examples: list[Example], dtype: str) -> Course:
+    assert spec.training is not None
+    source = resolve_source(spec)
+    if source.adapter:
+        raise UserError(f"{source.adapter} is an adapter. Fine-tune from a whole model, such as {source.model}.")
+    # An adapter stores its model's name, which must still lead there from another working directory.
+    base = str(Path(source.model).resolve()) if Path(source.model).is_dir() else source.model
+    recipe = _recipe(base, spec.training, task, examples, dtype) | {"family": source.family}
+    if source.family == "causal":
+        recipe |= {"prompt_style": source.prompt, "prompt": list(question_and_answer(task, source.prompt))}
+    return Course("predictor", spec, spec.training, examples, recipe)
+
+
+def _recipe(model: str, training: Training, task: Task, examples: list[Example], dtype: str) -> dict[str, Any]:
+    return {
+        "procedure": PROCEDURE_VERSION,
+        "model": model,
+        "revision": revision(model),
+        "training": training.model_dump(),
+        "precision": "bfloat16" if dtype == "bfloat16" else "float32",
+        "labels": task.labels,
+        "examples": examples_digest(examples),
+    }

@@ -1,0 +1,53 @@
+import re
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+import transformers
+
+from cfbench.estimates import announcing
+
+
+def stages(said):
+    return dict(re.findall(r"^  (\S.*?)  +(\S.*?)  ", said.stdout, re.MULTILINE))
+
+
+def test_a_dry_run_lists_the_work_and_does_none(cli, profile, monkeypatch):
+    monkeypatch.setattr(transformers.PreTrainedModel, "from_pretrained", None)
+    said = cli(f"evaluate --task demo --method all --profile {profile} --all-levels --dry-run")
+    assert stages(said).items() >= {("train causal", "2 steps"), ("attribute with ig", "6 examples")}
+    assert "search with att-zero" in stages(said) and "Nothing to download" in said.stdout
+    assert not Path("results").exists() and not list(Path("cache").rglob("*.safetensors"))
+
+
+def test_a_dry_run_counts_only_what_the_cache_lacks(cli, profile):
+    command = f"evaluate --task demo --profile {profile} --all-levels"
+    cli(f"{command} --method random --strategy erase --limit 4")
+    assert "Nothing is left" in cli(f"{command} --method random --strategy erase --limit 4 --dry-run").stdout
+    found = stages(cli(f"{command} --method random --strategy erase,mask --limit 6 --dry-run"))
+    assert found["predict"] == found["attribute with random"] == "2 examples"
+    assert (found["search with erase"], found["search with mask"]) == ("about 10 steps", "about 30 steps")
+
+
+def test_a_method_that_declares_no_passes_is_named_as_unknown(cli, profile):
+    source = "from cfbench import Passes, method\n@method('mine'{})\ndef mine(item):\n    return []\n"
+    command = f"evaluate --task demo --method mine --strategy erase --include-path . --profile {profile} --dry-run"
+    Path("mine.py").write_text(source.format(""))
+    assert re.search("attribute with mine .* unknown", cli(command).stdout)
+    Path("mine.py").write_text(source.format(", passes=lambda units: Passes(scores=10**7)"))
+    assert re.search(r"attribute with mine .* \d+:\d\d:\d\d", cli(command).stdout)
+    Path("mine.py").write_text(source.format(", passes=lambda: 1"))
+    assert "must take the number of units" in cli(command, status=2).stderr
+
+
+def test_a_long_run_starts_with_the_estimate(cli, profile, monkeypatch):
+    monkeypatch.setattr(announcing, "LONG_RUN_SECONDS", 0)
+    said = cli(f"evaluate --task demo --method random --strategy cmlm --limit 1 --profile {profile}").stderr
+    assert said.index("Estimate for demo") < said.index("train cmlm") < said.index("Training")
+
+
+@pytest.mark.real
+def test_downloads_are_named_with_their_size(cli, monkeypatch):
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_: None)
+    said = cli("evaluate --task demo --method random --strategy erase --dry-run").stdout
+    assert "SmolLM2-135M-Instruct (269.0 MB)" in said  # its model.safetensors has 269,060,552 bytes

@@ -1,0 +1,90 @@
+"""What only a GPU can show. All but the first test skip without one."""
+
+import warnings
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from reading import outcomes, read
+
+from cfbench.attribution.item import Probe
+from cfbench.models import placing
+
+cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+
+
+def test_blocks_are_spread_evenly_and_overflow_to_the_cpu():
+    assert placing.spread([10] * 6, [1000, 1000]) == [0, 0, 0, 0, 1, 1]  # a block of slack on each card
+    assert placing.spread([10] * 6, [25, -5, 20]) == [0, 0, 2, 2, "cpu", "cpu"]
+
+
+def variants(predictor, texts):
+    encoded = [predictor.encode({"text": text}) for text in texts]
+    return [predictor.variant(one, keep, "att-zero") for one in encoded for keep in ~np.eye(len(one.units), dtype=bool)]
+
+
+@cuda
+@pytest.mark.parametrize("architecture", tiny.CAUSAL + tiny.ENCODERS)
+def test_scores_are_the_cpus_in_float32_and_near_them_in_bfloat16(architecture, capsys):
+    on_cpu = tiny.predictor(architecture)
+    rows = variants(on_cpu, tiny.TEXTS[:4])
+    expected = on_cpu.scores(rows)
+    np.testing.assert_allclose(tiny.predictor(architecture, device="cuda").scores(rows), expected, atol=1e-4)
+    halved = tiny.predictor(architecture, device="cuda", dtype="bfloat16").scores(rows)
+    assert np.abs(halved - expected).mean() < 0.1 and "can't share" not in capsys.readouterr().err
+
+
+@cuda
+def test_the_host_waits_once_however_many_passes_there_are():
+    predictor = tiny.predictor("llama", device="cuda", dtype="bfloat16", batch_size=2)
+    rows = variants(predictor, tiny.TEXTS[:2])
+    probes = [Probe(item.encoded, item.margin) for item in tiny.items(predictor, tiny.TEXTS[:8])]
+    for work in (lambda: predictor.scores(rows), lambda: predictor.gradients(probes)):
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                work()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        waits = [(one.filename, one.lineno) for one in caught if "synchronizing" in str(one.message)]
+        assert len(waits) == 1, waits
+
+
+@cuda
+def test_attention_runs_in_a_fused_kernel():
+    predictor = tiny.predictor("llama", device="cuda", dtype="bfloat16")
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        predictor.scores(variants(predictor, tiny.TEXTS[:2]))
+    assert "aten::_scaled_dot_product_efficient_attention" in {event.key for event in profile.key_averages()}
+
+
+@cuda
+def test_passes_halve_on_a_card_that_is_really_full(capsys):
+    predictor = tiny.predictor("llama", device="cuda", intermediate_size=2**15)
+    rows = variants(predictor, tiny.TEXTS[:20])
+    expected = predictor.scores(rows)
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2**29) / torch.cuda.mem_get_info()[1])
+    try:
+        found = predictor.scores(rows)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert "Out of memory" in capsys.readouterr().err
+    np.testing.assert_allclose(found, expected, atol=1e-3)
+
+
+@cuda
+def test_a_device_map_gives_the_same_records(cli, profile, monkeypatch):
+    command = f"evaluate --task demo --method gradnorm2,erasure --profile {profile} --dtype float32"
+    cli(f"{command} --device-map auto --output trained")
+    cli("cache clear")
+    cli(f"{command} --output whole")
+    cli("cache clear")
+    last = torch.cuda.device_count() - 1
+    monkeypatch.setattr(placing, "spread", lambda sizes, _: [last, "cpu"])
+    said = cli(f"{command} --device-map auto --output spread").stderr
+    assert "1 of 2 blocks fit on no card" in said and "can't share" not in said
+    for method in ("gradnorm2", "erasure"):
+        assert outcomes(read("spread", method)[1]) == outcomes(read("whole", method)[1])
