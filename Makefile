@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test format
+.PHONY: setup demo test format benchmark
 
 setup: .venv/.installed
 
@@ -24,3 +24,12 @@ test: setup
 format: setup
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
+
+# In an environment of its own, since the libraries that it compares with bring many packages.
+benchmark: .venv-benchmark/.installed
+	.venv-benchmark/bin/python -m benchmarks.speed $(OPTIONS)
+
+.venv-benchmark/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-benchmark
+	.venv-benchmark/bin/pip install --quiet --constraint constraints.txt --editable ".[benchmark]"
+	touch $@

@@ -3,7 +3,9 @@
 import random
 import shutil
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -34,12 +36,19 @@ def main(kills: int, limit: int) -> None:
             seconds[processes] = finish(command, folder, processes).seconds
             found[f"{processes} processes, {seconds[processes]:.0f} s"] = _records(folder)
         _begin_anew(folder)
-        # Each attempt gets a random time at work, short enough that the last kill still meets a running one.
-        for kill in range(kills):
-            if not _kill_at_work(command, folder, 1 + kill % 3, rng.uniform(0, 1.2 * seconds[2] / kills)):
-                raise click.ClickException(f"The run ended before kill {kill + 1}. Raise --limit.")
+        finish("cache clear --trained", folder)
+        # Training in one process, whose weights are the same to the last bit each time.
+        for _ in range(edge := kills // 7):
+            _kill(command, folder, 1, lambda log: "Training a" in log, rng.uniform(0, 1))
+        finish(f"train editor {options}", folder)
+        # Each attempt gets a random time at work, short enough that the last still meets a running one.
+        for kill in range(kills - 2 * edge):
+            _kill(command, folder, 1 + kill % 3, lambda log: "Predictor:" in log, rng.uniform(0, seconds[2] / kills))
+        for _ in range(edge):
+            begun = time.time()
+            _kill(command, folder, 1, partial(_is_writing, folder, begun), rng.uniform(0, 0.5))
         finish(command, folder)
-        found[f"killed {kills} times, in 1, 2 and 3 processes by turns"] = _records(folder)
+        found[f"killed {kills} times in training, at work and while writing"] = _records(folder)
     first = next(iter(found.values()))
     rows = [[name, f"{len(own):,}", "yes" if own == first else "NO"] for name, own in found.items()]
     print_table("All methods under all strategies, on tiny models", ["run", "records", "the same bytes"], rows)
@@ -56,20 +65,25 @@ def _records(folder: Path) -> list[bytes]:
     return [line for path in sorted(folder.rglob("*.samples.jsonl")) for line in path.read_bytes().splitlines()]
 
 
-def _kill_at_work(command: str, folder: Path, processes: int, seconds: float) -> bool:
-    """SIGKILL for every process, so many seconds after the run has begun to work. False if it was over by then."""
+def _is_writing(folder: Path, since: float, _log: str) -> bool:
+    return any(path.stat().st_mtime > since for path in folder.glob("results/*/*/*.jsonl"))
+
+
+def _kill(command: str, folder: Path, processes: int, has_begun: Callable[[str], bool], seconds: float) -> None:
+    """SIGKILL for every process, so many seconds after a stage has begun."""
     running = start(command, folder, processes)
-    while running.poll() is None and "Accuracy" not in (folder / "log").read_text():
+    while running.poll() is None and not has_begun((folder / "log").read_text()):
         time.sleep(POLL_SECONDS)
     time.sleep(seconds)
     if running.poll() is not None:
-        return False
+        raise click.ClickException(
+            f"The run ended before it was killed. Raise --limit.\n{(folder / 'log').read_text()}"
+        )
     victims = [parent := psutil.Process(running.pid), *parent.children(recursive=True)]
     for victim in victims:
         with suppress(psutil.NoSuchProcess):
             victim.kill()
     running.wait()
-    return True
 
 
 if __name__ == "__main__":

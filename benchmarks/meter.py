@@ -5,7 +5,7 @@ import gc
 import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,7 +32,8 @@ class Reading:
 
 
 @contextmanager
-def metered(hardware: Hardware) -> Iterator[Reading]:
+def metered(hardware: Hardware, counts: bool = True) -> Iterator[Reading]:
+    """Counting operations adds a little to every call of the model, so work with many small calls goes without."""
     reading, is_cuda = Reading(), hardware.device.type == "cuda"
 
     def add(operations: int) -> None:
@@ -46,7 +47,7 @@ def metered(hardware: Hardware) -> Iterator[Reading]:
 
     rate_before = matrix_rate.__wrapped__(hardware.device, hardware.dtype)
     in_use = _reset_peak(is_cuda)
-    with torch.nn.modules.module.register_module_forward_hook(count):
+    with torch.nn.modules.module.register_module_forward_hook(count) if counts else nullcontext():
         started = time.perf_counter()
         yield reading
         if is_cuda:

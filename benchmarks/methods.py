@@ -21,8 +21,9 @@ from cfbench.predictors.base import Predictor
 from cfbench.predictors.predictions import Prediction
 from cfbench.predictors.source import resolve_source
 
-BATCH_SIZES = {"cpu": (8, 32, 64), "mps": (32, 128), "cuda": (32, 128, 512)}
-TOLERANCE = 1e-3  # of an example's largest score, in float32
+BATCH_SIZES = {"cpu": (8, 16, 32, 64), "mps": (32, 128), "cuda": (32, 128, 512)}
+# Of an example's largest score. Half precision only shows that the same thing was computed.
+TOLERANCES = {"float32": 1e-3, "bfloat16": 0.3, "float16": 0.1}
 Explain = Callable[[], Sequence[Any]]
 
 
@@ -68,19 +69,35 @@ def compare_methods(
             if name != "cfbench" and method.label in libraries[name][0].SAME_DEFINITION:
                 error = largest_difference(answers["cfbench"], answers[name])
                 agreement = f"{error:.0e}"
-                agree &= error < TOLERANCE or hardware.dtype_name != "float32"
+                agree &= error < TOLERANCES[hardware.dtype_name]
             figures = [f"{reading.seconds / len(cases):.4f}", f"{reading.seconds / best['cfbench'].seconds:.2f}"]
-            figures += [megabytes(reading.peak_bytes), f"{reading.share:.0%}", agreement]
+            figures += [
+                f"{reading.operations / len(cases) / 1e9:,.0f}",
+                megabytes(reading.peak_bytes),
+                f"{reading.share:.0%}",
+                agreement,
+            ]
             rows.append([method.label, name, contenders[name][0], *figures])
-    header = ["method", "by", "batch", "s an example", "times cfbench's", "peak memory", "matrix rate", "difference"]
+    header = [
+        "method",
+        "by",
+        "batch",
+        "s an example",
+        "times cfbench's",
+        "GFLOP",
+        "peak memory",
+        "matrix rate",
+        "difference",
+    ]
     print_table(f"Attribution: {source.model}, {len(cases)} examples, the best of {repeats}", header, rows)
+    note("A difference is shown where the definitions are the same. benchmarks/rivals/ says what each computes.")
     return agree
 
 
 def largest_difference(first: Sequence[Any], second: Sequence[Any]) -> float:
     """Over the examples, as a share of each one's largest score."""
-    pairs = [(np.array(a), np.array(b)) for a, b in zip(first, second, strict=True)]
-    return max(float(np.abs(a - b).max() / np.abs(a).max()) for a, b in pairs)
+    pairs = [(np.array(a, dtype=float), np.array(b, dtype=float)) for a, b in zip(first, second, strict=True)]
+    return float(np.max([np.abs(a - b).max() / np.abs(a).max() for a, b in pairs]))  # NaN where a method failed
 
 
 def _own(method: ChosenMethod, predictor: Predictor, predictions: list[Prediction]) -> list[Any]:

@@ -11,7 +11,7 @@ import click
 
 from benchmarks import plain
 from benchmarks.meter import Reading, metered
-from benchmarks.methods import TOLERANCE, largest_difference
+from benchmarks.methods import TOLERANCES, largest_difference
 from benchmarks.showing import megabytes, print_table
 from cfbench.cache.work import Work
 from cfbench.console import progress
@@ -45,12 +45,12 @@ def compare_whole_run(run: Run, workshop: Workshop, examples: list[Example], wit
         readings["plain loop"], found = _plain_loop(run, workshop)
     rows = [
         [name, f"{one.seconds / len(run.predictions):.3f}", f"{one.seconds / own.seconds:.1f}"]
-        + [megabytes(one.peak_bytes), f"{one.share:.0%} of {one.rate / 1e9:,.0f} GFLOP/s"]
+        + [megabytes(one.peak_bytes), f"{one.share:.0%} of {one.rate / 1e9:,.0f} GFLOP/s" if one.operations else ""]
         for name, one in readings.items()
     ]
     title = f"{len(plan.methods)} methods under {len(plan.strategies)} strategies, {len(run.predictions)} examples"
     print_table(title, ["by", "s an example", "times cfbench's", "peak memory", "matrix rate"], rows)
-    return not with_plain or _agree(records, found) or hardware.dtype_name != "float32"
+    return not with_plain or _agree(records, found, hardware.dtype_name)
 
 
 def _plain_loop(run: Run, workshop: Workshop) -> tuple[Reading, list[dict[str, Any]]]:
@@ -63,14 +63,14 @@ def _plain_loop(run: Run, workshop: Workshop) -> tuple[Reading, list[dict[str, A
         if spec
     }
     found = []
-    with progress("The plain loop") as advance, metered(run.hardware) as reading:
+    with progress("The plain loop") as advance, metered(run.hardware, counts=False) as reading:
         for prediction in run.predictions:
             found.append(plain.evaluate(plan, predictor, editors, prediction.example))
             advance(1 / len(run.predictions))
     return reading, found
 
 
-def _agree(records: dict[str, list[Record]], found: list[dict[str, Any]]) -> bool:
+def _agree(records: dict[str, list[Record]], found: list[dict[str, Any]], dtype: str) -> bool:
     pairs: list[Any] = [
         (record, *theirs[label]) for label, own in records.items() for record, theirs in zip(own, found, strict=True)
     ]
@@ -83,7 +83,7 @@ def _agree(records: dict[str, list[Record]], found: list[dict[str, Any]]) -> boo
         f"\nScores differ by at most {error:.0e} of an example's largest. {same:,} of {len(steps):,} steps have the "
         f"same selection and edit, and {flips:,} of {len(searches):,} searches the same first flip."
     )
-    return error < TOLERANCE and flips >= 0.99 * len(searches)  # near ties may fall either way
+    return error < TOLERANCES[dtype] and flips >= (0.99 if dtype == "float32" else 0.7) * len(searches)  # bar near ties
 
 
 @contextmanager

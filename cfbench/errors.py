@@ -39,5 +39,5 @@ def causes(error: BaseException | None) -> list[BaseException]:
 
 def is_full_disk(error: BaseException) -> bool:
     """By its words, since safetensors and SQLite have error types of their own."""
-    words = "No space left on device|Disk quota exceeded|File too large|disk is full|disk I/O error|not enough space"
+    words = "No space left on device|Disk quota exceeded|File too large|disk is full|not enough space"
     return any(re.search(words, str(cause)) for cause in causes(error))

@@ -87,7 +87,7 @@ class Run:
             if together is not tokens:
                 self.roster.folder(together[0])
             with progress(f"Searching with {', '.join(together)}") as advance:
-                for part in self.parts(self.predictions):
+                for part in self.parts(self.predictions, len(self.plan.methods) * len(together)):
                     a_level = partial(_scaled, advance, len(part) / len(self.predictions) / len(LEVELS))
                     attempt = partial(self.supply.outcomes, advance=a_level)
                     search_flips(
@@ -110,8 +110,9 @@ class Run:
         rule = self.roster.predictor["identity"]["stand_ins"].get(label)
         return {"kind": label} | ({"stand_in": rule} if rule else {})
 
-    def parts(self, predictions: Sequence[Prediction]) -> Iterator[list[Prediction]]:
-        return cut(predictions, lambda prediction: len(prediction.encoded.units), self.supply.job_tokens // 8)
+    def parts(self, predictions: Sequence[Prediction], searches: int = 1) -> Iterator[list[Prediction]]:
+        """Few enough to hold the steps of so many searches on each, and enough to make several jobs a level."""
+        return cut(predictions, lambda prediction: searches * len(prediction.encoded.units), 4 * self.supply.job_tokens)
 
     def ranking(self, prediction: Prediction, attribution: Attribution) -> list[int] | None:
         if attribution.scores is None:

@@ -2,6 +2,7 @@ import os
 
 import pytest
 import tiny
+import torch
 import yaml
 from click.testing import CliRunner
 from hypothesis import settings
@@ -10,6 +11,7 @@ from cfbench.cli.main import main
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
+torch.cuda.is_available()  # CUDA reads its environment once, which must be before any test hides the cards
 
 
 @pytest.fixture(autouse=True)
@@ -19,6 +21,18 @@ def own_folders(tmp_path, monkeypatch):
     monkeypatch.delenv("CFBENCH_DATA_DIR", raising=False)
     monkeypatch.setenv("COLUMNS", "120")
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def own_device(request, monkeypatch):
+    """A test sees a GPU only if it is marked so, and then skips without one."""
+    for name, backend in (("cuda", torch.cuda), ("mps", torch.backends.mps)):
+        if not request.node.get_closest_marker(name):
+            monkeypatch.setattr(backend, "is_available", lambda: False)
+        elif not backend.is_available():
+            pytest.skip(f"needs {name}")
+    if not request.node.get_closest_marker("cuda"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
 @pytest.fixture(scope="session")

@@ -1,8 +1,11 @@
 """From what was asked for to methods with all their options set."""
 
+import hashlib
+import os
 import re
 from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from cfbench.attribution.registry import Method, Passes
@@ -18,7 +21,7 @@ class ChosenMethod:
     method: Method
     options: dict[str, Any]
     identity: dict[str, Any]  # taken at once, since the method's file may be edited while the run goes on
-    libraries: dict[str, str] = field(default_factory=dict)
+    depends_on: dict[str, str] = field(default_factory=dict)  # library versions, and hashes of files that options name
 
     def passes(self, units: int) -> Passes | None:
         try:
@@ -29,16 +32,30 @@ class ChosenMethod:
                 "method's options, and return a cfbench.Passes."
             ) from error
 
+    def rows(self, units: int) -> int:
+        """Its cost in forward passes. A method that doesn't say is taken to be like erasure."""
+        passes = self.passes(units)
+        return passes.scores + 3 * passes.gradients if passes else units
+
 
 def _chosen(label: str, method: Method, options: dict[str, Any]) -> ChosenMethod:
-    source = read_source(method.file)
+    source = read_source(method.file, *filter(None, [method.marked_in]))
     identity = {
         "name": method.name,
         "version": method.version,
         "source": source.digest,
         "options": {key: _plain(value) for key, value in options.items()},
     }
-    return ChosenMethod(label, method, options, identity, source.libraries)
+    return ChosenMethod(label, method, options, identity, source.libraries | _files_named(options))
+
+
+def _files_named(options: dict[str, Any]) -> dict[str, str]:
+    hashes = {}
+    for name, value in options.items():
+        if isinstance(value, str | Path) and os.path.isfile(value):  # noqa: PTH113 (it takes any text)
+            with Path(value).open("rb") as file:
+                hashes[f"option {name}"] = hashlib.file_digest(file, "sha256").hexdigest()
+    return hashes
 
 
 def _plain(value: Any) -> Any:

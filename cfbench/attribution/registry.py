@@ -38,6 +38,7 @@ class Method:
     batched: bool
     version: int
     passes: Callable[..., Passes] | None = None
+    marked_in: Path | None = None  # not `file` where the function came from a factory or another decorator
 
     @property
     def summary(self) -> str:
@@ -88,8 +89,12 @@ def method(
     if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name) or name == "all":
         raise UserError('A method needs a name of letters, digits and hyphens, as in @method("my-method").')
 
+    caller = Path(sys._getframe(1).f_code.co_filename)
+
     def mark(function: F) -> F:
-        setattr(function, _ATTRIBUTE, Method(name, function, batched, version, passes))
+        setattr(
+            function, _ATTRIBUTE, Method(name, function, batched, version, passes, caller if caller.is_file() else None)
+        )
         return function
 
     return mark

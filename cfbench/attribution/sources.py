@@ -5,6 +5,7 @@ import importlib.metadata
 import importlib.util
 import sys
 from collections.abc import Iterator
+from importlib import resources
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,10 +17,10 @@ class Source(NamedTuple):
     libraries: dict[str, str]  # the versions of the installed packages that they import
 
 
-def read_source(file: Path) -> Source:
+def read_source(*files: Path) -> Source:
     texts: dict[Path, str] = {}
     libraries = {}
-    waiting = [file.resolve()]
+    waiting = [file.resolve() for file in files]
     while waiting:
         if (path := waiting.pop()) in texts:
             continue
@@ -27,6 +28,8 @@ def read_source(file: Path) -> Source:
         for level, names in _imports(texts[path]):
             if level:
                 waiting += _files_along(path.parents[min(level, len(path.parents)) - 1], names)
+            elif names[:2] == ["cfbench", "methods"]:  # the rest of cfbench goes by the versions in cache/keys.py
+                waiting += _files_along(Path(str(resources.files("cfbench.methods"))).resolve(), names[2:])
             elif names[0] not in (*sys.stdlib_module_names, "cfbench", "__main__"):
                 for folder in _folders_holding(names[0]):
                     if folder.name in ("site-packages", "dist-packages"):

@@ -13,6 +13,8 @@ from cfbench.text import Fields, Span, spans_in
 # Raise these with any change to cfbench that gives other predictions and attributions, or other edits.
 PREDICTING_VERSION = 1
 EDITING_VERSION = 1
+PREDICTOR_SETTINGS = {"family", "prompt", "num_fewshot", "calibration_texts"}
+EDITOR_SETTINGS = {"kind", "guidance", "decoding", "extra_tokens", "beams", "window"}
 
 
 def key(*parts: Any) -> str:
@@ -28,7 +30,7 @@ def arithmetic(device: str, dtype: str) -> dict[str, str]:
 
 def predictor_key(spec: PredictorSpec, revisions: list[str], task: Task, training: str, machine: dict[str, str]) -> str:
     """`revisions` stand for the model's and adapter's files, and `training` for the shots and calibration texts."""
-    settings = spec.model_dump(include={"family", "prompt", "num_fewshot", "calibration_texts"})
+    settings = spec.model_dump(include=PREDICTOR_SETTINGS)
     prompts = task.model_dump(include={"doc_to_text", "doc_to_choice", "chat", "tuned_prompt"})
     return key(
         "predictor", PREDICTING_VERSION, settings, revisions, prompts, [*task.columns.items()], training, machine
@@ -36,7 +38,7 @@ def predictor_key(spec: PredictorSpec, revisions: list[str], task: Task, trainin
 
 
 def editor_key(spec: EditorSpec, revision: str, cues: list[str], machine: dict[str, str]) -> str:
-    settings = spec.model_dump(include={"kind", "guidance", "decoding", "extra_tokens", "beams", "window"})
+    settings = spec.model_dump(include=EDITOR_SETTINGS)
     return key("editor", EDITING_VERSION, settings, revision, cues, machine)
 
 
@@ -45,7 +47,7 @@ def prediction_key(predictor: str, fields: Fields) -> str:
 
 
 def attribution_key(predictor: str, example: str, method: ChosenMethod, seed: int) -> str:
-    return key("attribution", predictor, example, method.identity, method.libraries, seed)
+    return key("attribution", predictor, example, method.identity, method.depends_on, seed)
 
 
 def edit_key(editor: str, fields: Fields, selected: Iterable[Span], toward: int, away_from: int) -> str:

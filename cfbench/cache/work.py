@@ -1,17 +1,19 @@
 """Predictions, attributions, edits and verdicts in one SQLite file, which several runs may use at once."""
 
 import json
+import os
 import sqlite3
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing, suppress
 from itertools import count
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from filelock import FileLock
 
 from cfbench.console import warn
-from cfbench.errors import UserError
+from cfbench.errors import Stopped, UserError
 from cfbench.storage import cache_dir, ensure_writable
 
 FORMAT_VERSION = 1
@@ -19,6 +21,7 @@ FILE_NAME = "work.sqlite"
 KEYS_AT_ONCE = 500
 WAIT_SECONDS = 600  # for another run's write
 T = TypeVar("T")
+_ELSEWHERE = "Set CFBENCH_CACHE_DIR to a folder that you can write to."
 _TABLE = (
     "CREATE TABLE IF NOT EXISTS entries (key TEXT PRIMARY KEY, kind TEXT, task TEXT, name TEXT, value BLOB, sum INT)"
 )
@@ -70,6 +73,10 @@ class Work:
         """Remove everything, or one task's work, or one method's attributions. Returns how many entries went."""
         if not self.path.exists():
             return 0
+        if not (task or method):  # deleting entries takes room, which a full disk lacks
+            removed = sum(entries for _, _, entries, _ in self.totals())
+            self._discard(None)
+            return removed
         query = """DELETE FROM entries WHERE (:task IS NULL OR task = :task)
             AND (:method IS NULL OR kind = 'attribution' AND name = :method)"""
         removed = self._transact(lambda database: database.execute(query, {"task": task, "method": method}).rowcount)
@@ -77,14 +84,16 @@ class Work:
         return removed
 
     def ensure_writable(self) -> None:
-        ensure_writable(self.path.parent, "Set CFBENCH_CACHE_DIR to a folder that you can write to.")
+        ensure_writable(self.path.parent, _ELSEWHERE)
+        if self.path.exists() and not os.access(self.path, os.R_OK | os.W_OK):
+            raise UserError(f"Can't write to {self.path}. {_ELSEWHERE}")
 
     def _transact(self, action: Callable[[sqlite3.Connection], T]) -> T:
         try:
             return self._attempt(action)
         except sqlite3.DatabaseError as error:
             if not _is_damage(error):
-                raise
+                raise Stopped(f"Can't use {self.path} ({error}). Check its disk, or set CFBENCH_CACHE_DIR.") from error
         with FileLock(self.path.with_suffix(".lock")):
             try:
                 return self._attempt(action)  # another run may have mended it meanwhile
@@ -106,11 +115,16 @@ class Work:
                 database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
             return action(database)
 
+    def _discard(self, aside: Path | None) -> None:
+        if aside:
+            self.path.replace(aside)
+        for path in (self.path.with_name(f"{FILE_NAME}-journal"), *([] if aside else [self.path])):
+            path.unlink(missing_ok=True)
+
     def _rebuild(self, error: sqlite3.DatabaseError) -> None:
         """Start a new file with the entries that the damaged one still gives."""
         aside = next(path for n in count(1) if not (path := self.path.with_suffix(f".damaged-{n}")).exists())
-        self.path.replace(aside)
-        self.path.with_name(f"{FILE_NAME}-journal").unlink(missing_ok=True)
+        self._discard(aside)
 
         def readable(order: str) -> Iterable[Any]:
             with suppress(sqlite3.DatabaseError), closing(sqlite3.connect(aside)) as old:

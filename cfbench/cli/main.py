@@ -14,7 +14,7 @@ from cfbench.cli.leaderboard import leaderboard
 from cfbench.cli.ls import ls
 from cfbench.cli.train import train
 from cfbench.console import complain
-from cfbench.errors import Stopped, UserError, brief, is_full_disk
+from cfbench.errors import Stopped, UserError, brief, causes, is_full_disk
 from cfbench.models.allocator import reuse_freed_memory
 
 RESUMING = "Finished work is kept, and the same command carries on."
@@ -26,13 +26,14 @@ class Commands(click.Group):
             return super().invoke(ctx)
         except KeyboardInterrupt:
             complain(f"Interrupted. {RESUMING}")
-        except Stopped as error:
-            complain(f"{error} {RESUMING}")
         except Exception as error:
             if is_full_disk(error):
                 complain(
-                    f"The disk is full ({brief(error)}). Make room; 'cfbench cache' shows what it holds. {RESUMING}"
+                    f"The disk is full ({brief(causes(error)[-1])}). Make room; "
+                    f"'cfbench cache' shows what it holds. {RESUMING}"
                 )
+            elif isinstance(error, Stopped):
+                complain(f"{error} {RESUMING}")
             elif isinstance(error, UserError):
                 complain(str(error))
                 ctx.exit(2)

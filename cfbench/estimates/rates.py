@@ -11,8 +11,8 @@ from cfbench.models.hardware import PASS_TOKENS, Hardware
 from cfbench.models.heads import blocks
 from cfbench.models.loading import Family, empty_model
 
-PROBE_SECONDS = 0.4
-EFFICIENCY = {"cpu": 0.8, "mps": 0.6, "cuda": 0.55}  # a model's share of the matrix-product rate
+PROBE_SECONDS = 0.6
+EFFICIENCY = {"cpu": 0.72, "mps": 0.6, "cuda": 0.55}  # a model's share of the matrix-product rate
 LAYER_SECONDS = 5e-4  # a block's Python, for each pass
 
 
@@ -31,7 +31,7 @@ def matrix_rate(device: torch.device, dtype: torch.dtype, seconds: float = PROBE
             product = F.linear(values, weights)
         product[0, 0].item()
         rates.append(repeats * 2 * rows * weights.numel() / (time.perf_counter() - started))
-    return sorted(rates)[len(rates) // 2]
+    return sorted(rates)[3 * len(rates) // 4]  # above the median, since whatever disturbs a timing slows it
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ def survey(run: Run, examples: Sequence[Example]) -> Survey:
     found.unattributed = [(id_, method) for id_ in found.unpredicted for method in plan.methods]
     # Searches that have not ended, by strategy, example and the levels behind them.
     going = Counter((label, id_, 0) for id_, _ in found.unattributed for label in plan.strategies)
-    for part in run.parts([look for _, look in looks if isinstance(look, Prediction)]):
+    for part in run.parts([look for _, look in looks if isinstance(look, Prediction)], len(plan.methods)):
         _survey_part(run, part, found, going)
     for (label, id_, done), searches in going.items():
         levels = sum((1 if plan.settings.all_levels else GOES_ON) ** level for level in range(len(LEVELS) - done))

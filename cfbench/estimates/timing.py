@@ -1,4 +1,4 @@
-"""From missing work to seconds. The constants were fitted to the runs of benchmarks/estimates.py."""
+"""From missing work to seconds. benchmarks/estimates.py checks the result."""
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property
@@ -10,11 +10,13 @@ from cfbench.attribution.choosing import ChosenMethod
 from cfbench.config.profile import EditorSpec
 from cfbench.estimates.rates import LAYER_SECONDS, Speed, speed_of
 from cfbench.estimates.survey import Survey
+from cfbench.execution.supply import EDIT_PASSES
 from cfbench.models.loading import load_tokenizer
 from cfbench.pipeline import Run
 from cfbench.predictors.encoding import ClassifierEncoder, Encoder, PromptEncoder
 from cfbench.predictors.prompts import build_prompt
 from cfbench.predictors.source import resolve_source
+from cfbench.results.schema import LEVELS
 from cfbench.text import Example
 from cfbench.training.checkpoints import steps_done
 from cfbench.training.recipes import Course, step_count
@@ -56,7 +58,8 @@ class Timing:
         return speed_of(source.model, source.family, self._run.hardware)
 
     def lines(self) -> Iterator[Line]:
-        missing, processes = self._missing, self._run.team.size
+        missing = self._missing
+        attributing = self._busy(sum(self._tokens_asked(*pair) for pair in missing.unattributed))
         for label, course in missing.courses.items():
             steps = step_count(course.training, len(course.examples)) - steps_done(course.checkpoint)
             yield Line(f"train {label or 'the predictor'}", f"{steps:,} steps", steps * self._step(label, course))
@@ -70,12 +73,24 @@ class Timing:
         for method in self._run.plan.methods:
             if ids := [id_ for id_, other in missing.unattributed if other is method]:
                 each = [self._attribution(id_, method, differentiated) for id_ in ids]
-                total = None if None in each else sum(one or 0 for one in each) / processes
+                total = None if None in each else sum(one or 0 for one in each) / attributing
                 yield Line(f"attribute with {method.label}", f"{len(ids):,} examples", total)
         for label in self._run.plan.strategies:
             if steps_by_id := missing.steps.get(label):
                 amount = f"about {float(f'{sum(steps_by_id.values()):.2g}'):,.0f} steps"
-                yield Line(f"search with {label}", amount, self._search(label, steps_by_id) / processes)
+                sizes = [(self._sizes[id_], steps) for id_, steps in steps_by_id.items()]
+                is_editor = label in self.editors
+                tokens = sum(steps * (EDIT_PASSES * size.units if is_editor else size.row) for size, steps in sizes)
+                together = 1 if is_editor else len(missing.steps.keys() - self.editors.keys())
+                busy = self._busy(together * tokens / len(LEVELS))
+                yield Line(f"search with {label}", amount, self._search(label, steps_by_id) / busy)
+
+    def _busy(self, tokens: float) -> int:
+        """How many processes get a job where so many tokens are asked for at once."""
+        return min(self._run.team.size, 1 + int(tokens // self._run.supply.job_tokens))
+
+    def _tokens_asked(self, id_: str, method: ChosenMethod) -> int:
+        return method.rows(self._sizes[id_].units) * self._sizes[id_].row
 
     @cached_property
     def _encoder(self) -> Encoder:

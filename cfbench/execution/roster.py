@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,6 +11,7 @@ from cfbench.cache.work import Entry, Work
 from cfbench.config.profile import EditorSpec, PredictorSpec
 from cfbench.data.examples import examples_digest, labels_in_turn, training_examples
 from cfbench.editors.cues import editor_cues
+from cfbench.errors import Stopped
 from cfbench.execution.workshop import Workshop
 from cfbench.models.files import revision
 from cfbench.plan import Plan
@@ -75,6 +77,7 @@ class Roster:
         if not (known := self._work.get([key])):
             self._take_workshop()
             described = self._workshop.describe_predictor(self._predictor_spec(), self._predictor_texts())
+            self._require_unchanged(key, self._predictor_key(), spec.model)
             known = dict(self._work.put([Entry(key, "model", self._plan.task.task, spec.model, described)]))
         identity = known[key]["identity"] | {"name": (spec.adapter or spec.model) + "-ft" * bool(spec.training)}
         return known[key] | {"identity": identity}
@@ -114,9 +117,15 @@ class Roster:
     def _load_editor(self, label: str) -> str:
         spec = self._editor_spec(label)
         weights = self._everyone(Workshop.load_editor, spec, self.folder(label))
+        self._require_unchanged(self.key(label), self._editor_key(label), spec.model)
         self._loaded = self._loaded & {PREDICTOR} | {label}
         self._work.put([Entry(self.key(label), "model", self._plan.task.task, spec.model, weights)])
         return weights
+
+    @staticmethod
+    def _require_unchanged(key: str, key_now: str, name: str) -> None:
+        if key_now != key:
+            raise Stopped(f"The files of {name} have changed since this run began.")
 
     def _predictor_spec(self) -> PredictorSpec:
         trained = {"model": str(self.folder(PREDICTOR)), "adapter": None, "training": None}
@@ -130,6 +139,7 @@ class Roster:
         spec = self._predictor_spec()
         source = resolve_source(spec)
         revisions = [revision(name) for name in (source.model, source.adapter) if name]
+        revisions += [version("peft")] if source.adapter else []
         texts = examples_digest(self._predictor_texts())
         return keys.predictor_key(spec, revisions, self._plan.task, texts, self._machine)
 

@@ -29,7 +29,8 @@ def started(plans: Sequence[Plan]) -> Iterator[list[Run]]:
         | {
             "cfbench": __version__,
             "tasks": [plan.task.model_dump(exclude={"dataset_path"}) for plan in plans],
-            "methods": [[(one.label, one.identity, one.libraries) for one in plan.methods] for plan in plans],
+            "methods": [[(one.label, one.identity, one.depends_on) for one in plan.methods] for plan in plans],
+            "batch size": settings.batch_size,
             "seed": plans[0].method_seed,
         }
     )

@@ -20,7 +20,7 @@ from cfbench.text import Example, Fields
 # Tokens asked for in one job: seconds of work, which is all that a crash can lose. Jobs don't depend on the number of
 # processes, so neither do the batches inside them.
 JOB_TOKENS = {"cpu": 32_768, "mps": 131_072, "cuda": 524_288}
-EDIT_PASSES = 8  # what an edit counts for, in passes over its text
+EDIT_PASSES = 16  # what an edit counts for, in passes over its text
 FEWEST_PASSES = 16  # what an attribution counts for at least, since its gradients are held to the job's end
 Advance = Callable[[float], None]
 
@@ -57,8 +57,7 @@ class Supply:
         asks = []
         for prediction, method in wanted:
             id_, encoded = prediction.example.id, prediction.encoded
-            passes = method.passes(len(encoded.units))
-            rows = passes.scores + 3 * passes.gradients if passes else len(encoded.units)
+            rows = method.rows(len(encoded.units))
             tokens = max(rows, FEWEST_PASSES // len(self._plan.methods), 1) * len(encoded.row.ids)
             key = keys.attribution_key(predictor, id_, method, seed)
             asks.append(Ask(key, method.method.name, (prediction, method.label), tokens, id_))

@@ -19,13 +19,14 @@ from cfbench.errors import Stopped, UserError, brief
 
 # A dead process closes its connections and is noticed at once. A live one may wait hours, as for another run's lock.
 PATIENCE = timedelta(days=7)
+JOINING = timedelta(minutes=10)
 BUCKET_BYTES = 2**27
 R = TypeVar("R")
 
 
 class Team:
-    def __init__(self, rank: int = 0, size: int = 1) -> None:
-        self.rank, self.size = rank, size
+    def __init__(self, rank: int = 0, size: int = 1, group: Any = None) -> None:
+        self.rank, self.size, self._group = rank, size, group
         self._cards: Any = None  # the NCCL group, once the first gradients are summed
 
     @property
@@ -56,7 +57,7 @@ class Team:
         values = [value] * self.size
         if self.size > 1:
             with _connected():
-                dist.gather_object(value, values if self.leads else None)
+                dist.gather_object(value, values if self.leads else None, group=self._group)
         return values
 
     def share(self, value: R) -> R:
@@ -64,7 +65,7 @@ class Team:
         holder = [value]
         if self.size > 1:
             with _connected():
-                dist.broadcast_object_list(holder)
+                dist.broadcast_object_list(holder, group=self._group)
         return holder[0]
 
     def add_up(self, tensors: Sequence[torch.Tensor]) -> None:
@@ -75,7 +76,7 @@ class Team:
             return
         group = self._group_for(tensors[0].device)
         for bucket in _take_tensors(tensors, BUCKET_BYTES):
-            flat = _flatten_dense_tensors(bucket)
+            flat = _flatten_dense_tensors([tensor.to(tensors[0].device) for tensor in bucket])  # under a device map
             with _connected():
                 dist.all_reduce(flat, group=group)
             for tensor, total in zip(bucket, _unflatten_dense_tensors(flat, bucket), strict=True):
@@ -92,18 +93,18 @@ class Team:
                     )
 
     def _group_for(self, device: torch.device) -> Any:
-        """NCCL where every process has a card to itself, which NCCL demands. Otherwise the default, Gloo."""
+        """NCCL where every process has a card to itself, which NCCL demands. Otherwise Gloo."""
         if device.type == "cuda" and self._cards is None:
             cards = self.share(self.gather((socket.gethostname(), str(torch.cuda.get_device_properties(device).uuid))))
             distinct = len(set(cards)) == self.size and dist.is_nccl_available()
-            self._cards = dist.new_group(backend="nccl") if distinct else dist.group.WORLD
-        return self._cards
+            self._cards = dist.new_group(backend="nccl", timeout=PATIENCE) if distinct else self._group
+        return self._cards or self._group
 
     def _receive(self, orders: list[Any] | None) -> Any:
         holder = [None]
         if self.size > 1:
             with _connected():
-                dist.scatter_object_list(holder, orders)
+                dist.scatter_object_list(holder, orders, group=self._group)
         return holder[0]
 
 
@@ -114,7 +115,8 @@ def join_team() -> Team:
         return Team()
     if not dist.is_initialized():
         try:
-            dist.init_process_group("gloo", timeout=PATIENCE)
+            console.note(f"Process {os.environ.get('RANK')} of {size} is joining the others.", "dim")
+            dist.init_process_group("gloo", timeout=JOINING)
         except (ValueError, RuntimeError) as error:
             raise UserError(
                 f"WORLD_SIZE is {size}, but the other processes can't be reached ({brief(error)}). "
@@ -122,7 +124,7 @@ def join_team() -> Team:
             ) from error
         # At exit and no sooner: once the others see it, the launcher ends this process, whose message may be unsaid.
         atexit.register(dist.destroy_process_group)
-    team = Team(dist.get_rank(), size)
+    team = Team(dist.get_rank(), size, dist.new_group(backend="gloo", timeout=PATIENCE))
     if not team.leads:
         console.keep_quiet()
     return team

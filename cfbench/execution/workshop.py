@@ -113,6 +113,6 @@ class Workshop:
 def _require_weights(found: str, expected: str, name: str) -> None:
     if found != expected:
         raise UserError(
-            f"{name} has other weights here than this run began with. Give every machine the same files, "
-            "and leave them as they are while the run goes on."
+            f"{name} has other weights here than the cache's work was done with. Give every machine the same files, "
+            "or start afresh with 'cfbench cache clear'."
         )

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download
+from huggingface_hub import _CACHED_NO_EXIST, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, HFValidationError, RepositoryNotFoundError
 
 from cfbench.cache.work import Entry, Work
@@ -54,6 +54,9 @@ def adapter_config(name: str) -> dict[str, Any] | None:
     """A PEFT adapter's settings, or None where `name` is no adapter."""
     with reading(name):
         try:
+            # Without a network, the hub's client would try for half a minute to fetch a file that it knows is absent.
+            if not Path(name).is_dir() and try_to_load_from_cache(name, ADAPTER_CONFIG) is _CACHED_NO_EXIST:
+                return None
             return json.loads(_file(name, ADAPTER_CONFIG).read_bytes())
         except (EntryNotFoundError, FileNotFoundError):
             return None

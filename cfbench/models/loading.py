@@ -55,6 +55,7 @@ def load_model(name: str, family: Family, dtype: torch.dtype, new_head: bool = F
             dtype=dtype,
             output_loading_info=True,
             trust_remote_code=False,
+            use_kernels=False,  # or a GPU would fetch code from the hub, and results would depend on which it got
             ignore_mismatched_sizes=True,
             **config,
         )

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from cfbench.console import note
+from cfbench.console import warn
 from cfbench.errors import UserError
 from cfbench.models.hardware import Hardware
 from cfbench.models.heads import blocks
@@ -31,13 +31,17 @@ def place(model: Any, hardware: Hardware, may_offload: bool = True) -> Any:
     if not own:
         raise UserError(f"{model.name_or_path} has no list of blocks to spread over cards. Leave out --device-map.")
     sizes = [_bytes(block) for block in own]
+    torch.cuda.empty_cache()  # or what earlier passes left with torch would count as taken
     room = [WEIGHTS_SHARE * torch.cuda.mem_get_info(card)[0] for card in range(torch.cuda.device_count())]
     room[0] -= _bytes(model) - sum(sizes)
     devices = spread(sizes, room)
     if "cpu" in devices:
         if not may_offload:
             raise UserError(f"{model.name_or_path} can't be trained on these cards. Use more cards, or LoRA.")
-        note(f"{devices.count('cpu')} of {len(own)} blocks fit on no card, and are copied there for every pass.")
+        warn(
+            f"{devices.count('cpu')} of {len(own)} blocks fit on no card, and are copied there for every pass. "
+            "Gradient methods need them all at once, and may fail."
+        )
     names = {id(part): name for name, part in model.named_modules()}
     device_map = {names[id(block)]: device for block, device in zip(own, devices, strict=True)}
     # Accelerate adds no hooks for a map with one device, and needs every other part named.

@@ -13,8 +13,8 @@ from cfbench.models.heads import Place, can_trim, logits_at
 from cfbench.models.tree import GAP, TokenTree
 
 TRIAL_TEXT = "The film opens on a quiet street, where two old friends meet again and talk until the sun comes up."
-# Of the logits' norm. Half precision differs by a percent or two between any two ways of adding up.
-TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 5e-2, torch.float16: 1e-2}
+# Of the logits' spread. In half precision any two ways of adding up differ by several percent.
+TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.15, torch.float16: 0.03}
 
 
 class PlainReader:
@@ -61,16 +61,23 @@ class Readers:
     def _problem(self, ids: list[int], tolerance: float) -> str:
         """Two passes, with rows that part at different places, one of them over a long gap."""
         third = len(ids) // 3
-        rows = [ids, ids[:third] + [GAP] * third + ids[2 * third :], ids[: 2 * third] + ids[1:third]]
-        ends = [len(row) - 1 for row in rows]
-        plain = self.plain.logits(rows, list(enumerate(ends)))
+        start, end = ids[:third], ids[2 * third :]
+        rows = [start + [GAP] * third + end, start + end, ids, ids[: 2 * third] + ids[1:third]]
+        plain = _centred(self.plain, rows)
         try:
             tree = self._tree()
-            shared = torch.cat(
-                [tree.logits(rows[:2], list(enumerate(ends[:2]))), tree.logits(rows[2:], [(0, ends[2])])]
-            )
+            shared = torch.cat([_centred(tree, rows[:3]), _centred(tree, rows[3:])])
         except Exception as error:  # a model with another kind of cache can fail in any way
             if is_out_of_memory(error):
                 raise
             return brief(error)
-        return "its scores differ" if ((shared - plain).norm(dim=1) > tolerance * plain.norm(dim=1)).any() else ""
+        errors, spreads = (shared - plain).norm(dim=1), plain.norm(dim=1)
+        # Misplacing the tokens after a gap can hide in half precision's tolerance, so set it against closing the gap.
+        closing = max((found[0] - found[1]).norm() for found in (plain, shared))
+        agrees = (errors <= tolerance * spreads).all() and errors[0] <= 0.7 * closing + 1e-4 * spreads[0]
+        return "" if agrees else "its scores differ"
+
+
+def _centred(reader: Reader, rows: list[list[int]]) -> torch.Tensor:
+    logits = reader.logits(rows, [(i, len(row) - 1) for i, row in enumerate(rows)])
+    return logits - logits.mean(dim=1, keepdim=True)

@@ -124,11 +124,14 @@ def _accumulate_gradients(
     """This process's share of the batch's mean loss, taken in as many passes as the device needs."""
     targets = sum(len(lesson.targets) for lesson in batch)
     while True:
-        total = torch.zeros((), device=hardware.device)
+        total, done = torch.zeros((), device=hardware.device), 0
         try:
             for part in in_passes(list, batch, [len(lesson.ids) for lesson in batch], budget, pads=True):
+                # A row's owner goes by its place in the batch: a process that ran out of memory cuts other parts.
+                first = (team.rank - done) % team.size
+                done += len(part)
                 with torch.autocast(hardware.device.type, torch.bfloat16, enabled=hardware.dtype == torch.bfloat16):
-                    loss = _own_loss(model, part, hardware.device, team) / targets
+                    loss = _own_loss(model, part, hardware.device, first, team.size) / targets
                 loss.backward()
                 total += loss.detach()
             return total
@@ -139,9 +142,9 @@ def _accumulate_gradients(
             model.zero_grad()  # the failed pass may have added some of its gradients
 
 
-def _own_loss(model: Any, part: list[Lesson], device: torch.device, team: Team) -> torch.Tensor:
+def _own_loss(model: Any, part: list[Lesson], device: torch.device, first: int, processes: int) -> torch.Tensor:
     """Summed over this process's rows. One without any repeats the last for nothing, to draw the same dropout."""
-    own = slice(min(team.rank, len(part) - 1), None, team.size)
+    own = slice(min(first, len(part) - 1), None, processes)
     lessons = part[own]
     pad = getattr(model.config, "pad_token_id", None) or 0
     columns = {
@@ -152,7 +155,7 @@ def _own_loss(model: Any, part: list[Lesson], device: torch.device, team: Team) 
         columns["token_type_ids"] = padded([one.types for one in part], 0)
     inputs: dict[str, Any] = {name: on_device(rows[own], device) for name, rows in columns.items()}
     places = [(row, position) for row, lesson in enumerate(lessons) for position in lesson.positions]
-    with SharedDropout(len(part), own) if team.size > 1 else nullcontext():
+    with SharedDropout(len(part), own) if processes > 1 else nullcontext():
         logits = logits_at(model, places, **inputs) if places else model(**inputs).logits.float()
     targets = on_device([target for lesson in lessons for target in lesson.targets], device)
-    return F.cross_entropy(logits, targets, reduction="sum") * (team.rank < len(part))
+    return F.cross_entropy(logits, targets, reduction="sum") * (first < len(part))

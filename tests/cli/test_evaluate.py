@@ -3,7 +3,6 @@ from pathlib import Path
 
 import pytest
 import tiny
-import torch
 import yaml
 from reading import outcomes, read
 
@@ -12,8 +11,8 @@ from cfbench.models import files, hardware
 
 SEVEN = ["causal", "cmlm", "prompted", "erase", "unk", "mask", "att-zero"]
 ACCELERATORS = [
-    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")),
-    pytest.param("mps", marks=pytest.mark.skipif(not torch.backends.mps.is_available(), reason="needs MPS")),
+    pytest.param("cuda", marks=pytest.mark.cuda),
+    pytest.param("mps", marks=pytest.mark.mps),
 ]
 
 

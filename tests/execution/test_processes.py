@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from reading import outcomes, read, samples
 from safetensors.torch import load_file
 
@@ -130,7 +129,7 @@ def test_two_runs_share_a_cache_at_once(command):
     assert "".join(said).count("since the cache has none") == 2  # each editor was trained once
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.cuda
 def test_training_and_evaluating_in_two_processes_on_cuda(command):
     finish(start(torchrun(2), command))
     summary, _ = read("results", "ig")

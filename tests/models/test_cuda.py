@@ -11,8 +11,6 @@ from reading import outcomes, read
 from cfbench.attribution.item import Probe
 from cfbench.models import placing
 
-cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-
 
 def test_blocks_are_spread_evenly_and_overflow_to_the_cpu():
     assert placing.spread([10] * 6, [1000, 1000]) == [0, 0, 0, 0, 1, 1]  # a block of slack on each card
@@ -24,7 +22,7 @@ def variants(predictor, texts):
     return [predictor.variant(one, keep, "att-zero") for one in encoded for keep in ~np.eye(len(one.units), dtype=bool)]
 
 
-@cuda
+@pytest.mark.cuda
 @pytest.mark.parametrize("architecture", tiny.CAUSAL + tiny.ENCODERS)
 def test_scores_are_the_cpus_in_float32_and_near_them_in_bfloat16(architecture, capsys):
     on_cpu = tiny.predictor(architecture)
@@ -35,7 +33,7 @@ def test_scores_are_the_cpus_in_float32_and_near_them_in_bfloat16(architecture, 
     assert np.abs(halved - expected).mean() < 0.1 and "can't share" not in capsys.readouterr().err
 
 
-@cuda
+@pytest.mark.cuda
 def test_the_host_waits_once_however_many_passes_there_are():
     predictor = tiny.predictor("llama", device="cuda", dtype="bfloat16", batch_size=2)
     rows = variants(predictor, tiny.TEXTS[:2])
@@ -52,7 +50,7 @@ def test_the_host_waits_once_however_many_passes_there_are():
         assert len(waits) == 1, waits
 
 
-@cuda
+@pytest.mark.cuda
 def test_attention_runs_in_a_fused_kernel():
     predictor = tiny.predictor("llama", device="cuda", dtype="bfloat16")
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
@@ -60,7 +58,7 @@ def test_attention_runs_in_a_fused_kernel():
     assert "aten::_scaled_dot_product_efficient_attention" in {event.key for event in profile.key_averages()}
 
 
-@cuda
+@pytest.mark.cuda
 def test_passes_halve_on_a_card_that_is_really_full(capsys):
     predictor = tiny.predictor("llama", device="cuda", intermediate_size=2**15)
     rows = variants(predictor, tiny.TEXTS[:20])
@@ -75,7 +73,7 @@ def test_passes_halve_on_a_card_that_is_really_full(capsys):
     np.testing.assert_allclose(found, expected, atol=1e-3)
 
 
-@cuda
+@pytest.mark.cuda
 def test_a_device_map_gives_the_same_records(cli, profile, monkeypatch):
     command = f"evaluate --task demo --method gradnorm2,erasure --profile {profile} --dtype float32"
     cli(f"{command} --device-map auto --output trained")

@@ -22,6 +22,10 @@ def test_a_cpu_gets_float32_whatever_was_saved():
     assert load_predictor(PredictorSpec(model="half"), tiny.DEMO, CPU, []).model.dtype == torch.float32
 
 
+def test_no_kernels_are_fetched_from_the_hub(saved):
+    assert not loading.load_model(saved("gpt2"), "causal", torch.float32).use_kernels
+
+
 def test_weights_that_are_missing_are_an_error(saved):
     with pytest.raises(UserError, match="no weights for .*classifier"):
         loading.load_model(saved("distilbert", "masked"), "classifier", torch.float32)

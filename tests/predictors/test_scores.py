@@ -146,10 +146,11 @@ def test_cost_counts_what_was_asked_for_before_sharing():
     assert predictor.ledger[None] == {"forward": 2 * len(row.ids)}
 
 
-def test_a_cache_that_changes_the_scores_is_not_used(monkeypatch, capsys):
+@pytest.mark.parametrize("factor", [-1, torch.nan])
+def test_a_cache_that_changes_the_scores_is_not_used(factor, monkeypatch, capsys):
     update = tree._States.update
     monkeypatch.setattr(
-        tree._States, "update", lambda self, keys, values, *more, **_: update(self, keys, -values, *more)
+        tree._States, "update", lambda self, keys, values, *more, **_: update(self, keys, factor * values, *more)
     )
     predictor = tiny.predictor("gpt2")
     assert "can't share the beginnings of texts (its scores differ)" in capsys.readouterr().err
@@ -166,6 +167,11 @@ def test_models_that_count_distances_in_their_own_way_take_the_plain_path(archit
     assert "can't share" in capsys.readouterr().err
     rows = [predictor.encode({"text": text}).row for text in TEXTS]
     np.testing.assert_allclose(predictor.scores(rows), [plain(predictor, row) for row in rows], atol=1e-4)
+
+
+@pytest.mark.parametrize("architecture", [*tiny.CAUSAL, "mpt", "opt"])
+def test_half_precision_neither_hides_a_wrong_tree_nor_refuses_a_right_one(architecture):
+    assert tiny.predictor(architecture, dtype="bfloat16").readers.shares == (architecture in tiny.CAUSAL)
 
 
 @pytest.mark.parametrize("architecture", ["bert", "llama"])

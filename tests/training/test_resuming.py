@@ -6,12 +6,14 @@ from safetensors.torch import load_file
 
 from cfbench.config.profile import EditorSpec
 from cfbench.data.examples import training_examples
+from cfbench.execution.team import Team
+from cfbench.models.batching import Budget
 from cfbench.models.hardware import choose_hardware
 from cfbench.storage import trained_dir
 from cfbench.training import checkpoints, loop
 
 EXAMPLES = training_examples(tiny.DEMO)
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"))]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 
 def weights(spec, device="cpu"):
@@ -57,3 +59,13 @@ def test_a_step_that_runs_out_of_memory_is_taken_again_in_smaller_passes(saved, 
     monkeypatch.setattr(loop, "_own_loss", cramped)
     np.testing.assert_allclose(weights(spec), expected, atol=2e-6)
     assert "Out of memory" in capsys.readouterr().err
+
+
+def test_processes_that_cut_a_batch_differently_still_take_each_row_once():
+    model = tiny.build("llama")[0].requires_grad_()
+    batch = [loop.continuation([5 + i] * 3, [20 + i]) for i in range(16)]
+
+    def loss(rank, size, rows):
+        return loop._accumulate_gradients(model, batch, choose_hardware("cpu"), Budget(0, rows), Team(rank, size))
+
+    torch.testing.assert_close(loss(0, 3, 16) + loss(1, 3, 7) + loss(2, 3, 2), loss(0, 1, 16))

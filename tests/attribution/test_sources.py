@@ -1,0 +1,39 @@
+from pathlib import Path
+
+from cfbench.attribution.choosing import choose_methods
+from cfbench.attribution.registry import find_methods
+from cfbench.attribution.sources import read_source
+from cfbench.config.choices import parse_choices
+from cfbench.config.profile import load_profile
+from cfbench.digests import digest
+
+
+def chosen(text):
+    return choose_methods(parse_choices([text]), find_methods([Path()]), load_profile("small"))[0]
+
+
+def test_built_in_methods_that_a_file_imports_are_part_of_its_source():
+    Path("mine.py").write_text(text := "import os, yaml\nfrom cfbench.methods.kernelshap import regress")
+    source = read_source(Path("mine.py"))
+    assert source.digest == digest(*sorted([text, find_methods()["kernelshap"].file.read_text()]))
+    assert source.libraries.keys() == {"yaml", "numpy", "pydantic"} and all(source.libraries.values())
+
+
+def test_a_method_behind_another_decorator_changes_with_its_own_file():
+    Path("wrapping.py").write_text("def wrapped(function):\n    return lambda item: function(item)")
+    text = (
+        "from cfbench import method\nfrom wrapping import wrapped\n@method('mine')\n@wrapped\ndef mine(item): return "
+    )
+    Path("mine.py").write_text(f"{text}1")
+    first = chosen("mine").identity
+    Path("mine.py").write_text(f"{text}22")
+    assert chosen("mine").identity != first
+
+
+def test_a_file_that_an_option_names_counts_by_its_content():
+    Path("mine.py").write_text("from cfbench import method\n@method('mine')\ndef mine(item, probe: str): pass")
+    found = []
+    for content in "aab":
+        Path("probe.pt").write_text(content)
+        found.append(chosen("mine:probe=probe.pt").depends_on)
+    assert found[0] == found[1] != found[2]

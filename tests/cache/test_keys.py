@@ -1,0 +1,46 @@
+"""A release must find what an earlier one stored, so keys may change only with their versions."""
+
+import hashlib
+
+from cfbench.attribution.choosing import ChosenMethod
+from cfbench.cache import keys
+from cfbench.config.profile import EditorSpec, PredictorSpec
+from cfbench.config.task import Task
+from cfbench.text import Span
+
+TEXT = {"text": "a film"}
+
+
+def hashed(spelled):
+    return hashlib.sha256(spelled.encode()).hexdigest()[:32]
+
+
+def test_the_models_keys():
+    task = Task(task="t", dataset_path="d", test_split="s", doc_to_text="{{text}}", doc_to_choice=["a", "b"])
+    assert keys.predictor_key(PredictorSpec(model="m"), ["r"], task, "e", {}) == hashed(
+        '["predictor", 1, {"calibration_texts": 0, "family": "auto", "num_fewshot": 0, "prompt": "auto"}, ["r"], '
+        '{"chat": null, "doc_to_choice": ["a", "b"], "doc_to_text": "{{text}}", "tuned_prompt": null}, '
+        '[["text", "text"]], "e", {}]'
+    )
+    assert keys.editor_key(EditorSpec(kind="prompted", model="m"), "r", ["cue"], {}) == hashed(
+        '["editor", 1, {"beams": 3, "decoding": "constrained", "extra_tokens": 2, "guidance": 2.0, '
+        '"kind": "prompted", "window": 128}, "r", ["cue"], {}]'
+    )
+
+
+def test_the_works_keys():
+    method = ChosenMethod("m", None, {}, {"name": "m"}, {"numpy": "2"})
+    assert keys.prediction_key("p", TEXT) == hashed('["prediction", "p", {"text": "a film"}]')
+    assert keys.attribution_key("p", "x", method, 0) == hashed(
+        '["attribution", "p", "x", {"name": "m"}, {"numpy": "2"}, 0]'
+    )
+    assert keys.edit_key("e", TEXT, [Span("text", 2, 6)], 1, 0) == hashed('["edit", "e", [["a film", [[2, 6]]]], 1, 0]')
+    assert keys.text_verdict_key("p", TEXT) == hashed('["verdict", "p", {"text": "a film"}]')
+    assert keys.token_verdict_key("p", "x", "unk", (1, 2)) == hashed('["verdict", "p", "x", "unk", [1, 2]]')
+
+
+def test_no_setting_of_a_model_is_forgotten():
+    """A new one must go into the key, in a way that leaves the keys of runs without it as they are."""
+    apart = {"model", "adapter", "parameters", "training"}  # these decide the files, whose revision is in the key
+    assert PredictorSpec.model_fields.keys() - apart == keys.PREDICTOR_SETTINGS
+    assert EditorSpec.model_fields.keys() - apart == keys.EDITOR_SETTINGS
