@@ -1,8 +1,21 @@
 """Rank attribution methods by how few words a counterfactual editor needs to flip a prediction."""
 
-from cfbench.attribution.item import Item
-from cfbench.attribution.registry import Passes, method
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from cfbench.errors import UserError
+
+if TYPE_CHECKING:
+    from cfbench.attribution.item import Item
+    from cfbench.attribution.registry import Passes, method
 
 __version__ = "0.1.0"
 __all__ = ["Item", "Passes", "UserError", "method"]
+_HOMES = {"Item": "attribution.item", "Passes": "attribution.registry", "method": "attribution.registry"}
+
+
+def __getattr__(name: str) -> Any:
+    """On first use, so that `cfbench --help` waits for neither NumPy nor pydantic."""
+    if name not in _HOMES:
+        raise AttributeError(f"module 'cfbench' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"cfbench.{_HOMES[name]}"), name)

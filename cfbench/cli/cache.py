@@ -2,10 +2,11 @@
 
 import click
 
+from cfbench.cache.inventory import remove_leftovers, remove_trained, trained_models
+from cfbench.cache.work import Work
 from cfbench.console import note, printable, size, stdout
 from cfbench.errors import UserError
-from cfbench.reports.tables import Cell, Table
-from cfbench.reports.terminal import print_table
+from cfbench.reports.cells import Cell, Table, print_table
 from cfbench.storage import cache_dir
 
 
@@ -20,9 +21,6 @@ def cache(context: click.Context) -> None:
 @cache.command()
 def show() -> None:
     """List what the cache holds."""
-    from cfbench.cache.inventory import trained_models
-    from cfbench.cache.work import Work
-
     total = sum(path.stat().st_size for path in cache_dir().rglob("*") if path.is_file())
     stdout.print(printable(f"{cache_dir()} holds {size(total)}."), soft_wrap=True)
     work = [[task, kind, f"{count:,}", size(used)] for task, kind, count, used in Work().totals() if task]
@@ -38,9 +36,6 @@ def show() -> None:
 @click.option("--trained", is_flag=True, help="The trained models and checkpoints too, which take longest to make.")
 def clear(task: str | None, method: str | None, trained: bool) -> None:
     """Remove stored predictions, attributions, edits and verdicts. Result files stay."""
-    from cfbench.cache.inventory import remove_leftovers, remove_trained
-    from cfbench.cache.work import Work
-
     if trained and (task or method):
         raise UserError(
             "--trained removes every trained model. To remove one, delete the folder that 'cfbench cache' names."

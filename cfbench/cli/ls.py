@@ -9,8 +9,7 @@ from cfbench.attribution.registry import find_methods
 from cfbench.cli import options
 from cfbench.config.profile import TOKEN_STRATEGIES, load_profile, profile_files
 from cfbench.config.task import TaskIndex, load_task_file
-from cfbench.reports.tables import Cell, Table
-from cfbench.reports.terminal import print_table
+from cfbench.reports.cells import Cell, Table, print_table
 
 Listing = list[list[str]]  # a header, then rows
 EDITOR_KINDS = {

@@ -1,5 +1,6 @@
 """The `cfbench` command."""
 
+import importlib
 import io
 import sys
 from typing import Any
@@ -7,20 +8,30 @@ from typing import Any
 import click
 
 from cfbench import __version__
-from cfbench.cli.cache import cache
-from cfbench.cli.evaluate import evaluate
-from cfbench.cli.explain import explain
-from cfbench.cli.leaderboard import leaderboard
-from cfbench.cli.ls import ls
-from cfbench.cli.train import train
 from cfbench.console import complain
 from cfbench.errors import Stopped, UserError, brief, causes, is_full_disk
 from cfbench.models.allocator import reuse_freed_memory
 
+# Each is the function of that name in the file of that name, which is imported only when the command is called.
+COMMANDS = {
+    "evaluate": "Score attribution methods on tasks, and write the results.",
+    "explain": "Show one text's attributions, and the edits that test them.",
+    "train": "Train an editor or a predictor.",
+    "leaderboard": "Turn results into a Markdown and an HTML leaderboard.",
+    "ls": "List the tasks, methods, strategies or profiles.",
+    "cache": "Show the stored work and trained models, or clear them.",
+}
 RESUMING = "Finished work is kept, and the same command carries on."
 
 
 class Commands(click.Group):
+    def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
+        return getattr(importlib.import_module(f"cfbench.cli.{name}"), name) if name in COMMANDS else None
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -42,14 +53,14 @@ class Commands(click.Group):
         return ctx.exit(1)
 
 
-@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.group(
+    cls=Commands,
+    commands=[click.Command(name) for name in COMMANDS],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
 @click.version_option(__version__)
 def main() -> None:
     """Rank attribution methods by how few words an editor must rewrite to flip a prediction."""
     reuse_freed_memory()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a narrow locale must not cost a finished run its table
-
-
-for command in (evaluate, explain, train, leaderboard, ls, cache):
-    main.add_command(command)

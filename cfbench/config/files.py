@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Iterable
+from copy import deepcopy
+from functools import lru_cache
 from importlib import resources
 from pathlib import Path
 from typing import Any, TypeVar, get_args
@@ -62,8 +64,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > MAX_YAML_BYTES:
             raise UserError(f"{path} is over {MAX_YAML_BYTES:,} bytes, too large for a task or profile file.")
-        # Given bytes, PyYAML recognises UTF-8 and UTF-16 byte order marks.
-        content = yaml.load(path.read_bytes(), _Loader)
+        content = deepcopy(_parsed(path.read_bytes()))
     except OSError as error:
         raise UserError(f"Can't read {path}: {error.strerror}.") from error
     except yaml.MarkedYAMLError as error:
@@ -78,6 +79,12 @@ def read_yaml(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} must hold 'key: value' lines.")
     _refuse_huge(content, path)
     return content
+
+
+@lru_cache(maxsize=128)
+def _parsed(content: bytes) -> Any:
+    """Includes and look-ups read the same files many times. Given bytes, PyYAML recognises byte order marks."""
+    return yaml.load(content, _Loader)
 
 
 def _refuse_huge(content: dict[str, Any], path: Path) -> None:

@@ -1,9 +1,7 @@
 """A board's tables as plain cells, so that the terminal, Markdown and HTML all show the same."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
-
 from cfbench.reports.boards import BASELINE, Board, Entry, Ranking
+from cfbench.reports.cells import Cell, Table
 from cfbench.results.schema import LEVELS
 
 LEGEND = (
@@ -11,20 +9,6 @@ LEGEND = (
     f"faithful. An example that never flips counts as {LEVELS[-1]}. Gain is {BASELINE}'s mask % minus the method's. "
     "Brackets are 95% bootstrap intervals over examples."
 )
-
-
-class Cell(NamedTuple):
-    text: str
-    detail: str = ""  # shown fainter
-    best: bool = False
-
-
-@dataclass(frozen=True)
-class Table:
-    title: str
-    header: list[str]
-    rows: list[list[Cell]]
-    name_columns: int = 1  # these come first and align left; figures align right
 
 
 def overview(board: Board) -> Table:

@@ -1,34 +1,20 @@
-"""Tables and explanations in the terminal. Every string goes in as `Text`, so none is read as markup."""
+"""Boards and explanations in the terminal. Every string goes in as `Text`, so none is read as markup."""
 
 import re
 from difflib import SequenceMatcher
 
-from rich import box
 from rich.table import Table as RichTable
 from rich.text import Text
 
 from cfbench.console import printable, stdout
 from cfbench.reports import tables
 from cfbench.reports.boards import Board
+from cfbench.reports.cells import print_table
 from cfbench.results.schema import Record, Step
 from cfbench.text import spans_in, splice
 
 FOR_TARGET, FOR_FOIL = (255, 140, 0), (60, 140, 255)  # orange and blue stay apart for colour-blind readers
 TOP_UNITS = 5
-
-
-def print_table(table: tables.Table) -> None:
-    shown = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for i, name in enumerate(table.header):
-        shown.add_column(Text(printable(name)), justify="left" if i < table.name_columns else "right", overflow="fold")
-    for row in table.rows:
-        shown.add_row(*map(_cell, row))
-    stdout.print(shown)
-
-
-def _cell(cell: tables.Cell) -> Text:
-    text = Text(printable(cell.text), style="bold" if cell.best else "")
-    return text.append(f" {cell.detail}", style="dim") if cell.detail else text
 
 
 def print_board(board: Board) -> None:

@@ -1,7 +1,11 @@
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+
+from cfbench.cli.main import COMMANDS
 
 
 def test_explain_prints_the_row_that_evaluate_writes(cli, profile):
@@ -58,3 +62,14 @@ def test_ls(what, name, cli):
 
 def test_a_leaderboard_needs_results(cli):
     assert "There are no results" in cli("leaderboard .", status=2).stderr
+
+
+def test_help_and_ls_import_nothing_heavy(cli):
+    code = (
+        "import sys; from cfbench.cli.main import main; main([sys.argv[1]], standalone_mode=False); print(*sys.modules)"
+    )
+    for argument, unwanted in (("--help", {"numpy", "pydantic"}), ("ls", {"torch", "huggingface_hub"})):
+        said = subprocess.run([sys.executable, "-c", code, argument], capture_output=True, text=True, check=True).stdout
+        assert not unwanted & set(said.splitlines()[-1].split())
+    for command in COMMANDS:
+        assert command in cli("--help").stdout and "Usage" in cli(f"{command} --help").stdout
