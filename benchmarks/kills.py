@@ -1,5 +1,7 @@
 """python -m benchmarks.kills"""
 
+import json
+import os
 import random
 import shutil
 import time
@@ -8,6 +10,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import click
 import psutil
@@ -17,6 +20,7 @@ from benchmarks.random_models import tiny_profile
 from benchmarks.showing import print_table
 
 POLL_SECONDS = 0.02
+LONGEST_SECONDS = 2  # of an attempt after its first stored job: short enough that work is left for the last kill
 
 
 @click.command()
@@ -28,45 +32,59 @@ def main(kills: int, limit: int) -> None:
     with TemporaryDirectory() as temporary:
         folder = Path(temporary)
         options = f"--task {write_large_task(folder, limit)} --profile {tiny_profile(folder)} --device cpu"
-        finish(f"train editor {options}", folder)
         command = f"evaluate {options} --method all --limit {limit}"
-        found, seconds = {}, {}
-        for processes in (1, 2, 3):
-            _begin_anew(folder)
-            seconds[processes] = finish(command, folder, processes).seconds
-            found[f"{processes} processes, {seconds[processes]:.0f} s"] = _records(folder)
-        _begin_anew(folder)
-        finish("cache clear --trained", folder)
+        threads = os.environ.get("OMP_NUM_THREADS", str(psutil.cpu_count()))
+        os.environ["OMP_NUM_THREADS"] = "1"  # as launchers set it; threads change the order of sums
         # Training in one process, whose weights are the same to the last bit each time.
         for _ in range(edge := kills // 7):
             _kill(command, folder, 1, lambda log: "Training a" in log, rng.uniform(0, 1))
         finish(f"train editor {options}", folder)
-        # Each attempt gets a random time at work, short enough that the last still meets a running one.
         for kill in range(kills - 2 * edge):
-            _kill(command, folder, 1 + kill % 3, lambda log: "Predictor:" in log, rng.uniform(0, seconds[2] / kills))
+            has_stored = partial(_has_changed, folder, "cache/work.sqlite", time.time())
+            _kill(command, folder, 1 + kill % 3, has_stored, rng.uniform(0, LONGEST_SECONDS))
         for _ in range(edge):
-            begun = time.time()
-            _kill(command, folder, 1, partial(_is_writing, folder, begun), rng.uniform(0, 0.5))
+            _kill(
+                command, folder, 1, partial(_has_changed, folder, "results/*/*/*.jsonl", time.time()), rng.random() / 2
+            )
         finish(command, folder)
-        found[f"killed {kills} times in training, at work and while writing"] = _records(folder)
-    first = next(iter(found.values()))
-    rows = [[name, f"{len(own):,}", "yes" if own == first else "NO"] for name, own in found.items()]
-    print_table("All methods under all strategies, on tiny models", ["run", "records", "the same bytes"], rows)
+        killed = _records(folder)
+
+        finish("cache clear --trained", folder)
+        found = {"1 process": _anew(command, folder, 1)}
+        found |= {f"{processes} processes": _anew(command, folder, processes) for processes in (2, 3)}
+        found[f"killed {kills} times, in 1, 2 and 3 processes"] = killed
+        os.environ["OMP_NUM_THREADS"] = threads
+        threaded = _anew(command, folder, 1)
+    first = found["1 process"]
+    rows = [
+        [name, f"{len(own):,}", f"{sum(map(bytes.__eq__, own, first)):,}"]
+        + [f"{sum(_outcome(a) == _outcome(b) for a, b in zip(own, first, strict=False)):,}"]
+        for name, own in (found | {f"1 process with {threads} threads": threaded}).items()
+    ]
+    header = ["run", "records", "with the same bytes", "with the same selections, edits and flips"]
+    print_table("All methods under all strategies, on tiny models", header, rows)
     if any(own != first for own in found.values()):
         raise click.ClickException("The records differ.")
 
 
-def _begin_anew(folder: Path) -> None:
+def _anew(command: str, folder: Path, processes: int) -> list[bytes]:
     finish("cache clear", folder)
-    shutil.rmtree(folder / "results", ignore_errors=True)
+    shutil.rmtree(folder / "results")
+    finish(command, folder, processes)
+    return _records(folder)
+
+
+def _outcome(line: bytes) -> list[Any]:
+    searches = json.loads(line)["strategies"].values()
+    return [(one["flipped_at"], [(step["selected"], step["fields"]) for step in one["steps"]]) for one in searches]
 
 
 def _records(folder: Path) -> list[bytes]:
     return [line for path in sorted(folder.rglob("*.samples.jsonl")) for line in path.read_bytes().splitlines()]
 
 
-def _is_writing(folder: Path, since: float, _log: str) -> bool:
-    return any(path.stat().st_mtime > since for path in folder.glob("results/*/*/*.jsonl"))
+def _has_changed(folder: Path, files: str, since: float, _log: str) -> bool:
+    return any(path.stat().st_mtime > since for path in folder.glob(files))
 
 
 def _kill(command: str, folder: Path, processes: int, has_begun: Callable[[str], bool], seconds: float) -> None:
