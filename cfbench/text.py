@@ -19,14 +19,14 @@ class Example:
         return digest(*self.fields.values())
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Span:
     field: str
     start: int
     end: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Unit(Span):
     """What gets a score and can be replaced. `text` is `fields[field][start:end]`."""
 

@@ -11,7 +11,8 @@ FORMAT_VERSION = 1
 LEVELS = (10, 20, 30, 40, 50)
 
 
-class Step(BaseModel):
+@dataclass(slots=True, kw_only=True)  # as a pydantic model it takes five times the memory, and a run has very many
+class Step:
     percent: int
     selected: list[int]
     fields: Fields | None = None
