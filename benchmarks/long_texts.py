@@ -8,10 +8,8 @@ import click
 
 from benchmarks.commands import finish
 from benchmarks.showing import megabytes, print_table
-from cfbench.config.profile import load_profile
 from cfbench.config.task import TaskIndex
-from cfbench.data.examples import load_split, training_examples
-from cfbench.models.loading import load_tokenizer
+from cfbench.data.examples import load_split, training_examples, word_count
 from cfbench.text import Example
 
 # Each kind of pass that the methods and strategies make, but few of them: more take more time, and no more memory.
@@ -24,9 +22,7 @@ STRATEGIES = "causal:steps=3,cmlm:steps=3,prompted,erase,unk,mask,att-zero"
 def main(limit: int) -> None:
     """The peak memory of a whole run, training included, on the longest reviews of imdb_long."""
     (task,) = TaskIndex().load(["imdb_long"])
-    tokenizer = load_tokenizer(load_profile("small").predictor.model)
-    examples = load_split(task, task.test_split).examples
-    longest = sorted(examples, key=lambda example: -len(tokenizer.tokenize(example.fields["text"])))
+    longest = sorted(load_split(task, task.test_split).examples, key=lambda example: -word_count(example.fields))
     with TemporaryDirectory() as temporary:
         folder = Path(temporary)
         _write(folder / "data/test.jsonl", longest[:limit])
