@@ -12,6 +12,8 @@ import platformdirs
 
 from cfbench.errors import UserError
 
+OTHER_CACHE = "Set CFBENCH_CACHE_DIR to a folder that you can write to."
+
 
 def cache_dir() -> Path:
     return Path(os.environ.get("CFBENCH_CACHE_DIR") or platformdirs.user_cache_dir("cfbench")).expanduser()

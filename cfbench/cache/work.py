@@ -7,21 +7,19 @@ import zlib
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing, suppress
 from itertools import count
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from filelock import FileLock
 
 from cfbench.console import warn
 from cfbench.errors import Stopped, UserError
-from cfbench.storage import cache_dir, ensure_writable
+from cfbench.storage import OTHER_CACHE, cache_dir, ensure_writable
 
 FORMAT_VERSION = 1
 FILE_NAME = "work.sqlite"
 KEYS_AT_ONCE = 500
 WAIT_SECONDS = 600  # for another run's write
 T = TypeVar("T")
-_ELSEWHERE = "Set CFBENCH_CACHE_DIR to a folder that you can write to."
 _TABLE = (
     "CREATE TABLE IF NOT EXISTS entries (key TEXT PRIMARY KEY, kind TEXT, task TEXT, name TEXT, value BLOB, sum INT)"
 )
@@ -41,6 +39,7 @@ class Work:
 
     def __init__(self) -> None:
         self.path = cache_dir() / FILE_NAME
+        self._journal = cache_dir() / f"{FILE_NAME}-journal"
 
     def get(self, keys: Iterable[str]) -> dict[str, Any]:
         """The values of those keys that have one. A damaged entry is reported and removed."""
@@ -75,7 +74,8 @@ class Work:
             return 0
         if not (task or method):  # deleting entries takes room, which a full disk lacks
             removed = sum(entries for _, _, entries, _ in self.totals())
-            self._discard(None)
+            self._journal.unlink(missing_ok=True)
+            self.path.unlink(missing_ok=True)
             return removed
         query = """DELETE FROM entries WHERE (:task IS NULL OR task = :task)
             AND (:method IS NULL OR kind = 'attribution' AND name = :method)"""
@@ -84,9 +84,9 @@ class Work:
         return removed
 
     def ensure_writable(self) -> None:
-        ensure_writable(self.path.parent, _ELSEWHERE)
+        ensure_writable(self.path.parent, OTHER_CACHE)
         if self.path.exists() and not os.access(self.path, os.R_OK | os.W_OK):
-            raise UserError(f"Can't write to {self.path}. {_ELSEWHERE}")
+            raise UserError(f"Can't write to {self.path}. {OTHER_CACHE}")
 
     def _transact(self, action: Callable[[sqlite3.Connection], T]) -> T:
         try:
@@ -115,16 +115,11 @@ class Work:
                 database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
             return action(database)
 
-    def _discard(self, aside: Path | None) -> None:
-        if aside:
-            self.path.replace(aside)
-        for path in (self.path.with_name(f"{FILE_NAME}-journal"), *([] if aside else [self.path])):
-            path.unlink(missing_ok=True)
-
     def _rebuild(self, error: sqlite3.DatabaseError) -> None:
         """Start a new file with the entries that the damaged one still gives."""
         aside = next(path for n in count(1) if not (path := self.path.with_suffix(f".damaged-{n}")).exists())
-        self._discard(aside)
+        self.path.replace(aside)
+        self._journal.unlink(missing_ok=True)
 
         def readable(order: str) -> Iterable[Any]:
             with suppress(sqlite3.DatabaseError), closing(sqlite3.connect(aside)) as old:

@@ -17,7 +17,7 @@ LAYER_SECONDS = 5e-4  # a block's Python, for each pass
 
 
 @cache
-def matrix_rate(device: torch.device, dtype: torch.dtype, seconds: float = PROBE_SECONDS) -> float:
+def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
     """Operations a second, on products of the size that a pass has."""
     rows, width = (768, 768) if device.type == "cpu" else (8192, 2048)
     if device.type == "cpu" and dtype != torch.float32:  # emulated, it can be hundreds of times slower
@@ -25,7 +25,7 @@ def matrix_rate(device: torch.device, dtype: torch.dtype, seconds: float = PROBE
     values, weights = (torch.randn(count, width).to(device, dtype) for count in (rows, 4 * width))
     rates: list[float] = []
     began = time.perf_counter()
-    while len(rates) < 3 or time.perf_counter() - began < seconds:
+    while len(rates) < 3 or time.perf_counter() - began < PROBE_SECONDS:
         started = time.perf_counter()
         for _ in range(repeats := 1 if device.type == "cpu" else 8):
             product = F.linear(values, weights)
@@ -43,7 +43,7 @@ class Speed:
     layers: int
     width: int
 
-    def seconds(self, tokens: float, context: float = 0, outputs: float = 0) -> float:
+    def seconds(self, tokens: float, context: float, outputs: float = 0) -> float:
         """Of forward passes over tokens that each attend to `context` others, with `outputs` rows of all logits."""
         device = self.hardware.device
         operations = 2 * (tokens * (self.body + 3 * self.layers * self.width * context) + outputs * self.head)

@@ -88,23 +88,18 @@ class Supply:
         """By the selection's number. The editors take turns, so that only one is in memory."""
         edits = {}
         for label in [label for label, spec in self._plan.strategies.items() if spec]:
-            asks = {}
-            for i, (prediction, units, strategy) in enumerate(selections):
-                if strategy == label:
-                    encoded = prediction.encoded
-                    request = (
-                        encoded.fields,
-                        [encoded.units[unit] for unit in units],
-                        prediction.foil,
-                        prediction.target,
-                    )
-                    key = keys.edit_key(self._roster.key(label), *request)
-                    asks[i] = Ask(key, label, EditRequest(*request), EDIT_PASSES * len(encoded.units))
+            asks = {i: self._edit_ask(one) for i, one in enumerate(selections) if one.strategy == label}
             found = self._obtain("edit", list(asks.values()), label, Workshop.edit, advance)
             for i, edit in zip(asks, found, strict=True):
                 if edit is not None:  # the texts may have come from a task that calls its fields otherwise
                     edits[i] = dict(zip(selections[i].prediction.encoded.fields, edit.values(), strict=True))
         return edits
+
+    def _edit_ask(self, selection: Selection) -> Ask:
+        (_, encoded, target, foil, _), units, label = selection
+        selected = [encoded.units[unit] for unit in units]
+        key = keys.edit_key(self._roster.key(label), encoded.fields, selected, foil, target)
+        return Ask(key, label, EditRequest(encoded.fields, selected, foil, target), EDIT_PASSES * len(encoded.units))
 
     def _obtain(
         self, kind: str, asks: list[Ask], model: str, function: Callable[..., Any], advance: Advance | None = None

@@ -20,9 +20,8 @@ class Budget:
 
     tokens: int
     rows: int | None = None  # where set, it alone counts
-    padding_share: float = (
-        1 / 16
-    )  # a pass's fixed cost is about that of so many tokens; more padding is worth a new one
+    # A pass's fixed cost is about that of this share of its tokens, so more padding is worth a new one.
+    padding_share: float = 1 / 16
 
     def fits(self, rows: int, tokens: int, padding: int = 0) -> bool:
         if self.rows:

@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 from cfbench.console import note, warn
 from cfbench.errors import UserError
 from cfbench.models.files import folder_digest
-from cfbench.storage import ensure_writable, write_atomically
+from cfbench.storage import OTHER_CACHE, ensure_writable, write_atomically
 
 if TYPE_CHECKING:
     from cfbench.training.recipes import Course
@@ -36,7 +36,7 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
 def find_or_train(course: "Course", train: Callable[[Path], dict[str, Any]]) -> Path:
     """The course's folder. `train` saves a missing model into a folder, and returns its log."""
     folder = course.folder
-    ensure_writable(folder.parent, "Set CFBENCH_CACHE_DIR to a folder that you can write to.")
+    ensure_writable(folder.parent, OTHER_CACHE)
     lock = FileLock(folder.with_suffix(".lock"))
     try:
         lock.acquire(blocking=False)
