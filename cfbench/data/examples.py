@@ -1,20 +1,23 @@
 """From rows to examples: cleaning, exclusions and the seeded order that picks the sample."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import chain, zip_longest
 from pathlib import Path
-from typing import Any
 
-from cfbench.config.task import Task
-from cfbench.data.sources import Row, read_rows
+from cfbench.config.task import Table, Task
+from cfbench.data.labels import read_label
+from cfbench.data.lines import Row
+from cfbench.data.sources import read_rows
 from cfbench.digests import digest
 from cfbench.errors import UserError, unknown
 from cfbench.text import Example, Fields
 
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can spell half a character; tokenizers can't take it
+_ADDRESS_OR_HANDLE = re.compile(r"(?<![\w.+-])[\w.+-]+@[\w-]+(?:\.[\w-]+)+|(?<!\w)@\w+")
 
 
 @dataclass
@@ -27,11 +30,13 @@ def load_split(task: Task, split: str, data_dir: Path | None = None) -> Split:
     kept: dict[str, Example] = {}
     excluded: Counter[str] = Counter()
     columns = task.columns
-    for number, row in enumerate(read_rows(task, split, data_dir), start=1):
+    for number, (place, row) in enumerate(read_rows(task, split, data_dir)):
         try:
-            example = _example(task, columns, row)
+            example = _example(task, columns, row, number)
+            if task.table and _side(task.table, example, row) != split:
+                continue
         except UserError as error:
-            raise UserError(f"Task '{task.task}', split '{split}', row {number}: {error}") from error
+            raise UserError(f"Task '{task.task}', {place}: {error}") from error
         if reason := _reason_to_exclude(task, example):
             excluded[reason] += 1
         elif twin := kept.get(example.id):
@@ -42,7 +47,8 @@ def load_split(task: Task, split: str, data_dir: Path | None = None) -> Split:
             kept[example.id] = example
     if not kept:
         reasons = f" (left out: {describe_exclusions(excluded)})" if excluded else ""
-        raise UserError(f"The '{split}' split of '{task.task}' has no usable rows{reasons}. Check the task file.")
+        fix = "Check the table: it needs enough rows for both splits." if task.table else "Check the task file."
+        raise UserError(f"The '{split}' split of '{task.task}' has no usable rows{reasons}. {fix}")
     return Split(list(kept.values()), excluded)
 
 
@@ -61,8 +67,8 @@ def training_examples(task: Task, data_dir: Path | None = None) -> list[Example]
 
 
 def in_seeded_order(examples: Iterable[Example], seed: int | str) -> list[Example]:
-    """An order that depends on the texts alone, so that a small sample is part of every larger one."""
-    return sorted(examples, key=lambda example: digest(seed, example.id))
+    """An order by the texts alone, or by the rows' numbers, so that a small sample is part of every larger one."""
+    return sorted(examples, key=lambda example: digest(seed, example.id if example.row is None else example.row))
 
 
 def labels_in_turn(examples: list[Example]) -> list[Example]:
@@ -84,6 +90,10 @@ def describe_exclusions(excluded: Counter[str]) -> str:
 def clean(task: Task, text: str) -> str:
     for old, new in task.replace.items():
         text = text.replace(old, new)
+    if task.table:  # or the system that saved the file would decide a text's id, and so its split
+        text = unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n"))
+    if task.anonymise:
+        text = _ADDRESS_OR_HANDLE.sub("@user", text)
     return _LONE_SURROGATE.sub("\ufffd", text).strip()
 
 
@@ -92,7 +102,7 @@ def word_count(fields: Fields) -> int:
     return sum(len(text.split()) for text in fields.values())
 
 
-def _example(task: Task, columns: dict[str, str], row: Row) -> Example:
+def _example(task: Task, columns: dict[str, str], row: Row, number: int) -> Example:
     for column in (*columns.values(), task.doc_to_target):
         if column not in row:
             raise unknown("column", column, row)
@@ -101,23 +111,18 @@ def _example(task: Task, columns: dict[str, str], row: Row) -> Example:
         if isinstance(value := row[column], list | dict):
             raise UserError(f"The column '{column}' must hold text, not a list or an object.")
         fields[field] = clean(task, "" if value is None else str(value))
-    return Example(fields, _label(task.labels, row[task.doc_to_target]))
+    return Example(fields, read_label(task, row[task.doc_to_target]), number if task.sample_by == "row" else None)
 
 
-def _label(labels: list[str], value: Any) -> int | None:
-    spelled = "" if value is None else str(value).strip().casefold()
-    names = [label.casefold() for label in labels]
-    if spelled in names:
-        return names.index(spelled)
-    number = spelled.removesuffix(".0")
-    if number in ("", "-1"):
-        return None
-    if number.isdecimal() and int(number) < len(labels) and not any(name.isdecimal() for name in names):
-        return int(number)
-    raise UserError(
-        f"The label {value!r} is neither one of {', '.join(labels)} nor a position in that list, counted from 0. "
-        "Correct the row or 'doc_to_choice'."
-    )
+def _side(table: Table, example: Example, row: Row) -> str:
+    """By a hash, so that any copy of the data gives the same split, whatever its order or its files."""
+    group = example.id if example.row is None else str(example.row)  # translations share rows, not texts
+    if table.split_by:
+        value = row[table.split_by]
+        group = "" if value is None else str(value).strip().removesuffix(".0")
+        if not group and all(example.fields.values()):
+            raise UserError(f"The column '{table.split_by}' is empty, and it decides the row's split. Fill it in.")
+    return "test" if int(digest("split", group, length=8), 16) < table.test_share * 16**8 else "train"
 
 
 def _reason_to_exclude(task: Task, example: Example) -> str | None:

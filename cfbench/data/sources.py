@@ -1,57 +1,71 @@
 """Finding a split's rows: in the task's own folder, in the data folder, or on the hub."""
 
-import gzip
-import io
 import os
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-import jsonlines
-
-from cfbench.config.task import Task
+from cfbench.config.task import Table, Task
 from cfbench.console import note
+from cfbench.data.downloads import downloaded
+from cfbench.data.lines import Row, read_json_lines
+from cfbench.data.tables import SUFFIXES, read_table, tables_in
 from cfbench.errors import UserError, brief
 
-Row = dict[str, Any]
+
+def read_rows(task: Task, split: str, data_dir: Path | None = None) -> Iterator[tuple[str, Row]]:
+    """Each row after the words that say where it is. A task with a table gives all its rows, whatever the split."""
+    if task.table:
+        paths, columns = _table_files(task, task.table, data_dir), _needed_columns(task, task.table)
+        return ((f"{path}, line {line}", row) for path in paths for line, row in read_table(path, columns))
+    return ((f"split '{split}', row {i}", row) for i, row in enumerate(_read_split(task, split, data_dir), start=1))
 
 
-def read_rows(task: Task, split: str, data_dir: Path | None = None) -> Iterator[Row]:
+def _read_split(task: Task, split: str, data_dir: Path | None) -> Iterator[Row]:
     source = Path(task.dataset_path)
     layout = Path(task.dataset_name or "", f"{split}.jsonl")
     if source.is_absolute():
         if not (path := _plain_or_gzipped(source / layout)):
             raise UserError(f"The task '{task.task}' needs {source / layout}[.gz], which doesn't exist.")
-        return _read_json_lines(path)
+        return (row for _, row in read_json_lines(path))
     layout = source.name / layout
-    if folder := data_dir or os.environ.get("CFBENCH_DATA_DIR"):
-        folder = Path(folder).expanduser()
-        if not folder.is_dir():
-            raise UserError(f"The data folder {folder} doesn't exist. Correct CFBENCH_DATA_DIR or --data-dir.")
+    if folder := _data_folder(data_dir):
         if path := _plain_or_gzipped(folder / layout):
-            return _read_json_lines(path)
+            return (row for _, row in read_json_lines(path))
         note(f"{folder / layout}[.gz] doesn't exist; asking the hub for {task.dataset_path}.")
     return _read_hub(task, split, layout)
+
+
+def _data_folder(data_dir: Path | None) -> Path | None:
+    if not (name := data_dir or os.environ.get("CFBENCH_DATA_DIR")):
+        return None
+    if not (folder := Path(name).expanduser()).is_dir():
+        raise UserError(f"The data folder {folder} doesn't exist. Correct CFBENCH_DATA_DIR or --data-dir.")
+    return folder
 
 
 def _plain_or_gzipped(path: Path) -> Path | None:
     return next((file for file in (path, path.with_name(f"{path.name}.gz")) if file.is_file()), None)
 
 
-def _read_json_lines(path: Path) -> Iterator[Row]:
-    # Not through `datasets`: it guesses column types, and would turn a text such as "2020-01-01" into a date.
-    try:
-        with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as raw:
-            encoding = "utf-16" if raw.read(2) in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-            raw.seek(0)
-            yield from jsonlines.Reader(io.TextIOWrapper(raw, encoding)).iter(type=dict, skip_empty=True)
-    except jsonlines.InvalidLineError as error:
-        raise UserError(f"{path}, line {error.lineno}: not a JSON object. Put one {{...}} on each line.") from error
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
-    except (OSError, EOFError, zlib.error) as error:
-        raise UserError(f"Can't read {path} ({brief(error)}). Copy the file again.") from error
+def _needed_columns(task: Task, table: Table) -> list[str]:
+    return [*task.columns.values(), task.doc_to_target, *filter(None, [table.split_by])]
+
+
+def _table_files(task: Task, table: Table, data_dir: Path | None) -> list[Path]:
+    source, folder = Path(task.dataset_path), _data_folder(data_dir)
+    home = source if source.is_absolute() else folder and folder / source.name
+    if home and (paths := tables_in(home)):
+        return paths
+    where = f"at {home}" if source.is_absolute() else f"in the folder DIR/{source.name}/ and give --data-dir DIR"
+    if table.url:
+        return [downloaded(table.url, f"Or get the file another way, and put it {where}.")]
+    sentences = [
+        f"The task '{task.task}' needs a file that you bring{f', and there is none at {home}' if home else ''}.",
+        table.origin,
+        f"Save it as one of {', '.join(SUFFIXES)}, with the columns {', '.join(_needed_columns(task, table))}.",
+        f"Put it {where}.",
+    ]
+    raise UserError(" ".join(filter(None, sentences)))
 
 
 def _read_hub(task: Task, split: str, layout: Path) -> Iterator[Row]:
