@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 from cfbench.config.files import builtin_folder
 
+PAPER_METHODS = "erasure,gradinp,gradnorm1,gradnorm2,ig,kernelshap,random"
+
 
 class Finished(NamedTuple):
     seconds: float

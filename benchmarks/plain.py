@@ -37,7 +37,7 @@ def plain_editor(editor: Any) -> Any:
         separator = editor.form.tokenizer.convert_tokens_to_ids(SEPARATOR)
         editor.readers.fastest = lambda: SimpleNamespace(logits=partial(_next_logits, editor.model, separator, {}))
     else:
-        editor.logits = partial(_masked_logits, editor.model)
+        editor.masked.logits = partial(_masked_logits, editor.model)
     return editor
 
 

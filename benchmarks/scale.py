@@ -5,7 +5,7 @@ from tempfile import TemporaryDirectory
 
 import click
 
-from benchmarks.commands import finish, write_large_task
+from benchmarks.commands import PAPER_METHODS, finish, write_large_task
 from benchmarks.random_models import tiny_profile
 from benchmarks.showing import megabytes, print_table
 
@@ -22,7 +22,7 @@ def main() -> None:
         rows, runs = [], []
         for size in SIZES:
             finish("cache clear", folder)
-            runs.append(one := finish(f"evaluate {options} --method all --limit {size}", folder))
+            runs.append(one := finish(f"evaluate {options} --method {PAPER_METHODS} --limit {size}", folder))
             growth = [f"{one.seconds / runs[0].seconds:.1f}", f"{one.peak_bytes / runs[0].peak_bytes:.2f}"]
             rows.append([f"{size:,}", f"{one.seconds:.0f}", growth[0], megabytes(one.peak_bytes), growth[1]])
         print_table("All methods under all strategies", ["examples", "s", "times", "peak memory", "times"], rows)

@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from benchmarks.commands import PAPER_METHODS
 from cfbench.cli import options
 from cfbench.config.choices import split_names
 from cfbench.data.examples import in_seeded_order, load_split
@@ -21,7 +22,7 @@ RIVALS = ("captum", "inseq", "interpreto", "stock-interpreto")
 @click.command()
 @click.option("--task", "task_name", help="[default: sst2, or demo with --random-weights]")
 @options.profile("small")
-@click.option("--method", "methods", multiple=True, default=["all"])
+@click.option("--method", "methods", multiple=True, default=[PAPER_METHODS])
 @click.option("--limit", default=6, show_default=True, type=click.IntRange(min=1), help="Examples.")
 @click.option(
     "--against",

@@ -101,6 +101,6 @@ def _by_stage() -> Iterator[dict[str, float]]:
         return run
 
     with ExitStack() as stack:
-        for name, stage in (JOBS | {"load_editor": "loading"}).items():
+        for name, stage in (JOBS | {"load_writer": "loading"}).items():
             stack.enter_context(patch.object(Workshop, name, timed(getattr(Workshop, name), stage)))
         yield seconds  # type: ignore[misc]

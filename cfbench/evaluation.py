@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 from cfbench import __version__
 from cfbench.attribution.choosing import ChosenMethod
@@ -20,7 +21,7 @@ from cfbench.results.files import outline, save_result
 from cfbench.results.metrics import summary_figures
 from cfbench.results.schema import Result, Setup, Summary
 
-LIBRARIES = ("torch", "transformers", "tokenizers", "peft", "datasets", "numpy")
+LIBRARIES = ("torch", "transformers", "tokenizers", "peft", "datasets", "numpy", "scikit-learn", "icu4py")
 
 
 def evaluate_plans(plans: Sequence[Plan], output: Path, dry_run: bool = False) -> Iterator[list[Result]]:
@@ -50,9 +51,9 @@ def _evaluate(run: Run, split: Split, unfinished: list[str], output: Path) -> li
     return [outline(save_result(output, _result(run, method, excluded))) for method in plan.methods]
 
 
-def _result(run: Run, method: ChosenMethod, excluded: Counter[str]) -> Result:
-    plan, records = run.plan, run.records(method)
-    setup = Setup(
+def setup_of(run: Run) -> Setup:
+    plan = run.plan
+    return Setup(
         task_version=plan.task.metadata.version,
         labels=plan.task.labels,
         examples=examples_digest(prediction.example for prediction in run.predictions),
@@ -61,14 +62,26 @@ def _result(run: Run, method: ChosenMethod, excluded: Counter[str]) -> Result:
         method_seed=plan.method_seed,
         predictor=run.roster.predictor["identity"],
     )
+
+
+def environment(run: Run) -> dict[str, Any]:
+    return {
+        "versions": {"cfbench": __version__, "python": platform.python_version()}
+        | {name: version(name) for name in LIBRARIES},
+        "hardware": run.hardware.describe() | {"system": platform.system(), "processes": run.team.size},
+    }
+
+
+def _result(run: Run, method: ChosenMethod, excluded: Counter[str]) -> Result:
+    plan, records = run.plan, run.records(method)
     summary = Summary(
         task=plan.task.task,
         method=method.label,
         **summary_figures(records, plan.task.labels),
         excluded=excluded,
         cost=total_cost(run.attributions_of(method)),
-        setup=setup,
-        method_identity=method.identity,
+        setup=setup_of(run),
+        method_identity=run.roster.method_identity(method),
         strategies={label: run.strategy_identity(label) for label in records[0].strategies},
         config={
             "task": plan.task.model_dump(mode="json"),
@@ -79,10 +92,6 @@ def _result(run: Run, method: ChosenMethod, excluded: Counter[str]) -> Result:
             "all_levels": plan.settings.all_levels,
             "batch_size": plan.settings.batch_size or "auto",
         },
-        environment={
-            "versions": {"cfbench": __version__, "python": platform.python_version()}
-            | {name: version(name) for name in LIBRARIES},
-            "hardware": run.hardware.describe() | {"system": platform.system(), "processes": run.team.size},
-        },
+        environment=environment(run),
     )
     return Result(summary, records)

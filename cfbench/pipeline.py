@@ -66,6 +66,13 @@ class Run:
             )
 
     def attribute(self) -> None:
+        if (lone := sum(len(one.encoded.units) == 1 for one in self.predictions)) > len(self.predictions) / 2:
+            warn(
+                f"{lone} of {len(self.predictions)} texts are a single {self.plan.settings.unit}, on which all methods "
+                "score the same. Use a smaller --unit, or longer texts."
+            )
+        for label in self.plan.generators:
+            self.roster.folder(label)
         # Like lengths need little padding, and make jobs that end together.
         by_length = sorted(self.predictions, key=lambda prediction: len(prediction.encoded.row.ids))
         wanted = [(prediction, method) for prediction in by_length for method in self.plan.methods]
@@ -106,7 +113,7 @@ class Run:
 
     def strategy_identity(self, label: str) -> dict[str, Any]:
         if self.plan.strategies[label]:
-            return self.roster.editor_identity(label)
+            return self.roster.writer_identity(label)
         rule = self.roster.predictor["identity"]["stand_ins"].get(label)
         return {"kind": label} | ({"stand_in": rule} if rule else {})
 

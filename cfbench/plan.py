@@ -2,15 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from cfbench.attribution.choosing import ChosenMethod, choose_methods
+from cfbench.attribution.choosing import ChosenMethod, choose_methods, generator_label
 from cfbench.attribution.registry import find_methods
 from cfbench.config.choices import choose_strategies, parse_choices
 from cfbench.config.files import validated
-from cfbench.config.profile import EditorSpec, PredictorSpec, Profile, load_profile
-from cfbench.config.task import Task
+from cfbench.config.profile import EditorSpec, GeneratorSpec, PredictorSpec, Profile, load_profile
+from cfbench.config.task import Task, TaskIndex
+from cfbench.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -43,15 +45,35 @@ class Plan:
     methods: list[ChosenMethod]
     strategies: dict[str, EditorSpec | None]  # None for a token strategy
     settings: Settings
+    uses_predictor: bool = True  # every plan does, but one that only trains editors
 
     @property
     def editors(self) -> list[EditorSpec]:
         return [editor for editor in self.strategies.values() if editor]
 
     @property
-    def uses_predictor(self) -> bool:
-        """Every plan does, but one that only trains editors."""
-        return bool(self.methods or not self.editors)
+    def generators(self) -> dict[str, GeneratorSpec]:
+        """Those that the methods use, by label."""
+        names = (method.generator for method in self.methods)
+        return {generator_label(name): self.profile.generators[name] for name in names if name}
+
+    @property
+    def writers(self) -> dict[str, EditorSpec | GeneratorSpec]:
+        """The editors and the generators, by label."""
+        return {**self.generators, **{label: editor for label, editor in self.strategies.items() if editor}}
+
+    @cached_property
+    def predictor_task(self) -> Task:
+        """The task that the predictor is trained on, if it is trained."""
+        if not (wanted := self.predictor.trained_on):
+            return self.task
+        other, *more = TaskIndex(self.settings.include_paths).load([wanted.task])
+        if more or other.labels != self.task.labels or list(other.columns) != list(self.task.columns):
+            raise UserError(
+                f"The predictor of '{self.task.task}' can't be trained on '{wanted.task}'. "
+                "In 'trained_on', name one task with the same labels and fields."
+            )
+        return other.model_copy(update={"training_split": wanted.split or other.training_split})
 
     @property
     def limit(self) -> int:
@@ -62,10 +84,11 @@ class Plan:
         return self.settings.seed if self.settings.method_seed is None else self.settings.method_seed
 
 
-def make_plan(task: Task, settings: Settings) -> Plan:
+def make_plan(task: Task, settings: Settings, default_strategies: bool = True) -> Plan:
     profile = load_profile(settings.profile, task, settings.include_paths)
     methods = choose_methods(parse_choices(settings.methods), find_methods(settings.include_paths), profile)
-    strategies = choose_strategies(parse_choices(settings.strategies), profile, task)
+    choices = parse_choices(settings.strategies)
+    strategies = choose_strategies(choices, profile, task) if choices or default_strategies else {}
     return Plan(task, profile, choose_predictor(profile, settings), methods, strategies, settings)
 
 

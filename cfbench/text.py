@@ -13,6 +13,7 @@ Fields = dict[str, str]
 class Example:
     fields: Fields
     label: int | None = None
+    row: int | None = None  # its number in the file, where the task is sampled by row
 
     @cached_property
     def id(self) -> str:

@@ -62,6 +62,11 @@ def profile(saved, tmp_path_factory):
             "cmlm": {"kind": "cmlm", "model": masked, "training": training},
             "prompted": {"kind": "prompted", "model": masked},
         },
+        "generators": {
+            "mlm": {"model": masked},
+            "tuned-mlm": {"model": masked, "training": training},
+            "cmlm": {"kind": "cmlm", "model": masked, "training": training},
+        },
     }
     path = tmp_path_factory.mktemp("profile") / "tiny.yaml"
     path.write_text(yaml.safe_dump(content))

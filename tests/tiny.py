@@ -35,7 +35,8 @@ CHAT = (
     "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-CAUSAL = ["gpt2", "gpt_neox", "gptj", "llama", "gemma", "gemma2", "qwen2", "mistral"]
+PAPER_METHODS = "gradnorm1,gradnorm2,gradinp,erasure,kernelshap,ig,random"
+CAUSAL = ["gpt2", "gpt_neox", "gptj", "llama", "gemma", "gemma2", "qwen2", "qwen3", "mistral"]
 ENCODERS = ["bert", "distilbert", "xlm-roberta"]
 AUTO = {
     "causal": hf.AutoModelForCausalLM,
@@ -86,11 +87,12 @@ def wordpiece_tokenizer():
     return hf.BertTokenizer(vocab={token: i for i, token in enumerate(vocabulary)})
 
 
-def unigram_tokenizer():
+def unigram_tokenizer(more=()):
     """Like XLM-R's, whose special tokens are ordinary pieces too."""
     words, letters = _words_and_letters()
     pieces = [(token, 0.0) for token in ("<s>", "<pad>", "</s>", "<unk>", "<mask>")]
     pieces += [(f"▁{word}", -3.0) for word in words] + [(letter, -6.0) for letter in ["▁", *letters]]
+    pieces += [(piece, -4.0) for piece in more]
     core = Tokenizer(models.Unigram(pieces, unk_id=3))
     core.normalizer, core.pre_tokenizer = normalizers.NFKC(), pre_tokenizers.Metaspace()
     core.decoder = decoders.Metaspace()
@@ -117,6 +119,7 @@ def build(architecture, family=None, labels=("negative", "positive"), window=256
         "gptj": {"rotary_dim": 4},
         "llama": grouped,
         "qwen2": grouped,
+        "qwen3": grouped,
         "mistral": grouped | {"sliding_window": 12},
         "gemma": grouped,
         "gemma2": grouped | {"sliding_window": 12, "final_logit_softcapping": 2.0, "attn_logit_softcapping": 5.0},
@@ -159,9 +162,9 @@ def predictor(
     return CausalPredictor(model, encoder, task.labels, list(task.columns), hardware)
 
 
-def predictions(predictor, texts):
-    examples = [Example({"text": text}, 0) for text in texts]
-    return list(map(read_look, examples, first_look(predictor, examples)))
+def predictions(predictor, texts, unit="token"):
+    examples = [Example({"text": text} if isinstance(text, str) else text, 0) for text in texts]
+    return list(map(partial(read_look, unit=unit), examples, first_look(predictor, examples)))
 
 
 def trained(spec, examples, hardware=None):
@@ -172,10 +175,10 @@ def trained(spec, examples, hardware=None):
     return find_or_train(course, partial(train, course, DEMO, hardware, Team()))
 
 
-def items(predictor, texts):
+def items(predictor, texts, aid=None, unit="token", seed=0):
     return [
-        Item(p.example.id, p.encoded, predictor, p.target, p.foil, np.random.default_rng(0))
-        for p in predictions(predictor, texts)
+        Item(p.example.id, p.encoded, predictor, p.target, p.foil, np.random.default_rng(seed), {}, aid)
+        for p in predictions(predictor, texts, unit)
     ]
 
 

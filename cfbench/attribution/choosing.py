@@ -14,6 +14,13 @@ from cfbench.config.choices import Choice
 from cfbench.config.profile import Profile
 from cfbench.errors import UserError, brief, unknown
 
+# An editor's label never begins with a colon.
+DONORS = ":donors"
+
+
+def generator_label(name: str) -> str:
+    return f":generator {name}"
+
 
 @dataclass(frozen=True)
 class ChosenMethod:
@@ -22,6 +29,16 @@ class ChosenMethod:
     options: dict[str, Any]
     identity: dict[str, Any]  # taken at once, since the method's file may be edited while the run goes on
     depends_on: dict[str, str] = field(default_factory=dict)  # library versions, and hashes of files that options name
+    given: frozenset[str] = frozenset()  # the options that its label names
+
+    @property
+    def aid(self) -> str | None:
+        """The label of what it uses besides the predictor."""
+        return generator_label(self.generator) if self.generator else self.method.uses and DONORS
+
+    @property
+    def generator(self) -> str | None:
+        return str(self.options.get("generator", "mlm")) if self.method.uses == "generator" else None
 
     def passes(self, units: int) -> Passes | None:
         try:
@@ -35,10 +52,10 @@ class ChosenMethod:
     def rows(self, units: int) -> int:
         """Its cost in forward passes. A method that doesn't say is taken to be like erasure."""
         passes = self.passes(units)
-        return passes.scores + 3 * passes.gradients if passes else units
+        return passes.scores + 3 * passes.gradients + passes.fills if passes else units
 
 
-def _chosen(label: str, method: Method, options: dict[str, Any]) -> ChosenMethod:
+def _chosen(choice: Choice, method: Method, options: dict[str, Any]) -> ChosenMethod:
     source = read_source(method.file, *filter(None, [method.marked_in]))
     identity = {
         "name": method.name,
@@ -46,7 +63,8 @@ def _chosen(label: str, method: Method, options: dict[str, Any]) -> ChosenMethod
         "source": source.digest,
         "options": {key: _plain(value) for key, value in options.items()},
     }
-    return ChosenMethod(label, method, options, identity, source.libraries | _files_named(options))
+    depends_on = source.libraries | _files_named(options)
+    return ChosenMethod(choice.label, method, options, identity, depends_on, frozenset(choice.options))
 
 
 def _files_named(options: dict[str, Any]) -> dict[str, str]:
@@ -75,5 +93,7 @@ def choose_methods(choices: Sequence[Choice], known: dict[str, Method], profile:
                 raise unknown("method", choice.name, known)
             method = known[choice.name]
             options = method.options(profile.method_options.get(choice.name, {}) | choice.options)
-            chosen[choice.label] = _chosen(choice.label, method, options)
+            chosen[choice.label] = _chosen(choice, method, options)
+            if (generator := chosen[choice.label].generator) and generator not in profile.generators:
+                raise unknown("generator", generator, profile.generators)
     return list(chosen.values())

@@ -10,13 +10,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from cfbench.attribution.contrast import log_probabilities
 from cfbench.text import Fields, Unit
 
 if TYPE_CHECKING:
     import torch
 
+    from cfbench.perturbing.donors import Donors
+    from cfbench.perturbing.generator import Generator
     from cfbench.predictors.base import Predictor
-    from cfbench.predictors.encoding import Encoded
+    from cfbench.predictors.encoding import Encoded, Row
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,20 @@ class Item:
     foil: int  # the second highest
     rng: np.random.Generator  # the same for this example and method in any run with this seed
     _shared: dict[str, Any] = field(default_factory=dict, repr=False)  # among the methods that run on this example
+    _aid: Any = field(default=None, repr=False)  # what the method `uses`
+
+    @property
+    def generator(self) -> Generator:
+        return self._used("generator")
+
+    @property
+    def donors(self) -> Donors:
+        return self._used("donors")
+
+    def _used(self, name: str) -> Any:
+        if type(self._aid).__name__.lower() != name:
+            raise AttributeError(f'item.{name} is only for a method that says @method(..., uses="{name}")')
+        return self._aid
 
     @property
     def fields(self) -> Fields:
@@ -81,15 +98,25 @@ def score_all(items: Sequence[Item], keeps: Sequence[ArrayLike], strategy: str =
     """`Item.scores` for several items, batched across them."""
     predictor = items[0].predictor
     masks = [np.asarray(keep).astype(bool) for keep in keeps]
-    rows, owners, ends = [], [], []
+    rows = []
     for item, mask in zip(items, masks, strict=True):
         if mask.shape[-1:] != (units := len(item.units),):
             raise ValueError(f"keep needs a column for each of {units} units, not the shape {mask.shape}")
-        rows += [predictor.variant(item.encoded, keep, strategy) for keep in mask.reshape(-1, units).tolist()]
-        owners += [item.encoded] * (mask.size // units)
-        ends.append(len(rows))
-    parts = np.split(predictor.scores(rows, owners), ends[:-1])
-    return [part.reshape(*mask.shape[:-1], len(predictor.labels)) for part, mask in zip(parts, masks, strict=True)]
+        rows.append([predictor.variant(item.encoded, keep, strategy) for keep in mask.reshape(-1, units).tolist()])
+    parts = zip(_score_rows(items, rows), masks, strict=True)
+    return [part.reshape(*mask.shape[:-1], len(predictor.labels)) for part, mask in parts]
+
+
+def target_probabilities(items: Sequence[Item], rows: Sequence[Sequence[Row]]) -> list[np.ndarray]:
+    """For each item (rows,): its target's probability among the labels, batched across the items."""
+    pairs = zip(items, _score_rows(items, rows), strict=True)
+    return [np.exp(log_probabilities(scores)[:, item.target]) for item, scores in pairs]
+
+
+def _score_rows(items: Sequence[Item], rows: Sequence[Sequence[Row]]) -> list[np.ndarray]:
+    owners = [item.encoded for item, own in zip(items, rows, strict=True) for _ in own]
+    scores = items[0].predictor.scores([row for own in rows for row in own], owners)
+    return np.split(scores, np.cumsum([len(own) for own in rows])[:-1])
 
 
 def margin_gradients(items: Sequence[Item]) -> list[torch.Tensor]:

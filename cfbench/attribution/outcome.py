@@ -13,11 +13,13 @@ class Attribution(NamedTuple):
     forward_tokens: int
     backward_tokens: int
     seconds: float
+    generator_tokens: int = 0
 
 
 def total_cost(attributions: Sequence[Attribution]) -> Cost:
     return Cost(
         forward_tokens=sum(one.forward_tokens for one in attributions),
         backward_tokens=sum(one.backward_tokens for one in attributions),
+        generator_tokens=sum(one.generator_tokens for one in attributions),
         seconds=sum(one.seconds for one in attributions),
     )

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
-from typing import Any, NamedTuple, TypeVar, get_type_hints
+from typing import Any, Literal, NamedTuple, TypeVar, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -18,6 +18,7 @@ from cfbench.digests import digest
 from cfbench.errors import UserError, brief, unknown
 
 F = TypeVar("F", bound=Callable[..., Any])
+Aid = Literal["donors", "generator"]
 _ATTRIBUTE = "cfbench_method"
 
 
@@ -29,6 +30,7 @@ class Passes(NamedTuple):
     gradients: int = 0
     objectives: int = 1  # of each gradient
     is_shared: bool = False  # its gradient is that of `shared_margin_gradients`
+    fills: int = 0  # passes of its generator
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class Method:
     version: int
     passes: Callable[..., Passes] | None = None
     marked_in: Path | None = None  # not `file` where the function came from a factory or another decorator
+    uses: Aid | None = None
+    perturbs: Callable[..., Any] | None = None
 
     @property
     def summary(self) -> str:
@@ -79,22 +83,30 @@ class Method:
 
 
 def method(
-    name: str, *, batched: bool = False, version: int = 1, passes: Callable[..., Passes] | None = None
+    name: str,
+    *,
+    batched: bool = False,
+    version: int = 1,
+    passes: Callable[..., Passes] | None = None,
+    uses: Aid | None = None,
+    perturbs: Callable[..., Any] | None = None,
 ) -> Callable[[F], F]:
     """Make a function an attribution method. It takes an `Item` and returns a score for each of its units.
 
     A `batched` one takes a list of items and returns a list. Further parameters become the method's options.
-    `passes(units, **options)` lets estimates count the method's time.
+    `passes(units, **options)` lets estimates count the method's time. `uses` gives it `item.donors`, or as
+    `item.generator` the one that its option `generator` names. `perturbs(items)` gives `cfbench detect` one of the
+    method's perturbed rows for each item.
     """
     if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name) or name == "all":
         raise UserError('A method needs a name of letters, digits and hyphens, as in @method("my-method").')
-
+    if uses not in (None, "donors", "generator"):
+        raise UserError(f'The method {name} says uses={uses!r}. Write uses="donors" or uses="generator".')
     caller = Path(sys._getframe(1).f_code.co_filename)
 
     def mark(function: F) -> F:
-        setattr(
-            function, _ATTRIBUTE, Method(name, function, batched, version, passes, caller if caller.is_file() else None)
-        )
+        marked_in = caller if caller.is_file() else None
+        setattr(function, _ATTRIBUTE, Method(name, function, batched, version, passes, marked_in, uses, perturbs))
         return function
 
     return mark

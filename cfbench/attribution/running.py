@@ -2,7 +2,8 @@
 
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,27 +17,43 @@ from cfbench.errors import brief
 from cfbench.predictors.base import Predictor
 from cfbench.predictors.predictions import Prediction
 
+Aids = Mapping[str, Any]  # the donors and generators, by label
 
-def attribute(wanted: Sequence[tuple[Prediction, ChosenMethod]], predictor: Predictor, seed: int) -> list[Attribution]:
+
+def attribute(
+    wanted: Sequence[tuple[Prediction, ChosenMethod]], predictor: Predictor, seed: int, aids: Aids | None = None
+) -> list[Attribution]:
     """One method at a time, each over all its predictions."""
     shared: dict[str, dict[str, Any]] = {prediction.example.id: {} for prediction, _ in wanted}
     found: dict[int, Attribution] = {}
     for chosen in {chosen.label: chosen for _, chosen in wanted}.values():
         own = [i for i, (_, asked) in enumerate(wanted) if asked.label == chosen.label]
+        items_of = partial(make_items, chosen=chosen, predictor=predictor, seed=seed, aids=aids or {}, shared=shared)
         for part in [own] if chosen.method.batched else [[i] for i in own]:
-            answers = _attribute(chosen, predictor, [wanted[i][0] for i in part], seed, shared)
-            found.update(zip(part, answers, strict=True))
+            found.update(zip(part, _attribute(chosen, [wanted[i][0] for i in part], items_of, seed), strict=True))
     return [found[i] for i in range(len(wanted))]
 
 
-def _attribute(
-    chosen: ChosenMethod, predictor: Predictor, part: list[Prediction], seed: int, shared: dict[str, dict[str, Any]]
-) -> list[Attribution]:
-    method = chosen.method
+def make_items(
+    predictions: Sequence[Prediction],
+    chosen: ChosenMethod,
+    predictor: Predictor,
+    seed: int,
+    aids: Aids,
+    shared: Mapping[str, dict[str, Any]],
+) -> list[Item]:
     items = []
-    for example, encoded, target, foil, _ in part:
-        rng = keyed_rng(seed, example.id, "method", method.name)
-        items.append(Item(example.id, encoded, predictor, target, foil, rng, shared[example.id]))
+    for example, encoded, target, foil, _ in predictions:
+        rng, aid = keyed_rng(seed, example.id, "method", chosen.method.name), chosen.aid and aids[chosen.aid]
+        items.append(Item(example.id, encoded, predictor, target, foil, rng, shared.get(example.id, {}), aid))
+    return items
+
+
+def _attribute(
+    chosen: ChosenMethod, part: list[Prediction], items_of: Callable[[list[Prediction]], list[Item]], seed: int
+) -> list[Attribution]:
+    method, items = chosen.method, items_of(part)
+    predictor = items[0].predictor
     # For methods that draw from torch's or NumPy's global generator instead of item.rng.
     global_seed = int(keyed_rng(seed, items[0].id, "global").integers(2**32))
     torch.manual_seed(global_seed)
@@ -52,7 +69,7 @@ def _attribute(
         if len(part) == 1:
             return [Attribution(None, brief(error), True, *_costs(items, predictor, time.monotonic() - started)[0])]
     # One example must not take its batch down with it.
-    return [attribution for alone in part for attribution in _attribute(chosen, predictor, [alone], seed, shared)]
+    return [attribution for alone in part for attribution in _attribute(chosen, [alone], items_of, seed)]
 
 
 def _checked(item: Item, answer: Any) -> tuple[list[float] | None, str | None]:
@@ -64,14 +81,19 @@ def _checked(item: Item, answer: Any) -> tuple[list[float] | None, str | None]:
     return scores.tolist(), None
 
 
-def _costs(items: list[Item], predictor: Predictor, seconds: float) -> list[tuple[int, int, float]]:
-    """Each item's forward tokens, backward tokens and seconds. The call's time is shared in proportion to tokens."""
+def _costs(items: list[Item], predictor: Predictor, seconds: float) -> list[tuple[int, int, float, int]]:
+    """Each item's costs, in the order of `Attribution`. The call's time is shared in proportion to tokens."""
     own = [predictor.ledger.pop(id(item.encoded), Counter()) for item in items]
     unowned: Counter[str] = sum(predictor.ledger.values(), Counter())
     for i, asked in enumerate(own):
         asked.update({kind: (tokens + i) // len(own) for kind, tokens in unowned.items()})
-    weights = np.array([1 + asked["forward"] + asked["backward"] for asked in own])
+    weights = np.array([1 + asked["forward"] + asked["backward"] + asked["generator"] for asked in own])
     return [
-        (asked["forward"], asked["backward"], float(seconds * share + asked["microseconds saved"] / 1e6))
+        (
+            asked["forward"],
+            asked["backward"],
+            float(seconds * share + asked["microseconds saved"] / 1e6),
+            asked["generator"],
+        )
         for asked, share in zip(own, weights / weights.sum(), strict=True)
     ]

@@ -5,7 +5,7 @@ from importlib.metadata import version
 from typing import Any
 
 from cfbench.attribution.choosing import ChosenMethod
-from cfbench.config.profile import EditorSpec, PredictorSpec
+from cfbench.config.profile import EditorSpec, GeneratorSpec, PredictorSpec
 from cfbench.config.task import Task
 from cfbench.digests import digest
 from cfbench.text import Fields, Span, spans_in
@@ -37,17 +37,23 @@ def predictor_key(spec: PredictorSpec, revisions: list[str], task: Task, trainin
     )
 
 
-def editor_key(spec: EditorSpec, revision: str, cues: list[str], machine: dict[str, str]) -> str:
+def editor_key(spec: EditorSpec | GeneratorSpec, revision: str, cues: list[str], machine: dict[str, str]) -> str:
     settings = spec.model_dump(include=EDITOR_SETTINGS)
-    return key("editor", EDITING_VERSION, settings, revision, cues, machine)
+    return key(spec.role, EDITING_VERSION, settings, revision, cues, machine)
+
+
+def example_name(example: str, units: Iterable[Span], unit: str) -> str:
+    """Its id, with its units where they are not tokens: another ICU may find other words."""
+    return example if unit == "token" else key(example, [(one.field, one.start, one.end) for one in units])
 
 
 def prediction_key(predictor: str, fields: Fields) -> str:
     return key("prediction", predictor, fields)
 
 
-def attribution_key(predictor: str, example: str, method: ChosenMethod, seed: int) -> str:
-    return key("attribution", predictor, example, method.identity, method.depends_on, seed)
+def attribution_key(predictor: str, example: str, method: ChosenMethod, seed: int, *aid: str) -> str:
+    """`aid` is the key of its generator or donors."""
+    return key("attribution", predictor, example, method.identity, method.depends_on, seed, *aid)
 
 
 def edit_key(editor: str, fields: Fields, selected: Iterable[Span], toward: int, away_from: int) -> str:

@@ -16,6 +16,7 @@ from cfbench.models.allocator import reuse_freed_memory
 COMMANDS = {
     "evaluate": "Score attribution methods on tasks, and write the results.",
     "explain": "Show one text's attributions, and the edits that test them.",
+    "detect": "Measure how easily perturbed texts are told from real ones.",
     "train": "Train an editor or a predictor.",
     "leaderboard": "Turn results into a Markdown and an HTML leaderboard.",
     "ls": "List the tasks, methods, strategies or profiles.",

@@ -1,15 +1,17 @@
 """Options that several commands share. Their names are those of the fields of `Settings`."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import click
 
+from cfbench.config.choices import split_names
 from cfbench.config.task import Task, TaskIndex
 from cfbench.errors import UserError
 from cfbench.plan import Settings
+from cfbench.storage import ensure_writable
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
@@ -38,6 +40,17 @@ def is_first_process() -> bool:
     return int(os.environ.get("WORLD_SIZE") or 1) < 2 or os.environ.get("RANK") == "0"
 
 
+def check_output(folder: Path) -> None:
+    if is_first_process():
+        ensure_writable(folder, "Give another folder with --output.")
+
+
+def named_tasks(lists: Iterable[str], settings: Settings) -> list[Task]:
+    if not (found := TaskIndex(settings.include_paths).load(split_names(lists))):
+        raise UserError("No task was named. 'cfbench ls tasks' lists them.")
+    return found
+
+
 def one_task(name: str, settings: Settings) -> Task:
     tasks = TaskIndex(settings.include_paths).load([name])
     if len(tasks) != 1:
@@ -50,6 +63,12 @@ def profile(default: str) -> Decorator:
 
 
 task = click.option("--task", "task_name", required=True, help="A task's name or YAML file.")
+tasks = click.option(
+    "--task", "--tasks", "tasks", multiple=True, required=True, help="Tasks, groups or YAML files, by commas."
+)
+output = click.option(
+    "--output", "--output_path", type=OUTPUT, default="results", show_default=True, help="Where results go."
+)
 include_path = click.option(
     "--include-path",
     "--include_path",
@@ -66,6 +85,12 @@ prompt_style = click.option(
     "--prompt-style",
     type=click.Choice(["plain", "chat", "tuned"]),
     help="Which of the task's prompts a causal model gets.",
+)
+predictor = _together(
+    model,
+    click.option("--adapter", help="A LoRA adapter to put on --model."),
+    prompt_style,
+    click.option("--num-fewshot", "--num_fewshot", type=click.IntRange(min=0), help="Solved examples in the prompt."),
 )
 machine = _together(
     click.option("--device", default="auto", show_default=True, help="cpu, cuda, cuda:N or mps."),
@@ -106,13 +131,16 @@ search = _together(
         help="Strategies, by commas, or all. Options go as in causal:decoding=free. [default: the profile's]",
     ),
     profile("small"),
-    model,
-    click.option("--adapter", help="A LoRA adapter to put on --model."),
-    prompt_style,
-    click.option("--num-fewshot", "--num_fewshot", type=click.IntRange(min=0), help="Solved examples in the prompt."),
+    predictor,
     click.option("--seed", default=0, show_default=True, help="Picks the sample and breaks ties."),
     click.option("--method-seed", type=int, help="The methods' randomness. [default: --seed]"),
-    click.option("--unit", type=click.Choice(["token"]), default="token", help="What gets a score and is replaced."),
+    click.option(
+        "--unit",
+        type=click.Choice(["token", "word", "sentence"]),
+        default="token",
+        show_default=True,
+        help="What gets a score and is replaced.",
+    ),
     click.option("--all-levels", is_flag=True, help="Go on after the first flip."),
     machine,
 )

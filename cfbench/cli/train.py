@@ -13,7 +13,6 @@ from cfbench.console import note
 from cfbench.data.examples import in_seeded_order, load_split
 from cfbench.errors import UserError
 from cfbench.plan import Plan, Settings, choose_predictor
-from cfbench.storage import ensure_writable
 
 FULL_FINE_TUNING = Training(steps=300, learning_rate=5e-5)  # where the profile has no recipe for the model
 LORA_RATE = 5e-4
@@ -63,7 +62,7 @@ def editor(task_name: str, dry_run: bool, **chosen: Any) -> None:
     from cfbench.estimates.announcing import announce
     from cfbench.execution.starting import started
 
-    with started([Plan(task, profile, profile.predictor, [], {**specs}, settings)]) as runs:
+    with started([Plan(task, profile, profile.predictor, [], {**specs}, settings, uses_predictor=False)]) as runs:
         for run in runs:
             announce(run, [], dry_run)
             for label in () if dry_run else specs:
@@ -95,7 +94,7 @@ def predictor(task_name: str, classifier: bool, dry_run: bool, output: Path | No
     task = options.one_task(task_name, settings)
     profile = load_profile(settings.profile, task, settings.include_paths)
     if output and not dry_run and options.is_first_process():
-        ensure_writable(output, "Give another folder with --output.")
+        options.check_output(output)
         if any(output.iterdir()):
             raise UserError(f"{output} is not empty. Give a new folder with --output.")
 

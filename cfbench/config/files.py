@@ -101,19 +101,23 @@ def _refuse_huge(content: dict[str, Any], path: Path) -> None:
 
 def read_with_includes(path: Path, builtin: Path) -> list[tuple[Path, dict[str, Any]]]:
     """The file's content after that of the files it includes. An include is sought beside it, then in `builtin`."""
-    layers: list[tuple[Path, dict[str, Any]]] = []
-    while True:
+    layers: dict[Path, tuple[Path, dict[str, Any]]] = {}
+
+    def add(path: Path, including: set[Path]) -> None:
         content = read_yaml(path)
-        layers.insert(0, (path, content))
-        if (name := content.pop("include", None)) is None:
-            return layers
-        seen = {earlier.resolve() for earlier, _ in layers}
-        found = [other for other in (path.parent / str(name), builtin / str(name)) if other.is_file()]
-        fresh = [other for other in found if other.resolve() not in seen]
-        if not fresh:
-            problem = "includes it in turn" if found else "is neither beside it nor built in"
-            raise UserError(f"{path} includes '{name}', which {problem}. Correct its 'include'.")
-        path = fresh[0]
+        names, including = content.pop("include", None) or [], including | {path.resolve()}
+        for name in names if isinstance(names, list) else [names]:
+            found = [other for other in (path.parent / str(name), builtin / str(name)) if other.is_file()]
+            fresh = [other for other in found if other.resolve() not in including]
+            if not fresh:
+                problem = "includes it in turn" if found else "is neither beside it nor built in"
+                raise UserError(f"{path} includes '{name}', which {problem}. Correct its 'include'.")
+            if fresh[0].resolve() not in layers:
+                add(fresh[0], including)
+        layers[path.resolve()] = (path, content)
+
+    add(path, set())
+    return list(layers.values())
 
 
 def validated(schema: type[S], content: Any, source: str) -> S:

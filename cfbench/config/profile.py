@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -24,6 +24,12 @@ class Lora(Schema):
     alpha: PositiveFloat | None = None  # twice the rank
 
 
+class EarlyStopping(Schema):
+    patience: PositiveInt = 5  # validations without improvement
+    every: PositiveInt = 200  # steps
+    texts: PositiveInt = 1000  # held out of the training split; never more than a tenth of it
+
+
 class Training(Schema):
     steps: PositiveInt | None = None
     epochs: PositiveInt | None = None
@@ -32,6 +38,8 @@ class Training(Schema):
     schedule: Literal["linear", "halving", "constant"] = "linear"
     lora: Lora | None = None
     seed: NonNegativeInt = 0
+    freeze_embeddings: bool = False  # in a multilingual model they are most of the weights, and most are never seen
+    early_stopping: EarlyStopping | None = None
 
     @model_validator(mode="after")
     def _one_budget(self) -> Self:
@@ -56,7 +64,13 @@ class ModelSpec(Schema):
     training: Training | None = None
 
 
+class TrainingData(Schema):
+    task: str
+    split: str | None = None  # that task's training split
+
+
 class PredictorSpec(ModelSpec):
+    trained_on: TrainingData | None = None  # another task with the same labels, so that one model can serve several
     adapter: str | None = None
     family: Literal["auto", "causal", "classifier"] = "auto"
     prompt: Literal["auto", "plain", "chat", "tuned"] = "auto"
@@ -65,6 +79,7 @@ class PredictorSpec(ModelSpec):
 
 
 class EditorSpec(ModelSpec):
+    role: ClassVar[str] = "editor"
     kind: Literal["causal", "cmlm", "prompted"]
     guidance: NonNegativeFloat = 2.0
     decoding: Literal["constrained", "free"] = "constrained"
@@ -85,14 +100,47 @@ class EditorSpec(ModelSpec):
         return self
 
 
+class GeneratorSpec(ModelSpec):
+    """A masked language model that perturbs texts for a method. A `cmlm` is told a label."""
+
+    role: ClassVar[str] = "generator"
+    kind: Literal["mlm", "cmlm"] = "mlm"
+    window: int = Field(default=128, ge=8)
+
+    @property
+    def family(self) -> Literal["masked"]:
+        return "masked"
+
+    @model_validator(mode="after")
+    def _fits_its_kind(self) -> Self:
+        if self.kind == "cmlm" and self.training is None:
+            raise ValueError("a cmlm generator needs 'training'")
+        return self
+
+
 class Profile(Schema):
     profile: str
     description: str = ""
     limit: PositiveInt = 200
+    encoder: ModelSpec | None = None  # the model of whatever names none
     predictor: PredictorSpec
     editors: dict[str, EditorSpec] = {}
+    generators: dict[str, GeneratorSpec] = {}
     strategies: list[str] = Field(min_length=1)  # those that run unless others are asked for
     method_options: dict[str, dict[str, Any]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _on_the_encoder(cls, content: Any) -> Any:
+        if not (isinstance(content, dict) and isinstance(encoder := content.get("encoder"), dict)):
+            return content
+
+        def filled(spec: Any) -> Any:
+            return encoder | spec if isinstance(spec, dict) and "model" not in spec else spec
+
+        groups = {key: content[key] for key in ("editors", "generators") if isinstance(content.get(key), dict)}
+        changed = {key: {name: filled(spec) for name, spec in group.items()} for key, group in groups.items()}
+        return content | changed | {"predictor": filled(content.get("predictor"))}
 
     @model_validator(mode="after")
     def _distinct_names(self) -> Self:

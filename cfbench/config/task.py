@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
@@ -18,6 +18,15 @@ class Chat(Schema):
     answer: str = ""  # how the assistant's answer begins; the label is its next word
 
 
+class Table(Schema):
+    """The data is one table, or several to be joined, with no splits of its own."""
+
+    url: str | None = Field(default=None, pattern="^https?://")  # fetched once, where the data folder has no file
+    origin: str = ""  # where users get it, for the message that it is missing
+    test_share: float = Field(default=0.2, gt=0, lt=1)
+    split_by: str | None = None  # a column whose rows stay on one side. By default the text decides
+
+
 class Metadata(Schema, extra="allow"):
     version: str = "1"
 
@@ -28,13 +37,17 @@ class Task(Schema):
     tag: list[str] = []
     dataset_path: str
     dataset_name: str | None = None
+    table: Table | None = None
     training_split: str | None = None
     test_split: str
+    sample_by: Literal["text", "row"] = "text"
     doc_to_text: str
     doc_to_choice: list[str] = Field(min_length=2)
     doc_to_target: str = "label"
+    label_values: dict[str, list[str]] = {}  # label: what the data calls it
     fields: dict[str, str] = {}  # field name: column. Read `columns`, which also covers its absence
     replace: dict[str, str] = {}
+    anonymise: bool = False
     max_words: PositiveInt | None = None
     min_editor_words: PositiveInt = 1
     chat: Chat | None = None
@@ -78,8 +91,11 @@ class Task(Schema):
     def _consistent(self) -> Self:
         if len({label.strip().casefold() for label in self.labels} - {""}) < len(self.labels):
             raise ValueError("the labels in doc_to_choice must differ, and none may be empty")
-        if self.cues and set(self.cues) != set(self.labels):
-            raise ValueError(f"cues needs exactly one entry for each label: {', '.join(self.labels)}")
+        for key, entries in (("cues", self.cues), ("label_values", self.label_values)):
+            if entries and set(entries) != set(self.labels):
+                raise ValueError(f"{key} needs exactly one entry for each label: {', '.join(self.labels)}")
+        if self.table and (self.training_split or "train", self.test_split) != ("train", "test"):
+            raise ValueError("a table is split in two, so write 'training_split: train' and 'test_split: test'")
         if not self.columns:
             raise ValueError("doc_to_text must name the text's column, as in 'Review: {{text}}'")
         for template in (self.doc_to_text, self.chat.user if self.chat else None, self.tuned_prompt):

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from cfbench.config.profile import EditorSpec
-from cfbench.editors.formats import Format
-from cfbench.editors.slots import Slot, find_slots, word_starts
+from cfbench.editors.formats import Context, Format
+from cfbench.editors.slots import Slot, find_slots, is_inside_unspaced, word_starts
 from cfbench.editors.vocabulary import Vocabulary
 from cfbench.models.hardware import Hardware
 from cfbench.models.tokens import Token
@@ -30,7 +30,9 @@ class Draft:
     """One window of one field."""
 
     text: str
+    tokens: list[Token]
     slots: list[Slot]
+    context: Context
     labels: tuple[int, ...]  # a view for each: the wanted label, then under guidance the one to move away from
 
 
@@ -61,27 +63,36 @@ class Editor(ABC):
 
     @torch.no_grad()
     def edit(self, requests: Sequence[EditRequest]) -> list[Fields]:
-        drafts: list[Draft] = []
-        places: dict[tuple[int, str], list[tuple[int, int]]] = {}
-        for number, request in enumerate(requests):
-            labels = (request.toward, request.away_from) if self.spec.guidance else (request.toward,)
-            for field, text in request.fields.items():
-                spans = spans_in(field, request.selected)
-                places[number, field] = []
-                for start, end in windows(text, self.form.tokens(text), self.form.window):
-                    window = text[start:end]
-                    if slots := find_slots(window, [(a - start, b - start) for a, b in spans]):
-                        places[number, field].append((start, end))
-                        drafts.append(Draft(window, slots, labels))
-        rewritten = iter(self.rewrite(drafts))
-        edits: list[Fields] = [{} for _ in requests]
-        for (number, field), spans in places.items():
-            edits[number][field] = splice(requests[number].fields[field], spans, [next(rewritten) for _ in spans])
+        """One field after another, each in sight of the others as they then are."""
+        edits = [dict(request.fields) for request in requests]
+        for field in dict.fromkeys(field for request in requests for field in request.fields):
+            drafted = [self._drafts(request, edit, field) for request, edit in zip(requests, edits, strict=True)]
+            rewritten = iter(self.rewrite([draft for own in drafted for draft in own.values()]))
+            for edit, own in zip(edits, drafted, strict=True):
+                if own:
+                    text = splice(edit[field], list(own), [next(rewritten) for _ in own])
+                    # After its cue, a pair's second text seems to the editor to go on with a sentence.
+                    is_capital = field != next(iter(edit)) and edit[field][0].isupper()
+                    edit[field] = text[:1].upper() + text[1:] if is_capital else text
         return edits
 
-    def lay_out(self, text: str, slots: Sequence[Slot]) -> list[Piece]:
-        """The text's tokens, parted at the slots. A slot that no word of the vocabulary can fill is left as text."""
-        tokens = self.form.tokens(text)
+    def _drafts(self, request: EditRequest, fields: Fields, field: str) -> dict[tuple[int, int], Draft]:
+        """By the window's span."""
+        if not (spans := spans_in(field, request.selected)):
+            return {}
+        labels = (request.toward, request.away_from) if self.spec.guidance else (request.toward,)
+        text, context = fields[field], self.form.context(fields, field)
+        drafts = {}
+        for start, end in windows(text, self.form.tokens(text), self.form.window):
+            window, own = text[start:end], [(a - start, b - start) for a, b in spans]
+            cuts = {edge for span in own for edge in span if is_inside_unspaced(window, edge)}
+            tokens = self.vocabulary.parted(window, self.form.tokens(window), cuts)
+            if slots := find_slots(window, own, {token.start for token in tokens}):
+                drafts[start, end] = Draft(window, tokens, slots, context, labels)
+        return drafts
+
+    def lay_out(self, tokens: Sequence[Token], slots: Sequence[Slot]) -> list[Piece]:
+        """The tokens, parted at the slots. A slot that no word of the vocabulary can fill is left as text."""
         pieces = [Piece([])]
         i = 0
         for slot in slots:

@@ -25,7 +25,7 @@ class CausalEditor(Editor):
 
     def rewrite(self, drafts: list[Draft]) -> list[str]:
         # The masked text is held once, and the written one for each view and beam.
-        held = [len(self.form.tokens(one.text)) * (1 + len(one.labels) * self.rows_per_view) for one in drafts]
+        held = [one.context.length + len(one.tokens) * (1 + len(one.labels) * self.rows_per_view) for one in drafts]
         return [text for texts in in_passes(self.rewrite_batch, drafts, held, self._budget, False) for text in texts]
 
     @property
@@ -35,7 +35,7 @@ class CausalEditor(Editor):
     def openings(self, draft: Draft, pieces: list[Piece]) -> list[list[int]]:
         """What the editor reads before it writes, under each of the draft's labels."""
         masked = [self.form.mask if piece.slot else id_ for piece in pieces for id_ in piece.ids]
-        return [self.form.opening(masked, label) for label in draft.labels]
+        return [self.form.opening(masked, label, draft.context) for label in draft.labels]
 
     def rewrite_batch(self, drafts: list[Draft]) -> list[str]:
         fills: list[dict[Slot, str]] = [{} for _ in drafts]
@@ -59,7 +59,7 @@ class CausalEditor(Editor):
 
     def _write(self, draft: Draft, fills: dict[Slot, str]) -> Asking[None]:
         """Go through one text, and put each slot's new words in `fills`."""
-        pieces = self.lay_out(draft.text, join_adjacent(draft.text, draft.slots))
+        pieces = self.lay_out(draft.tokens, join_adjacent(draft.text, draft.slots))
         openings = self.openings(draft, pieces)
         kept = [id_ for piece in pieces if not piece.slot for id_ in piece.ids]
         writer = Writer(self.vocabulary, self.spec, openings, kept)

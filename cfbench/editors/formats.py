@@ -1,63 +1,100 @@
 """How a masked text and a label are laid out for an editor. Training and editing both use these."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+from cfbench.editors.cues import Cues
 from cfbench.errors import UserError
 from cfbench.models.loading import context_window
 from cfbench.models.tokens import TextTokenizer, Token
+from cfbench.text import Fields
 
 MASK = "<mask>"
 SEPARATOR = "<counterfactual>"
 
 
+class Context(NamedTuple):
+    """The tokens of the fields before and after the one that is being edited."""
+
+    before: Sequence[int] = ()
+    after: Sequence[int] = ()
+
+    @property
+    def length(self) -> int:
+        return len(self.before) + len(self.after)
+
+
+ALONE = Context()
+
+
 class Format:
     mask: int
-    window: int  # the most tokens of text at once
+    window: int  # the most tokens of one field at once
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, cues: Cues, separator: list[int] | None = None) -> None:
         self.tokenizer = tokenizer
         self._text = TextTokenizer(tokenizer)
         self._before, self._after = self._text.frame()
+        plain = separator or self._text.ids("\n")
+        self._links = [self._text.ids(f" {link}") if link else plain for link in cues.between]
 
     def tokens(self, text: str) -> list[Token]:
         """After a space, so that the first word is spelled like any other."""
         return self._text.tokens(f" {text}", offset=-1)
 
-    def _set_window(self, wanted: int, room: int) -> None:
-        if room < 2:
+    def context(self, fields: Fields, field: str) -> Context:
+        texts, own = list(fields.values()), list(fields).index(field)
+        sides = (" ".join(side) for side in (texts[:own], texts[own + 1 :]))
+        return Context(*([token.id for token in self.tokens(side)] if side else [] for side in sides))
+
+    def _in_context(self, masked: Sequence[int], label: int, context: Context) -> tuple[list[int], int]:
+        link = self._links[label] if self._links else []
+        before = [*context.before[-self.window :], *link] if context.before else []
+        after = [*link, *context.after[: self.window]] if context.after else []
+        return [*before, *masked, *after], len(before)
+
+    def _set_window(self, wanted: int, room: int, copies: int) -> None:
+        """`room` must hold so many `copies` of a window, and the fields beside it."""
+        if self._links:
+            room, copies = room - 2 * max(map(len, self._links)), copies + 2
+        if room // copies < 2:
             raise UserError(
                 f"{self.tokenizer.name_or_path} has no room for text after a label's cue. Shorten the cues."
             )
-        self.window = min(wanted, room)
+        self.window = min(wanted, room // copies)
 
 
 class MaskedFormat(Format):
     """[CLS] cue, masked text [SEP]"""
 
-    def __init__(self, model: Any, tokenizer: Any, cues: Sequence[str], window: int) -> None:
-        super().__init__(tokenizer)
+    def __init__(self, model: Any, tokenizer: Any, cues: Cues, window: int) -> None:
+        super().__init__(tokenizer, cues, None if tokenizer.sep_token_id is None else [tokenizer.sep_token_id])
         self.mask = tokenizer.mask_token_id
-        self._openings = [self._before + self._text.ids(cue) for cue in cues]
+        self._openings = [self._before + self._text.ids(cue) for cue in cues.before]
         room = context_window(model, tokenizer) - max(map(len, self._openings)) - len(self._after)
-        self._set_window(window, room // 2)  # a token of several punctuation marks may become a mask for each
+        self._set_window(window, room, 2)  # a token of several punctuation marks may become a mask for each
 
-    def row(self, masked: Sequence[int], label: int) -> tuple[list[int], int]:
-        """The model's input, and where the text begins in it."""
-        return [*self._openings[label], *masked, *self._after], len(self._openings[label])
+    @property
+    def label_count(self) -> int:
+        return len(self._openings)
+
+    def row(self, masked: Sequence[int], label: int, context: Context = ALONE) -> tuple[list[int], int]:
+        """The model's input, and where the masked text begins in it."""
+        text, offset = self._in_context(masked, label, context)
+        return [*self._openings[label], *text, *self._after], len(self._openings[label]) + offset
 
 
 class CausalFormat(Format):
     """masked text, label, <counterfactual>, the text written out, end of text"""
 
-    def __init__(self, model: Any, tokenizer: Any, cues: Sequence[str], window: int) -> None:
-        super().__init__(tokenizer)
+    def __init__(self, model: Any, tokenizer: Any, cues: Cues, window: int) -> None:
+        super().__init__(tokenizer, cues)
         self.mask, separator = tokenizer.convert_tokens_to_ids([MASK, SEPARATOR])
         self.end: int = tokenizer.eos_token_id
-        self._closings = [[*self._text.ids(f"\n{cue}"), separator] for cue in cues]
+        self._closings = [[*self._text.ids(f"\n{cue}"), separator] for cue in cues.before]
         self.capacity = context_window(model, tokenizer)
         # The text comes twice, and may grow the second time.
-        self._set_window(window, (self.capacity - len(self._before) - max(map(len, self._closings))) // 4)
+        self._set_window(window, self.capacity - len(self._before) - max(map(len, self._closings)), 4)
 
-    def opening(self, masked: Sequence[int], label: int) -> list[int]:
-        return [*self._before, *masked, *self._closings[label]]
+    def opening(self, masked: Sequence[int], label: int, context: Context = ALONE) -> list[int]:
+        return [*self._before, *self._in_context(masked, label, context)[0], *self._closings[label]]

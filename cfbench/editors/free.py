@@ -29,7 +29,7 @@ class FreeEditor(CausalEditor):
         return self.spec.beams
 
     def rewrite_batch(self, drafts: list[Draft]) -> list[str]:
-        layouts = [self.lay_out(draft.text, join_adjacent(draft.text, draft.slots)) for draft in drafts]
+        layouts = [self.lay_out(draft.tokens, join_adjacent(draft.text, draft.slots)) for draft in drafts]
         openings = [self.openings(draft, pieces) for draft, pieces in zip(drafts, layouts, strict=True)]
         longest = [self._longest(pieces, rows) for pieces, rows in zip(layouts, openings, strict=True)]
         reader = self.readers.fastest()

@@ -1,10 +1,12 @@
-"""From a profile's editor settings to an editor that is ready to use."""
+"""From a profile's settings to an editor or a generator that is ready to use."""
 
-from cfbench.config.profile import EditorSpec
+from typing import Any
+
+from cfbench.config.profile import EditorSpec, GeneratorSpec
 from cfbench.config.task import Task
 from cfbench.editors.base import Editor
 from cfbench.editors.causal import CausalEditor
-from cfbench.editors.cues import editor_cues
+from cfbench.editors.cues import cues_for
 from cfbench.editors.formats import CausalFormat, MaskedFormat
 from cfbench.editors.free import FreeEditor
 from cfbench.editors.masked import MaskedEditor
@@ -13,22 +15,33 @@ from cfbench.models.files import is_causal, is_classifier, model_config
 from cfbench.models.hardware import Hardware
 from cfbench.models.loading import load_model, load_tokenizer, weights_digest
 from cfbench.models.placing import for_inference
+from cfbench.perturbing.generator import Generator
 
 
 def load_editor(spec: EditorSpec, name: str, task: Task, hardware: Hardware) -> tuple[Editor, str]:
     """The editor with its weights' digest. `name` is the settings' model, or the folder that it was trained into."""
+    model, form, weights = _load(spec, name, task, hardware)
+    if spec.kind != "causal":
+        return MaskedEditor(model, form, spec, hardware), weights
+    return (FreeEditor if spec.decoding == "free" else CausalEditor)(model, form, spec, hardware), weights
+
+
+def load_generator(spec: GeneratorSpec, name: str, task: Task, hardware: Hardware) -> tuple[Generator, str]:
+    model, form, weights = _load(spec, name, task, hardware)
+    return Generator(model, form, hardware), weights
+
+
+def _load(spec: EditorSpec | GeneratorSpec, name: str, task: Task, hardware: Hardware) -> tuple[Any, Any, str]:
     tokenizer = load_tokenizer(name)
     model = load_model(name, spec.family, hardware.dtype)
     weights = weights_digest(model)
-    model = for_inference(model, hardware)
-    cues = editor_cues(spec, task)
-    if spec.kind != "causal":
-        return MaskedEditor(model, MaskedFormat(model, tokenizer, cues, spec.window), spec, hardware), weights
-    kind = FreeEditor if spec.decoding == "free" else CausalEditor
-    return kind(model, CausalFormat(model, tokenizer, cues, spec.window), spec, hardware), weights
+    form = (CausalFormat if spec.kind == "causal" else MaskedFormat)(
+        model, tokenizer, cues_for(spec, task), spec.window
+    )
+    return for_inference(model, hardware), form, weights
 
 
-def check_editor(spec: EditorSpec) -> None:
+def check_editor(spec: EditorSpec | GeneratorSpec) -> None:
     """Refuse a model that can't be this kind of editor, from its small files alone."""
     config, tokenizer = model_config(spec.model), load_tokenizer(spec.model)
     if spec.family == "causal":
@@ -36,4 +49,4 @@ def check_editor(spec: EditorSpec) -> None:
     else:
         fits = tokenizer.mask_token is not None and not is_causal(config) and not is_classifier(config)
     if not fits:
-        raise UserError(f"A {spec.kind} editor needs a {spec.family} language model, and {spec.model} is none.")
+        raise UserError(f"A {spec.kind} {spec.role} needs a {spec.family} language model, and {spec.model} is none.")

@@ -11,10 +11,9 @@ from cfbench.config.profile import EditorSpec
 from cfbench.editors.base import Draft, Editor, Piece
 from cfbench.editors.formats import MaskedFormat
 from cfbench.editors.guidance import Choice, best_tokens, fetched
+from cfbench.editors.masked_model import MaskedModel
 from cfbench.editors.slots import Slot, fill_slots
-from cfbench.models.batching import map_by_length, padded_inputs
 from cfbench.models.hardware import Hardware
-from cfbench.models.heads import Place, can_trim, logits_at
 
 ROUNDS = 3
 
@@ -35,7 +34,7 @@ class Filling:
     fills: dict[Slot, str] = field(default_factory=dict)
 
     def tokens(self) -> int:
-        return len(self.draft.labels) * sum(len(piece.ids) for piece in self.pieces)
+        return len(self.draft.labels) * (self.draft.context.length + sum(len(piece.ids) for piece in self.pieces))
 
 
 class MaskedEditor(Editor):
@@ -43,17 +42,16 @@ class MaskedEditor(Editor):
 
     def __init__(self, model: Any, form: MaskedFormat, spec: EditorSpec, hardware: Hardware) -> None:
         super().__init__(model, form, spec, hardware)
-        self._budget = hardware.budget("forward")
-        self._trims = can_trim(model, form.row([form.mask] * 2, 0)[0], 1)
+        self.masked = MaskedModel(model, form, hardware)
 
     def rewrite(self, drafts: list[Draft]) -> list[str]:
         fillings = []
         for draft in drafts:
-            pieces = self.lay_out(draft.text, draft.slots)
+            pieces = self.lay_out(draft.tokens, draft.slots)
             fillings.append(Filling(draft, pieces, {i: piece.slot for i, piece in enumerate(pieces) if piece.slot}))
         rounds_left = ROUNDS
         while unfinished := [filling for filling in fillings if filling.open]:
-            proposed = map_by_length(self._propose, unfinished, [one.tokens() for one in unfinished], self._budget)
+            proposed = self.masked.in_batches(self._propose, unfinished, [one.tokens() for one in unfinished])
             best = iter(fetched(torch.cat(proposed)))
             for filling in unfinished:
                 proposals = [_proposal(i, *next(best)) for i in filling.open]
@@ -63,11 +61,6 @@ class MaskedEditor(Editor):
             fill_slots(draft.text, draft.slots, [filling.fills.get(slot, slot.text) for slot in draft.slots])
             for draft, filling in zip(drafts, fillings, strict=True)
         ]
-
-    def logits(self, rows: list[list[int]], places: list[Place]) -> torch.Tensor:
-        """(places, vocabulary), from one pass."""
-        inputs = padded_inputs(rows, self.form.tokenizer.pad_token_id or 0, self.hardware.device)
-        return logits_at(self.model, places, None, self._trims, **inputs)
 
     def _propose(self, fillings: list[Filling]) -> Sequence[torch.Tensor]:
         """For each filling (open slots, 3): the best token, its score and its log q."""
@@ -79,10 +72,10 @@ class MaskedEditor(Editor):
             for i, piece in enumerate(filling.pieces):
                 positions += [len(masked)] if i in filling.open else []
                 masked += [self.form.mask] if i in filling.open else piece.ids
-            views = [self.form.row(masked, label) for label in filling.draft.labels]
+            views = [self.form.row(masked, label, filling.draft.context) for label in filling.draft.labels]
             places += [(len(rows) + v, offset + at) for at in positions for v, (_, offset) in enumerate(views)]
             rows += [row for row, _ in views]
-        log_q = self.logits(rows, places).log_softmax(-1).unflatten(0, (-1, len(fillings[0].draft.labels)))
+        log_q = self.masked.logits(rows, places).log_softmax(-1).unflatten(0, (-1, len(fillings[0].draft.labels)))
         choices = [self._choice(filling, i) for filling in fillings for i in filling.open]
         best = best_tokens(log_q[:, 0], log_q[:, -1], choices, self.spec.guidance, 1)[:, 0]
         return best.split([len(filling.open) for filling in fillings])

@@ -1,24 +1,25 @@
 """From selected spans to slots: the words and punctuation marks that an editor may change."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence, Set
+from dataclasses import dataclass, replace
 
 import regex
 
+from cfbench.editors.scripts import UNSPACED, UNSPACED_SCRIPTS, can_begin, can_end, commonest_script
 from cfbench.text import splice
 
 # What an editor may write. Brackets and quotes come in pairs, which the filler of one slot can't close.
-SENTENCE_ENDS = frozenset(".!?。！？؟।")
-PAUSES = frozenset(",;:，、،")
-# In scripts without spaces each character counts as a word.
-_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
-_LETTER = rf"[[\p{{L}}\p{{N}}\p{{M}}]--[{_UNSPACED}]]"
+SENTENCE_ENDS = frozenset(".!?。！？؟।۔")
+PAUSES = frozenset(",;:，；：、،؛")
+_LETTER = rf"[[\p{{L}}\p{{N}}\p{{M}}]--[{UNSPACED}]]"
+# In scripts without spaces it matches each character.
 _WORD = regex.compile(
     rf"(?V1){_LETTER}+(?:['’]{_LETTER}+)*"  # film, isn't
     rf"|(?<= )['’]{_LETTER}{{1,2}}(?!{_LETTER})"  # 's, as tokenised corpora set it off
     r"|(?!\s)\X"
 )
 _RUN_TOGETHER = regex.compile(rf"(?V1){_LETTER}{{2}}")
+_INSIDE_UNSPACED = regex.compile(rf"(?<=[{UNSPACED}])[{UNSPACED}]")
 
 
 @dataclass(frozen=True)
@@ -26,39 +27,62 @@ class Slot:
     """A word that is selected in whole or part.
 
     A predictor's token is often part of a word, and new letters glued to the rest rarely spell anything. So a word
-    is always replaced by a word, and `kept` says which letters the new one must still have.
+    is replaced by a word, and `kept` says which letters the new one must still have.
     """
 
     start: int
     end: int
     text: str
     kept: tuple[str, ...] = ()  # the letters before, between and after the selected parts; () if all is selected
+    script: str = "LATIN"  # its own, or for a mark or number the text's
+    is_subword: bool = False  # one token of a longer word, which only a generator replaces
 
     @property
     def is_narrow(self) -> bool:
         """Takes exactly one token, of few: a word with the kept letters, or another mark that ends a sentence."""
         return bool(self.kept) or self.text in SENTENCE_ENDS
 
+    @property
+    def is_unspaced(self) -> bool:
+        return self.script in UNSPACED_SCRIPTS
 
-def find_slots(text: str, spans: Sequence[tuple[int, int]]) -> list[Slot]:
+
+def find_slots(text: str, spans: Sequence[tuple[int, int]], token_starts: Set[int] = frozenset()) -> list[Slot]:
+    """In a script without spaces, the editor's tokens are the words."""
+    script = commonest_script(text)
     slots = []
-    for word in _WORD.finditer(text):
-        start, end = word.span()
-        inside = [edge for a, b in spans if a < end and b > start for edge in (max(a, start), min(b, end))]
-        if inside:
-            edges = [start, *inside, end]
+    for start, end in _words(text, token_starts | {edge for span in spans for edge in span}):
+        if inside := [edge for a, b in spans if a < end and b > start for edge in (max(a, start), min(b, end))]:
+            edges, word = [start, *inside, end], text[start:end]
             kept = tuple(text[a:b] for a, b in zip(edges[::2], edges[1::2], strict=True))
-            slots.append(Slot(start, end, word[0], kept if any(kept) else ()))
+            slots.append(Slot(start, end, word, kept if any(kept) else (), commonest_script(word) or script))
     return slots
 
 
+def is_inside_unspaced(text: str, position: int) -> bool:
+    return 0 < position < len(text) and bool(_INSIDE_UNSPACED.match(text, position))
+
+
+def is_inside_word(text: str, position: int) -> bool:
+    return position > 0 and bool(_RUN_TOGETHER.match(text, position - 1))
+
+
+def _words(text: str, cuts: Set[int]) -> Iterator[tuple[int, int]]:
+    first = None
+    for word in _WORD.finditer(text):
+        first, end = word.start() if first is None else first, word.end()
+        if not is_inside_unspaced(text, end) or (end in cuts and can_end(word[0]) and can_begin(text[end])):
+            yield first, end
+            first = None
+
+
 def join_adjacent(text: str, slots: Sequence[Slot]) -> list[Slot]:
-    """Slots with at most one space between them become one, unless either is narrow."""
+    """Slots of one script with at most one space between them become one, unless either is narrow."""
     joined: list[Slot] = []
     for slot in slots:
-        if joined and not (slot.is_narrow or joined[-1].is_narrow) and text[joined[-1].end : slot.start] in ("", " "):
-            start = joined.pop().start
-            slot = Slot(start, slot.end, text[start : slot.end])
+        last = joined[-1] if joined and joined[-1].script == slot.script else None
+        if last and not (slot.is_narrow or last.is_narrow) and text[last.end : slot.start] in ("", " "):
+            slot = replace(joined.pop(), end=slot.end, text=text[last.start : slot.end])
         joined.append(slot)
     return joined
 
@@ -67,7 +91,7 @@ def fill_slots(text: str, slots: Sequence[Slot], fills: Sequence[str]) -> str:
     """A word that takes a punctuation mark's place gets the spaces that keep it apart from its neighbours."""
     spaced: list[str] = []
     for i, (slot, fill) in enumerate(zip(slots, fills, strict=True)):
-        if fill != slot.text and not slot.kept:
+        if fill != slot.text and not (slot.kept or slot.is_subword):
             follows_slot = i > 0 and slots[i - 1].end == slot.start
             before = spaced[-1][-1:] if follows_slot else text[max(0, slot.start - 1) : slot.start]
             if _RUN_TOGETHER.match(before + fill[:1]) or (before in SENTENCE_ENDS | PAUSES and _new_word(slot, fill)):
@@ -79,7 +103,7 @@ def fill_slots(text: str, slots: Sequence[Slot], fills: Sequence[str]) -> str:
 
 
 def _new_word(slot: Slot, fill: str) -> bool:
-    return fill[:1].isalnum() and not slot.text[0].isalnum()
+    return fill[:1].isalnum() and not (slot.text[0].isalnum() or slot.is_unspaced)
 
 
 def word_starts(text: str) -> list[int]:

@@ -1,17 +1,20 @@
 """What each of an editor's tokens spells, and so which tokens may go in a slot."""
 
 import re
-from collections.abc import Callable
-from functools import lru_cache
+from collections.abc import Callable, Iterator, Sequence, Set
+from functools import cached_property, lru_cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import regex
 
+from cfbench.editors.scripts import NO_SCRIPT, as_written, can_begin, can_end, folded, script_of
 from cfbench.editors.slots import PAUSES, SENTENCE_ENDS, Slot
-from cfbench.models.tokens import special_ids
+from cfbench.models.tokens import Token, special_ids
 
 _LETTERS = regex.compile(r"[\p{L}\p{N}\p{M}]+")
+_MARKS = regex.compile(r" ?[[\p{P}\p{S}]--\ufffd]+", regex.V1)
 _CLITIC = regex.compile(r"['’]\p{L}{1,2}")
 
 
@@ -31,38 +34,100 @@ class Vocabulary:
         self.ordinary = self._where(bool)
         self.words = self._where(lambda text: text[:1] == " " and _LETTERS.fullmatch(text[1:]))
         self.endings = self._where(_LETTERS.fullmatch)  # these continue a word, or follow a bracket or hyphen
-        self.finishes_word = self.endings | self._where(_CLITIC.fullmatch)
+        self._finishing = self.endings | self._where(_CLITIC.fullmatch)
         self.pauses = self._where(lambda text: text.removeprefix(" ") in PAUSES)
         self.sentence_ends = self._where(lambda text: text.removeprefix(" ") in SENTENCE_ENDS)
+        self._unknown = tokenizer.unk_token_id or 0
         self._folded = [text.casefold() for text in self.spellings]
         self._completing = lru_cache(maxsize=1024)(self._find_completing)
+        self.in_script = lru_cache(maxsize=None)(self._find_in_script)
 
     def openers(self, slot: Slot, original: list[int]) -> np.ndarray:
         """A fresh mask of the tokens that may come first in the slot, whose own tokens are `original`."""
         if slot.text in SENTENCE_ENDS:
             allowed = self.sentence_ends.copy()
         elif not slot.text[0].isalnum():
-            allowed = self.words | self.pauses
-        elif original and self.endings[original[0]]:
-            allowed = self.endings.copy()
+            allowed = self.words_for(slot) | self.pauses
         else:
-            allowed = self.words.copy()
+            allowed = self.words_for(slot, original)
         if slot.kept:
             return allowed & self._completing(slot.text, slot.kept)
-        if original and self.ordinary[original[0]]:
+        if original and self.spellings[original[0]].strip():
             allowed[original[0]] = True
         return allowed
+
+    def words_for(self, slot: Slot, original: Sequence[int] = ()) -> np.ndarray:
+        """A fresh mask of the tokens of the slot's script that begin a word, or go on with one where its own did."""
+        if slot.is_unspaced:
+            kind = self.words | self.endings
+        else:
+            kind = self.endings if original and self.endings[original[0]] else self.words
+        return kind & self.in_script(slot.script)
+
+    def finishes_word(self, slot: Slot, token: int) -> bool:
+        """Without spaces every token would seem to, and no fill would end."""
+        return not slot.is_unspaced and self._finishing[token] and self._scripts[token] in (slot.script, NO_SCRIPT)
+
+    @cached_property
+    def marks(self) -> np.ndarray:
+        return self._where(_MARKS.fullmatch)
+
+    def spelling(self, text: str) -> list[int]:
+        """The tokens that spell this, in any case and with or without a leading space."""
+        return self._by_spelling.get(folded(text), [])
+
+    def parted(self, text: str, tokens: Sequence[Token], cuts: Set[int]) -> list[Token]:
+        """The text's tokens, but a token that reaches across a cut is spelled again as smaller ones."""
+        parted: list[Token] = []
+        for token in tokens:
+            edges = [max(0, token.start), *(i for i in range(token.start + 1, token.end) if i in cuts), token.end]
+            if len(edges) == 2 or not all(text[a:b].strip() for a, b in pairwise(edges)):
+                parted.append(token)
+            else:
+                parted += [part for start, end in pairwise(edges) for part in self._longest_first(text, start, end)]
+        return parted
 
     def spell(self, slot: Slot, ids: list[int]) -> str:
         """The slot's new text, with its kept letters exactly as they were."""
         word = "".join(self.spellings[id_] for id_ in ids).strip()
+        if slot.is_unspaced and " " not in slot.text:
+            word = word.replace(" ", "")
         if self.is_uncased:
             if word.lower() == slot.text.lower():
                 return slot.text
             word = _in_case_of(slot.text, word)
+        word = word if word == slot.text else as_written(word, slot.script)
         if match := slot.kept and _pattern(slot.kept, re.IGNORECASE).fullmatch(word):
             return "".join(kept + new for kept, new in zip(slot.kept, [*match.groups(), ""], strict=True))
         return slot.text if slot.kept else word
+
+    @cached_property
+    def _by_spelling(self) -> dict[str, list[int]]:
+        found: dict[str, list[int]] = {}
+        for id_, text in enumerate(self.spellings):
+            found.setdefault(folded(text.strip()), []).append(id_)
+        return found
+
+    @cached_property
+    def _scripts(self) -> list[str]:
+        return list(map(script_of, self.spellings))
+
+    def _find_in_script(self, script: str) -> np.ndarray:
+        """Tokens without letters count as in every script. A token that can't stand by itself is in none."""
+        own = [id_ for id_, other in enumerate(self._scripts) if script == NO_SCRIPT or other in (script, NO_SCRIPT)]
+        return self._where(lambda text: can_begin(text.lstrip()) and can_end(text), own)
+
+    def _longest_first(self, text: str, start: int, end: int) -> Iterator[Token]:
+        while start < end:
+            if text[start].isspace():
+                start += 1
+                continue
+            stop = next((i for i in range(end, start, -1) if self.spelling(text[start:i])), start + 1)
+            wanted = (" " if start == 0 or text[start - 1].isspace() else "") + text[start:stop]
+            ids = self.spelling(text[start:stop]) or [self._unknown]
+            fit = [(self.spellings[id_] == wanted, self._folded[id_] == wanted.casefold()) for id_ in ids]
+            yield Token(ids[fit.index(max(fit))], start, stop)
+            start = stop
 
     def _find_completing(self, word: str, kept: tuple[str, ...]) -> np.ndarray:
         pattern = _pattern(kept, re.IGNORECASE if self.is_uncased else re.NOFLAG)

@@ -48,7 +48,7 @@ class Writer:
                 # Past the planned length a fill mostly ends, and then needs no choice.
                 choice = self._choice(slot, piece, ahead, fill, in_word) if len(fill) < planned else None
                 (answer,) = yield [self._question([], following, choice)]
-            if in_word and answer.likeliest != following and vocabulary.finishes_word[answer.likeliest]:
+            if in_word and answer.likeliest != following and vocabulary.finishes_word(slot, answer.likeliest):
                 token, answer = answer.likeliest, None
             elif len(fill) >= last_word_by or (fill and _ends(answer, overdue=len(fill) >= planned)):
                 break
@@ -65,7 +65,7 @@ class Writer:
 
     def _choice(self, slot: Slot, piece: Piece, ahead: list[int], fill: list[int], in_word: bool) -> Choice:
         vocabulary = self._vocabulary
-        allowed = vocabulary.words.copy() if fill else vocabulary.openers(slot, piece.ids)
+        allowed = vocabulary.words_for(slot) if fill else vocabulary.openers(slot, piece.ids)
         if in_word and not PAUSES.isdisjoint(slot.text):
             allowed |= vocabulary.pauses
         repeats = self.written[-NEARBY:] + ahead[:NEARBY] + self._long_words

@@ -34,11 +34,7 @@ def _estimate(run: Run, missing: Survey, in_full: bool) -> list[str]:
     timing = Timing(run, missing)
     lines = list(timing.lines())
     total = sum(line.seconds or 0 for line in lines)
-    models = {
-        spec.model: timing.editors[label]
-        for label, spec in run.plan.strategies.items()
-        if spec and label in timing.editors
-    }
+    models = {run.plan.writers[label].model: speed for label, speed in timing.writers.items()}
     if missing.sample:
         models[resolve_source(run.plan.predictor).model] = timing.predictor
     downloads = [

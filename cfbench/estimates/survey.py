@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from cfbench.attribution.choosing import ChosenMethod
+from cfbench.attribution.choosing import DONORS, ChosenMethod
 from cfbench.execution.roster import PREDICTOR
 from cfbench.pipeline import Run
 from cfbench.predictors.predictions import Prediction
@@ -19,7 +19,7 @@ GOES_ON = 0.78
 
 @dataclass
 class Survey:
-    courses: dict[str, Course] = field(default_factory=dict)  # by the editor's label
+    courses: dict[str, Course] = field(default_factory=dict)  # by the model's label
     sample: dict[str, Example] = field(default_factory=dict)  # by id, as are the examples below
     unpredicted: list[str] = field(default_factory=list)
     unattributed: list[tuple[str, ChosenMethod]] = field(default_factory=list)
@@ -33,6 +33,8 @@ class Survey:
 def survey(run: Run, examples: Sequence[Example]) -> Survey:
     plan, roster = run.plan, run.roster
     found = Survey({label: course for label, course in roster.courses.items() if roster.needs_training(label)})
+    if any(method.aid == DONORS for method in plan.methods):
+        roster.key(DONORS)  # a task without training texts is refused now
     looks: list[tuple[Example, Prediction | str | None]] = [(example, None) for example in examples[: plan.limit]]
     if examples and PREDICTOR not in found.courses:
         looks = list(run.sample(examples, run.stored))
@@ -54,8 +56,10 @@ def survey(run: Run, examples: Sequence[Example]) -> Survey:
 def _survey_part(run: Run, part: list[Prediction], found: Survey, going: Counter[tuple[str, str, int]]) -> None:
     wanted = [(prediction, method) for prediction in part for method in run.plan.methods]
     ranked = []
-    for (prediction, method), attribution in zip(wanted, run.stored.attributions(wanted), strict=True):
-        if attribution is None:
+    # Without its generator an attribution has no key.
+    known = iter(run.stored.attributions([pair for pair in wanted if pair[1].aid not in found.courses]))
+    for prediction, method in wanted:
+        if method.aid in found.courses or (attribution := next(known)) is None:
             found.unattributed.append((prediction.example.id, method))
             going.update((label, prediction.example.id, 0) for label in run.plan.strategies)
         elif ranking := run.ranking(prediction, attribution):

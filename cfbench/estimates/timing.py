@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cfbench.attribution.choosing import ChosenMethod
-from cfbench.config.profile import EditorSpec
+from cfbench.config.profile import EditorSpec, PredictorSpec
 from cfbench.estimates.rates import LAYER_SECONDS, Speed, speed_of
 from cfbench.estimates.survey import Survey
 from cfbench.execution.supply import EDIT_PASSES
@@ -15,6 +15,7 @@ from cfbench.models.loading import load_tokenizer
 from cfbench.pipeline import Run
 from cfbench.predictors.encoding import ClassifierEncoder, Encoder, PromptEncoder
 from cfbench.predictors.prompts import build_prompt
+from cfbench.predictors.segments import with_units
 from cfbench.predictors.source import resolve_source
 from cfbench.results.schema import LEVELS
 from cfbench.text import Example
@@ -26,6 +27,7 @@ AN_ASKED_TOKEN, AN_ATTRIBUTION, A_STEP, AN_EDITED_UNIT = 4e-7, 5e-4, 3e-4, 6e-5
 A_LOAD, A_LOADED_PARAMETER = 1.0, 5e-9
 AN_UPDATED_PARAMETER = {"cpu": 6e-9, "mps": 5e-10, "cuda": 2e-11}
 SELECTED = 0.25  # the share of the units that an average step replaces
+DISTINCT_FILLS = 0.85  # a generator's passes that no other sample shares
 CUE_TOKENS = 10
 TEXTS_MEASURED = 64  # of the training split
 
@@ -41,15 +43,17 @@ class Size(NamedTuple):
     text: int  # tokens
     opening: int  # tokens before the text that a causal model computes once for all rows
     row: int
+    fields: int
 
 
 class Timing:
     def __init__(self, run: Run, missing: Survey) -> None:
         self._run, self._missing = run, missing
-        self.editors = {
+        needed = {*missing.steps, *missing.courses, *(method.aid for _, method in missing.unattributed)}
+        self.writers = {
             label: speed_of(spec.model, spec.family, run.hardware)
-            for label, spec in run.plan.strategies.items()
-            if spec and (label in missing.steps or label in missing.courses)
+            for label, spec in run.plan.writers.items()
+            if label in needed
         }
 
     @cached_property
@@ -62,8 +66,9 @@ class Timing:
         attributing = self._busy(sum(self._tokens_asked(*pair) for pair in missing.unattributed))
         for label, course in missing.courses.items():
             steps = step_count(course.training, len(course.examples)) - steps_done(course.checkpoint)
-            yield Line(f"train {label or 'the predictor'}", f"{steps:,} steps", steps * self._step(label, course))
-        loaded = [*self.editors.values(), *([self.predictor] if missing.sample else [])]
+            amount = f"{'at most ' * bool(course.training.early_stopping)}{steps:,} steps"
+            yield Line(f"train {label.lstrip(':') or 'the predictor'}", amount, steps * self._step(label, course))
+        loaded = [*self.writers.values(), *([self.predictor] if missing.sample else [])]
         yield Line("load models", f"{len(loaded)}", sum(A_LOAD + A_LOADED_PARAMETER * one.parameters for one in loaded))
         if missing.unpredicted:
             rows = 1 + self._run.plan.predictor.calibration_texts / len(missing.sample)
@@ -79,9 +84,9 @@ class Timing:
             if steps_by_id := missing.steps.get(label):
                 amount = f"about {float(f'{sum(steps_by_id.values()):.2g}'):,.0f} steps"
                 sizes = [(self._sizes[id_], steps) for id_, steps in steps_by_id.items()]
-                is_editor = label in self.editors
-                tokens = sum(steps * (EDIT_PASSES * size.units if is_editor else size.row) for size, steps in sizes)
-                together = 1 if is_editor else len(missing.steps.keys() - self.editors.keys())
+                is_editor = label in self.writers
+                tokens = sum(steps * (EDIT_PASSES * size.text if is_editor else size.row) for size, steps in sizes)
+                together = 1 if is_editor else len(missing.steps.keys() - self.writers.keys())
                 busy = self._busy(together * tokens / len(LEVELS))
                 yield Line(f"search with {label}", amount, self._search(label, steps_by_id) / busy)
 
@@ -107,9 +112,9 @@ class Timing:
         return {id_: self._size(example) for id_, example in self._missing.sample.items()}
 
     def _size(self, example: Example) -> Size:
-        encoded = self._encoder.encode(example.fields)
+        encoded = with_units(self._encoder.encode(example.fields), self._run.plan.settings.unit)
         opening = min(encoded.text_tokens, default=0) if isinstance(self._encoder, PromptEncoder) else 0
-        return Size(len(encoded.units), len(encoded.text_tokens), opening, len(encoded.row.ids))
+        return Size(len(encoded.units), len(encoded.text_tokens), opening, len(encoded.row.ids), len(example.fields))
 
     def _scores(self, size: Size, rows: float, alike: float) -> float:
         shared = size.opening + alike * size.text * isinstance(self._encoder, PromptEncoder)
@@ -123,6 +128,10 @@ class Timing:
         gradients = 0 if passes.is_shared and id_ in differentiated else passes.gradients
         differentiated |= {id_} if passes.is_shared else set()
         scoring = self._scores(size, passes.scores, passes.alike) + self._scores(size, gradients * (1.3 + backward), 0)
+        if method.aid in self.writers:
+            fills, row = passes.fills * size.text / max(1, size.units), size.text + 3
+            scoring += self.writers[method.aid].seconds(DISTINCT_FILLS * fills * row, row, fills)
+            scoring += passes.scores * size.text * AN_EDITED_UNIT / 3
         return scoring + AN_ATTRIBUTION * (1 + gradients)
 
     def _search(self, label: str, steps_by_id: Mapping[str, float]) -> float:
@@ -134,34 +143,36 @@ class Timing:
             alike = min(0.3, 5 / max(1, size.units))
             gone = SELECTED * (label in ("erase", "att-zero"))
             seconds += self._scores(size, steps, alike + gone * (1 - alike)) + steps * A_STEP
-            seconds += steps * _edit(spec, self.editors[label], size) if spec else 0
+            seconds += steps * _edit(spec, self.writers[label], size) if spec else 0
         return seconds
 
     def _step(self, label: str, course: Course) -> float:
-        speed, spec = self.editors.get(label) or self.predictor, course.spec
+        speed, spec = self.writers.get(label) or self.predictor, course.spec
         examples = course.examples[:TEXTS_MEASURED]
-        if isinstance(spec, EditorSpec):
+        if not isinstance(spec, PredictorSpec):
             tokenizer = load_tokenizer(spec.model)
             texts = [text for example in examples for text in example.fields.values()]
             text = float(np.minimum([len(tokenizer.tokenize(text)) for text in texts], spec.window).mean())
             tokens, outputs = (2 * text + 4, text + 1) if spec.kind == "causal" else (text + 4, 0.28 * text)
+            tokens += text * (len(examples[0].fields) - 1)
         else:
             tokens, outputs = float(np.mean([self._size(example).row for example in examples])), 1
         rows = course.training.batch_size / self._run.team.size
         passes = (2.4 if course.training.lora else 3.3) * speed.seconds(rows * tokens, tokens, rows * outputs)
-        update = 0 if course.training.lora else speed.parameters * AN_UPDATED_PARAMETER[speed.hardware.device.type]
+        learning = 0 if course.training.lora else speed.body if course.training.freeze_embeddings else speed.parameters
+        update = learning * AN_UPDATED_PARAMETER[speed.hardware.device.type]
         return passes + update + 4 * speed.layers * LAYER_SECONDS
 
 
 def _edit(spec: EditorSpec, speed: Speed, size: Size) -> float:
-    views, slots, context = 2 if spec.guidance else 1, SELECTED * size.units, min(size.text, spec.window)
+    views, slots, context = 2 if spec.guidance else 1, SELECTED * size.text, min(size.text, spec.window)
     if spec.kind != "causal":
-        rounds = min(3.2, 0.6 + slots / 2)
-        tokens, outputs = views * rounds * (size.text + CUE_TOKENS), views * slots * (1 + rounds) / 2
+        rounds = min(3.2, 0.6 + slots / size.fields / 2)
+        tokens, outputs = views * rounds * size.fields * (size.text + CUE_TOKENS), views * slots * (1 + rounds) / 2
     elif spec.decoding == "free":
         outputs = views * spec.beams * size.text
         tokens, context = size.text + outputs, 8 * context
     else:
         outputs = slots * (views + spec.beams)
         tokens, context = size.text + views * (4 + 0.8 * size.text) + outputs, 8 * context
-    return speed.seconds(tokens, context, outputs) + size.units * AN_EDITED_UNIT
+    return speed.seconds(tokens, context, outputs) + size.text * AN_EDITED_UNIT

@@ -6,11 +6,13 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypeVar
 
+from cfbench.attribution.choosing import DONORS, ChosenMethod
 from cfbench.cache import keys
 from cfbench.cache.work import Entry, Work
 from cfbench.config.profile import EditorSpec, PredictorSpec
+from cfbench.config.task import Task
 from cfbench.data.examples import examples_digest, labels_in_turn, training_examples
-from cfbench.editors.cues import editor_cues
+from cfbench.editors.cues import cues_for
 from cfbench.errors import Stopped
 from cfbench.execution.workshop import Workshop
 from cfbench.models.files import revision
@@ -21,6 +23,7 @@ from cfbench.training.recipes import Course, editor_course, predictor_course
 from cfbench.training.store import find_or_train, is_whole, read_manifest
 
 PREDICTOR = ""  # among the editors' labels, which are never empty
+MOST_DONORS = 2000
 R = TypeVar("R")
 
 
@@ -42,9 +45,9 @@ class Roster:
         plan, dtype = self._plan, self._workshop.hardware.dtype_name
         courses = {}
         if plan.uses_predictor and plan.predictor.training:
-            courses[PREDICTOR] = predictor_course(plan.predictor, plan.task, self.training, dtype)
-        for label, spec in plan.strategies.items():
-            if spec and spec.training:
+            courses[PREDICTOR] = predictor_course(plan.predictor, *self._predictor_training(), dtype)
+        for label, spec in plan.writers.items():
+            if spec.training:
                 courses[label] = editor_course(spec, plan.task, self.training, dtype)
         return courses
 
@@ -66,8 +69,10 @@ class Roster:
         return self._folders.get(label)
 
     def key(self, label: str) -> str:
-        if label not in self._keys:
-            self._keys[label] = self._editor_key(label) if label != PREDICTOR else self._predictor_key()
+        if label == DONORS and label not in self._keys:
+            self._keys[label] = examples_digest(self.training[:MOST_DONORS])
+        elif label not in self._keys:
+            self._keys[label] = self._writer_key(label) if label != PREDICTOR else self._predictor_key()
         return self._keys[label]
 
     @cached_property
@@ -82,27 +87,38 @@ class Roster:
         identity = known[key]["identity"] | {"name": (spec.adapter or spec.model) + "-ft" * bool(spec.training)}
         return known[key] | {"identity": identity}
 
-    def editor_identity(self, label: str) -> dict[str, Any]:
-        spec, key, folder = self._editor_spec(label), self.key(label), self.folder(label)
-        weights = self._work.get([key]).get(key) or self._load_editor(label)
+    def writer_identity(self, label: str) -> dict[str, Any]:
+        spec, key, folder = self._plan.writers[label], self.key(label), self.folder(label)
+        weights = self._work.get([key]).get(key) or self._load_writer(label)
         manifest = read_manifest(folder or Path(spec.model))
         return spec.model_dump(exclude={"parameters", "training"}) | {
-            "cues": editor_cues(spec, self._plan.task),
+            "cues": cues_for(spec, self._plan.task).words,
             "weights": weights,
             "trained": manifest and manifest["recipe"],
         }
 
+    def method_identity(self, method: ChosenMethod) -> dict[str, Any]:
+        if method.aid == DONORS:
+            return method.identity | {"donors": self.key(DONORS)}
+        return method.identity | ({"generator": self.writer_identity(method.aid)} if method.aid else {})
+
     def load(self, label: str) -> None:
+        """The donors need the predictor first."""
         self._take_workshop()
         if label in self._loaded:
             return
-        if label != PREDICTOR:
-            self._load_editor(label)
-            return
+        if label == PREDICTOR:
+            self._load_predictor()
+        elif label == DONORS:
+            self._everyone(Workshop.load_donors, [example.fields for example in self.training[:MOST_DONORS]])
+        else:
+            self._load_writer(label)
+        self._loaded.add(label)
+
+    def _load_predictor(self) -> None:
         spec = self._predictor_spec()
         shots = labels_in_turn(self._predictor_texts())[: spec.num_fewshot]
-        self._everyone(Workshop.load_predictor, spec, label in self.courses, shots, self.predictor)
-        self._loaded.add(label)
+        self._everyone(Workshop.load_predictor, spec, PREDICTOR in self.courses, shots, self.predictor)
 
     def _take_workshop(self) -> None:
         if self._workshop.plan is not self._plan:
@@ -114,11 +130,12 @@ class Roster:
         self._take_workshop()
         return self._team.everyone(self._workshop, job, *arguments)
 
-    def _load_editor(self, label: str) -> str:
-        spec = self._editor_spec(label)
-        weights = self._everyone(Workshop.load_editor, spec, self.folder(label))
-        self._require_unchanged(self.key(label), self._editor_key(label), spec.model)
-        self._loaded = self._loaded & {PREDICTOR} | {label}
+    def _load_writer(self, label: str) -> str:
+        spec = self._plan.writers[label]
+        weights = self._everyone(Workshop.load_writer, label, self.folder(label))
+        self._require_unchanged(self.key(label), self._writer_key(label), spec.model)
+        stays = {PREDICTOR} if isinstance(spec, EditorSpec) else {PREDICTOR, DONORS, *self._plan.generators}
+        self._loaded = self._loaded & stays | {label}
         self._work.put([Entry(self.key(label), "model", self._plan.task.task, spec.model, weights)])
         return weights
 
@@ -126,6 +143,12 @@ class Roster:
     def _require_unchanged(key: str, key_now: str, name: str) -> None:
         if key_now != key:
             raise Stopped(f"The files of {name} have changed since this run began.")
+
+    def _predictor_training(self) -> tuple[Task, list[Example]]:
+        plan = self._plan
+        if plan.predictor_task is plan.task:
+            return plan.task, self.training
+        return plan.predictor_task, training_examples(plan.predictor_task, plan.settings.data_dir)
 
     def _predictor_spec(self) -> PredictorSpec:
         trained = {"model": str(self.folder(PREDICTOR)), "adapter": None, "training": None}
@@ -143,13 +166,8 @@ class Roster:
         texts = examples_digest(self._predictor_texts())
         return keys.predictor_key(spec, revisions, self._plan.task, texts, self._machine)
 
-    def _editor_spec(self, label: str) -> EditorSpec:
-        spec = self._plan.strategies[label]
-        assert spec is not None
-        return spec
-
-    def _editor_key(self, label: str) -> str:
-        spec, folder = self._editor_spec(label), self.folder(label)
+    def _writer_key(self, label: str) -> str:
+        spec, folder = self._plan.writers[label], self.folder(label)
         manifest = folder and read_manifest(folder)
         files = manifest["files"] if manifest else revision(spec.model)
-        return keys.editor_key(spec, files, editor_cues(spec, self._plan.task), self._machine)
+        return keys.editor_key(spec, files, cues_for(spec, self._plan.task).words, self._machine)

@@ -23,13 +23,14 @@ def started(plans: Sequence[Plan]) -> Iterator[list[Run]]:
     team, settings = join_team(), plans[0].settings
     hardware = choose_hardware(settings.device, settings.dtype, settings.batch_size, settings.device_map)
     for plan in plans:
-        check_memory(hardware, plan.predictor if plan.uses_predictor else None, plan.editors)
+        check_memory(hardware, plan.predictor if plan.uses_predictor else None, plan.editors, plan.generators.values())
     team.require_same(
         keys.arithmetic(hardware.device.type, hardware.dtype_name)
         | {
             "cfbench": __version__,
             "tasks": [plan.task.model_dump(exclude={"dataset_path"}) for plan in plans],
             "methods": [[(one.label, one.identity, one.depends_on) for one in plan.methods] for plan in plans],
+            "generators": [plan.generators for plan in plans],
             "batch size": settings.batch_size,
             "seed": plans[0].method_seed,
         }
@@ -51,5 +52,5 @@ def check_models(plan: Plan) -> None:
 
     if plan.uses_predictor:
         check_predictor(plan.predictor, resolve_source(plan.predictor), plan.task)
-    for editor in plan.editors:
-        check_editor(editor)
+    for spec in plan.writers.values():
+        check_editor(spec)

@@ -31,6 +31,7 @@ class Ask(NamedTuple):
     question: Any
     tokens: int
     group: Any = None  # neighbours of one group share work, and stay in one job
+    aid: str | None = None  # what must be loaded beside the model
 
 
 class Supply:
@@ -47,35 +48,54 @@ class Supply:
         asks = [
             Ask(keys.prediction_key(predictor, e.fields), "", e, sum(map(len, e.fields.values()))) for e in examples
         ]
-        looks = self._obtain("prediction", asks, PREDICTOR, Workshop.predict)
-        return [look and read_look(example, look) for example, look in zip(examples, looks, strict=True)]
+        looks = self.obtain("prediction", asks, PREDICTOR, Workshop.predict)
+        return [
+            look and read_look(example, look, self._plan.settings.unit)
+            for example, look in zip(examples, looks, strict=True)
+        ]
 
     def attributions(
         self, wanted: Sequence[tuple[Prediction, ChosenMethod]], advance: Advance | None = None
     ) -> list[Attribution | None]:
-        predictor, seed = self._roster.key(PREDICTOR), self._plan.method_seed
         asks = []
         for prediction, method in wanted:
             id_, encoded = prediction.example.id, prediction.encoded
             rows = method.rows(len(encoded.units))
             tokens = max(rows, FEWEST_PASSES // len(self._plan.methods), 1) * len(encoded.row.ids)
-            key = keys.attribution_key(predictor, id_, method, seed)
-            asks.append(Ask(key, method.method.name, (prediction, method.label), tokens, id_))
-        found = self._obtain("attribution", asks, PREDICTOR, Workshop.attribute, advance)
+            asks.append(
+                Ask(
+                    self.key(prediction, method),
+                    method.method.name,
+                    (prediction, method.label),
+                    tokens,
+                    id_,
+                    method.aid,
+                )
+            )
+        found = self.obtain("attribution", asks, PREDICTOR, Workshop.attribute, advance)
         return [value and Attribution(*value) for value in found]
+
+    def key(self, prediction: Prediction, method: ChosenMethod) -> str:
+        """Of the attribution."""
+        aid = [self._roster.key(method.aid)] if method.aid else []
+        predictor, seed = self._roster.key(PREDICTOR), self._plan.method_seed
+        return keys.attribution_key(predictor, self._name(prediction), method, seed, *aid)
+
+    def _name(self, prediction: Prediction) -> str:
+        return keys.example_name(prediction.example.id, prediction.encoded.units, self._plan.settings.unit)
 
     def outcomes(self, selections: Sequence[Selection], advance: Advance | None = None) -> list[Outcome | None]:
         predictor = self._roster.key(PREDICTOR)
-        edits = self._edits(selections, advance)
+        edits = self.edits(selections, advance)
         asks = {}
         for i, selection in enumerate(selections):
             prediction, units, strategy = selection
-            id_, tokens = prediction.example.id, len(prediction.encoded.row.ids)
+            id_, tokens = self._name(prediction), len(prediction.encoded.row.ids)
             if not self._plan.strategies[strategy]:
                 asks[i] = Ask(keys.token_verdict_key(predictor, id_, strategy, units), strategy, selection, tokens)
             elif i in edits:
                 asks[i] = Ask(keys.text_verdict_key(predictor, edits[i]), strategy, edits[i], tokens)
-        verdicts = self._obtain("verdict", list(asks.values()), PREDICTOR, Workshop.judge, None if edits else advance)
+        verdicts = self.obtain("verdict", list(asks.values()), PREDICTOR, Workshop.judge, None if edits else advance)
         found: list[Outcome | None] = [None] * len(selections)
         for i, scores in zip(asks, verdicts, strict=True):
             if scores is not None:
@@ -84,12 +104,12 @@ class Supply:
                 found[i] = outcome(selections[i], fields, scores, is_edit=i in edits)
         return found
 
-    def _edits(self, selections: Sequence[Selection], advance: Advance | None) -> dict[int, Fields]:
+    def edits(self, selections: Sequence[Selection], advance: Advance | None) -> dict[int, Fields]:
         """By the selection's number. The editors take turns, so that only one is in memory."""
         edits = {}
         for label in [label for label, spec in self._plan.strategies.items() if spec]:
             asks = {i: self._edit_ask(one) for i, one in enumerate(selections) if one.strategy == label}
-            found = self._obtain("edit", list(asks.values()), label, Workshop.edit, advance)
+            found = self.obtain("edit", list(asks.values()), label, Workshop.edit, advance)
             for i, edit in zip(asks, found, strict=True):
                 if edit is not None:  # the texts may have come from a task that calls its fields otherwise
                     edits[i] = dict(zip(selections[i].prediction.encoded.fields, edit.values(), strict=True))
@@ -99,9 +119,11 @@ class Supply:
         (_, encoded, target, foil, _), units, label = selection
         selected = [encoded.units[unit] for unit in units]
         key = keys.edit_key(self._roster.key(label), encoded.fields, selected, foil, target)
-        return Ask(key, label, EditRequest(encoded.fields, selected, foil, target), EDIT_PASSES * len(encoded.units))
+        return Ask(
+            key, label, EditRequest(encoded.fields, selected, foil, target), EDIT_PASSES * len(encoded.text_tokens)
+        )
 
-    def _obtain(
+    def obtain(
         self, kind: str, asks: list[Ask], model: str, function: Callable[..., Any], advance: Advance | None = None
     ) -> list[Any]:
         """Each ask's value. `advance` is told each job's share of what was missing."""
@@ -109,7 +131,8 @@ class Supply:
         found = self._work.get(distinct)
         missing = [ask for key, ask in distinct.items() if key not in found]
         if missing and self._computes:
-            self._roster.load(model)
+            for label in (model, *dict.fromkeys(ask.aid for ask in missing if ask.aid)):
+                self._roster.load(label)
             groups = [list(group) for _, group in groupby(missing, lambda ask: ask.group or ask.key)]
             jobs = [[ask for group in job for ask in group] for job in cut(groups, _tokens, self.job_tokens)]
             questions = [([ask.question for ask in job],) for job in jobs]

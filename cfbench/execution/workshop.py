@@ -8,16 +8,20 @@ from typing import Any
 import numpy as np
 import torch
 
+from cfbench.attribution.choosing import DONORS
 from cfbench.attribution.outcome import Attribution
-from cfbench.attribution.running import attribute
+from cfbench.attribution.running import attribute, make_items
+from cfbench.cache.vectors import pack
 from cfbench.config.profile import EditorSpec, PredictorSpec
 from cfbench.editors.base import Editor, EditRequest
 from cfbench.errors import UserError
 from cfbench.execution.mirror import mirror
 from cfbench.execution.team import Team
 from cfbench.models.hardware import Hardware
+from cfbench.perturbing.donors import Donors
 from cfbench.plan import Plan
 from cfbench.predictors.base import Predictor
+from cfbench.predictors.encoding import Row
 from cfbench.predictors.predictions import Prediction, first_look
 from cfbench.strategies.replacing import Selection
 from cfbench.text import Example, Fields
@@ -25,7 +29,7 @@ from cfbench.training.recipes import Course
 
 
 class Workshop:
-    """It holds the predictor and at most one editor, and neither while it trains.
+    """It holds the predictor with one editor or with the methods' aids, and no model while it trains.
 
     Loading and training import transformers, which takes seconds that a run with nothing to compute never spends.
     """
@@ -36,19 +40,22 @@ class Workshop:
     def __init__(self, plans: Sequence[Plan], hardware: Hardware, team: Team) -> None:
         self.plans, self.hardware, self.team = plans, hardware, team
         self.plan = plans[0]
+        self.aids: dict[str, Any] = {}  # donors and generators, by label
 
     def turn_to(self, number: int) -> None:
         """Another plan's jobs follow."""
         self.plan = self.plans[number]
-        self._free("predictor", "editor")
+        self._free("predictor", "editor", "aids")
 
     def train(self, course: Course, folder: Path) -> dict[str, Any]:
         from cfbench.training.editors import train_editor
         from cfbench.training.predictors import train_predictor
 
-        self._free("predictor", "editor")
-        train = train_editor if isinstance(course.spec, EditorSpec) else train_predictor
-        log = train(course, self.plan.task, self.hardware, self.team, folder)
+        self._free("predictor", "editor", "aids")
+        if isinstance(course.spec, PredictorSpec):
+            log = train_predictor(course, self.plan.predictor_task, self.hardware, self.team, folder)
+        else:
+            log = train_editor(course, self.plan.task, self.hardware, self.team, folder)
         self._free()
         return log
 
@@ -70,22 +77,41 @@ class Workshop:
         _require_weights(self.predictor.identity["weights"], known["identity"]["weights"], model)
         self.predictor.offsets = np.array(known["offsets"])
 
-    def load_editor(self, spec: EditorSpec, folder: Path | None) -> str:
-        """Returns its weights' digest."""
-        from cfbench.editors.loading import load_editor
+    def load_writer(self, label: str, folder: Path | None) -> str:
+        """An editor or a generator. Returns its weights' digest."""
+        from cfbench.editors.loading import load_editor, load_generator
 
-        self._free("editor")
+        spec = self.plan.writers[label]
         name = str(mirror(self.team, folder)) if folder else spec.model
-        self.editor, weights = load_editor(spec, name, self.plan.task, self.hardware)
+        if isinstance(spec, EditorSpec):
+            self._free("editor", "aids")
+            self.editor, weights = load_editor(spec, name, self.plan.task, self.hardware)
+        else:
+            self._free("editor")
+            self.aids[label], weights = load_generator(spec, name, self.plan.task, self.hardware)
         _require_weights(weights, self.team.share(weights), name)
         return weights
+
+    def load_donors(self, texts: list[Fields]) -> None:
+        self.aids[DONORS] = Donors(self.predictor, texts)
 
     def predict(self, examples: Sequence[Example]) -> list[dict[str, Any]]:
         return first_look(self.predictor, examples)
 
     def attribute(self, wanted: Sequence[tuple[Prediction, str]]) -> list[Attribution]:
         methods = {method.label: method for method in self.plan.methods}
-        return attribute([(one, methods[label]) for one, label in wanted], self.predictor, self.plan.method_seed)
+        chosen = [(prediction, methods[label]) for prediction, label in wanted]
+        return attribute(chosen, self.predictor, self.plan.method_seed, self.aids)
+
+    def perturb(self, wanted: Sequence[tuple[Prediction, str]]) -> list[Row]:
+        """One perturbation of each, as the one method that is named would draw it."""
+        chosen = next(method for method in self.plan.methods if method.label == wanted[0][1])
+        items = make_items([one for one, _ in wanted], chosen, self.predictor, self.plan.method_seed, self.aids, {})
+        assert chosen.method.perturbs is not None
+        return chosen.method.perturbs(items)
+
+    def embed(self, changes: Sequence[Fields | Selection | Row]) -> list[str]:
+        return [pack(features) for features in self.predictor.features([self._row(one, True) for one in changes])]
 
     def edit(self, requests: Sequence[EditRequest]) -> list[Fields]:
         return self.editor.edit(requests)
@@ -93,18 +119,21 @@ class Workshop:
     def judge(self, changes: Sequence[Fields | Selection]) -> list[list[float]]:
         """The label scores of edited texts and of token strategies' selections. A text too long gets none."""
         predictor = self.predictor
-        rows = [
-            predictor.variant(one.prediction.encoded, one.keep, one.strategy)
-            if isinstance(one, Selection)
-            else predictor.encode(one).row
-            for one in changes
-        ]
+        rows = [self._row(one, False) for one in changes]
         # An edit can outgrow the window. Cutting it short would hide words that nobody selected.
         scores = iter(predictor.scores([row for row in rows if len(row.ids) <= predictor.window]).tolist())
         return [next(scores) if len(row.ids) <= predictor.window else [] for row in rows]
 
+    def _row(self, change: Fields | Selection | Row, fitted: bool) -> Row:
+        if isinstance(change, Selection):
+            return self.predictor.variant(change.prediction.encoded, change.keep, change.strategy)
+        if isinstance(change, Row):
+            return change
+        return self.predictor.row_of(change) if fitted else self.predictor.encode(change).row
+
     def _free(self, *names: str) -> None:
-        held = [vars(self).pop(name, None) is not None for name in names]
+        held = [bool(vars(self).pop(name, None)) for name in names]
+        vars(self).setdefault("aids", {})
         if any(held) or not names:
             gc.collect()  # a model's hooks refer to it in circles
             torch.cuda.empty_cache()

@@ -72,15 +72,17 @@ def choose_hardware(
     return Hardware(torch.device(device), getattr(torch, dtype), batch_size, bool(device_map))
 
 
-def check_memory(hardware: Hardware, predictor: ModelSpec | None, editors: Iterable[ModelSpec]) -> None:
-    """Refuse a run with a stage that can't fit: a model in training, or the predictor with an editor."""
-    own, editors = [predictor] if predictor else [], list(editors)
-    stages = [(_training_bytes(spec, hardware), [spec]) for spec in (*own, *editors) if spec.training]
+def check_memory(
+    hardware: Hardware, predictor: ModelSpec | None, editors: Iterable[ModelSpec], generators: Iterable[ModelSpec] = ()
+) -> None:
+    """Refuse a run with a stage that can't fit: a model in training, or the predictor with its company."""
+    own, editors, generators = [predictor] if predictor else [], list(editors), list(generators)
+    stages = [(_training_bytes(spec, hardware), [spec]) for spec in (*own, *editors, *generators) if spec.training]
     present = _memory(hardware.device)
     if hardware.device_map:  # outside training, what fits on no card waits on the CPU
         present = sum(_memory(torch.device("cuda", card)) for card in range(torch.cuda.device_count()))
     else:
-        together = [own, *([*own, editor] for editor in editors)]
+        together = [[*own, *generators], *([*own, editor] for editor in editors)]
         a_parameter = hardware.dtype.itemsize * WORKING_SPACE
         stages += [(a_parameter * sum(spec.parameters or 0 for spec in specs), specs) for specs in together]
     needed, specs = max(stages, key=lambda stage: stage[0], default=(0, []))

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import count
 from typing import Any, TypeVar
 
@@ -11,7 +12,7 @@ import torch
 
 from cfbench.attribution.item import Probe
 from cfbench.errors import unknown
-from cfbench.models.batching import Budget, on_device
+from cfbench.models.batching import Budget, in_passes, on_device
 from cfbench.models.hardware import Hardware
 from cfbench.models.loading import context_window
 from cfbench.predictors.encoding import Encoded, Encoder, Row
@@ -48,6 +49,12 @@ class Predictor(ABC):
     def encode(self, fields: Fields) -> Encoded:
         return self.encoder.encode(fields)
 
+    def row_of(self, fields: Fields) -> Row:
+        """For a method's own variant of a text, which loses its last tokens where it has outgrown the window."""
+        encoded = self.encode(fields)
+        excess = len(encoded.row.ids) - self.window
+        return _without(encoded.row, set(encoded.text_tokens[-excess:])) if excess > 0 else encoded.row
+
     def variant(self, encoded: Encoded, keep: Sequence[bool] | np.ndarray, strategy: str) -> Row:
         """The row with every unit that is not kept replaced. It works on ids, so nothing is tokenised again."""
         if strategy not in REPLACEMENTS:
@@ -55,7 +62,7 @@ class Predictor(ABC):
         gone = {i for kept, positions in zip(keep, encoded.unit_tokens, strict=True) if not kept for i in positions}
         row = encoded.row
         if strategy == "erase":
-            return Row(*(tuple(value for i, value in enumerate(part) if i not in gone) for part in row))
+            return _without(row, gone)
         if strategy == "att-zero":
             return row._replace(attention=_with(row.attention, dict.fromkeys(gone, 0)))
         return row._replace(ids=_with(row.ids, dict.fromkeys(gone, self.feeder.stand_ins[strategy].id)))
@@ -75,16 +82,28 @@ class Predictor(ABC):
             return np.zeros((0, len(self.labels)))
         for i, row in enumerate(rows):
             self.ledger[id(owners[i]) if owners else None]["forward"] += len(row.ids)
+        return self._for_each(rows, self.in_passes).astype(np.float64) - self.offsets
+
+    @torch.no_grad()
+    def features(self, rows: Sequence[Row]) -> np.ndarray:
+        """(rows, width): what the last layer reads, at the place where the answer is taken."""
+        return self._for_each(rows, partial(in_padded_passes, self._features))
+
+    @abstractmethod
+    def _features(self, rows: Sequence[Row]) -> torch.Tensor:
+        """From one pass."""
+
+    def _for_each(self, rows: Sequence[Row], cut: Callable[..., Any]) -> np.ndarray:
         # A model without special tokens has nothing left of a text that is all erased.
         rows = [row if row.ids else Row((self.feeder.stand_ins["pad"].id,), (1,), (0,)) for row in rows]
         distinct = list(dict.fromkeys(rows))
         with self.feeder.feeding():
-            passes = self.in_passes(
+            passes = cut(
                 distinct, self._budgets["forward"], lambda forward, numbers: forward([distinct[i] for i in numbers])
             )
-        scores = torch.cat([answer for _, answer in passes]).cpu().double().numpy()  # the one wait for the device
+        answers = torch.cat([answer for _, answer in passes]).cpu().numpy()  # the one wait for the device
         place = dict(zip((distinct[i] for numbers, _ in passes for i in numbers), count()))
-        return scores[[place[row] for row in rows]] - self.offsets
+        return answers[[place[row] for row in rows]]
 
     def gradients(self, probes: Sequence[Probe]) -> list[torch.Tensor]:
         """For each probe (objectives, text tokens, width), in float32 on the CPU. All have as many objectives."""
@@ -125,6 +144,20 @@ class Predictor(ABC):
         return factors[:, on_device(np.repeat(np.arange(len(probes)), sizes), points.device), None] * gradient.float()
 
 
+def in_padded_passes(forward: Forward, rows: Sequence[Row], budget: Budget, run: Pass[R]) -> list[tuple[list[int], R]]:
+    order = sorted(range(len(rows)), key=lambda i: len(rows[i].ids))
+    lengths = [len(rows[i].ids) for i in order]
+    return in_passes(lambda numbers: (numbers, run(forward, numbers)), order, lengths, budget, pads=True)
+
+
+def input_of(layer: Any, forward: Forward, rows: Sequence[Row]) -> torch.Tensor:
+    """(rows, width). A layer that gets every position is read at each row's last."""
+    given: list[torch.Tensor] = []
+    with layer.register_forward_pre_hook(lambda _, arguments: given.append(arguments[0].float())):
+        forward(rows)
+    return given[-1] if given[-1].ndim == 2 else given[-1][range(len(rows)), [len(row.ids) - 1 for row in rows]]
+
+
 def _patched_rows(probes: Sequence[Probe]) -> list[Row]:
     """The probes' rows, with the ids of patches, one after another, in place of the text's tokens."""
     ids = count(FIRST_PATCH, -1)
@@ -132,6 +165,10 @@ def _patched_rows(probes: Sequence[Probe]) -> list[Row]:
         p.encoded.row._replace(ids=_with(p.encoded.row.ids, {i: next(ids) for i in p.encoded.text_tokens}))
         for p in probes
     ]
+
+
+def _without(row: Row, gone: set[int]) -> Row:
+    return Row(*(tuple(value for i, value in enumerate(part) if i not in gone) for part in row))
 
 
 def _with(values: tuple[int, ...], changes: dict[int, int]) -> tuple[int, ...]:

@@ -12,7 +12,7 @@ from cfbench.models.heads import Place
 from cfbench.models.reading import Readers
 from cfbench.models.tokens import common_prefix_length
 from cfbench.models.tree import GAP, TokenTree
-from cfbench.predictors.base import Pass, Predictor, R
+from cfbench.predictors.base import Pass, Predictor, R, input_of
 from cfbench.predictors.encoding import PromptEncoder, Row
 from cfbench.predictors.feeding import FIRST_PATCH
 
@@ -58,6 +58,11 @@ class CausalPredictor(Predictor):
         wanted = on_device([id_ for _, ids in answers for id_ in ids], self.hardware.device)
         each = self._logits(tree, continued, places).log_softmax(-1).gather(1, wanted.unsqueeze(1)).view(len(rows), -1)
         return torch.stack([part.sum(1) for part in each.split([len(ids) for ids in self.label_ids], dim=1)], dim=1)
+
+    def _features(self, rows: Sequence[Row]) -> torch.Tensor:
+        places = [(i, len(row.ids) - 1) for i, row in enumerate(rows)]
+        forward = partial(self._logits, None, places=places, vocabulary=on_device([0], self.hardware.device))
+        return input_of(self.model.get_output_embeddings(), forward, rows)
 
     def _logits(
         self, tree: TokenTree | None, rows: Sequence[Row], places: list[Place], vocabulary: torch.Tensor | None = None

@@ -9,11 +9,11 @@ import torch
 
 from cfbench.console import note
 from cfbench.errors import UserError
-from cfbench.models.batching import Budget, in_passes, on_device, padded, padded_inputs
+from cfbench.models.batching import Budget, on_device, padded, padded_inputs
 from cfbench.models.hardware import Hardware
 from cfbench.models.heads import can_trim, linear_in_float32, trimmed
 from cfbench.models.loading import takes_token_types
-from cfbench.predictors.base import Pass, Predictor, R
+from cfbench.predictors.base import Pass, Predictor, R, in_padded_passes, input_of
 from cfbench.predictors.encoding import ClassifierEncoder, Row
 
 
@@ -24,7 +24,8 @@ class ClassifierPredictor(Predictor):
         self.outputs = match_labels(labels, model.config)
         if _are_unnamed(model.config):
             note(f"The model's labels have no names, and are taken in this order: {', '.join(labels)}.")
-        last = [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear)][-1]
+        body = set(model.base_model.modules())
+        self._last = last = [one for one in model.modules() if isinstance(one, torch.nn.Linear) and one not in body][-1]
         if hardware.dtype != torch.float32 and last.out_features == len(labels):
             last.register_forward_hook(lambda layer, given, _: linear_in_float32(layer, given[0]))
         self._has_types = takes_token_types(model, tokenizer)
@@ -32,9 +33,10 @@ class ClassifierPredictor(Predictor):
         self._trims = can_trim(model, tokenizer("a b c")["input_ids"], 0)
 
     def in_passes(self, rows: Sequence[Row], budget: Budget, run: Pass[R]) -> list[tuple[list[int], R]]:
-        order = sorted(range(len(rows)), key=lambda i: len(rows[i].ids))
-        lengths = [len(rows[i].ids) for i in order]
-        return in_passes(lambda numbers: (numbers, run(self._forward, numbers)), order, lengths, budget, pads=True)
+        return in_padded_passes(self._forward, rows, budget, run)
+
+    def _features(self, rows: Sequence[Row]) -> torch.Tensor:
+        return input_of(self._last, self._forward, rows)
 
     def _forward(self, rows: Sequence[Row]) -> torch.Tensor:
         """Padding is on the right, so no model needs position ids."""

@@ -11,6 +11,8 @@ from cfbench.console import note, warn
 from cfbench.errors import UserError
 from cfbench.predictors.base import Predictor
 from cfbench.predictors.encoding import Encoded, Row
+from cfbench.predictors.segments import with_units
+from cfbench.results.metrics import macro_f1
 from cfbench.text import Example, Unit
 
 ONE_SIDED_Z = 1.645  # 95%
@@ -45,7 +47,7 @@ def first_look(predictor: Predictor, examples: Sequence[Example]) -> list[dict[s
     return looks
 
 
-def read_look(example: Example, look: dict[str, Any]) -> Prediction | str:
+def read_look(example: Example, look: dict[str, Any], unit: str = "token") -> Prediction | str:
     """The prediction, or the reason why there is none."""
     if "excluded" in look:
         return look["excluded"]
@@ -53,7 +55,7 @@ def read_look(example: Example, look: dict[str, Any]) -> Prediction | str:
     encoded = Encoded(example.fields, look["prompt"], Row(*map(tuple, look["row"])), units, look["tokens"])
     scores = look["scores"]
     target, foil = sorted(range(len(scores)), key=lambda label: -scores[label])[:2]
-    return Prediction(example, encoded, target, foil, scores[target] - scores[foil])
+    return Prediction(example, with_units(encoded, unit), target, foil, scores[target] - scores[foil])
 
 
 def report_quality(predictions: Sequence[Prediction], labels: Sequence[str]) -> None:
@@ -61,9 +63,16 @@ def report_quality(predictions: Sequence[Prediction], labels: Sequence[str]) -> 
     gold, predicted = Counter(p.example.label for p in predictions), Counter(p.target for p in predictions)
     accuracy = sum(p.target == p.example.label for p in predictions) / n
     balance = ", ".join(f"{label} {predicted[i]} (gold {gold[i]})" for i, label in enumerate(labels))
-    note(f"Accuracy {accuracy:.1%} on {n} examples. Predicted: {balance}.")
+    f1 = macro_f1([p.example.label for p in predictions], [p.target for p in predictions])
+    note(f"Accuracy {accuracy:.1%} on {n} examples, macro F1 {f1:.2f}. Predicted: {balance}.")
     majority = max(gold.values()) / n
-    if accuracy <= majority + ONE_SIDED_Z * math.sqrt(majority * (1 - majority) / n):
+    # Where one label dominates, a good predictor may hardly beat it in accuracy, but does on the rarer labels.
+    recall = sum(1 / gold[p.target] for p in predictions if p.target == p.example.label) / len(gold)
+    recall_error = math.sqrt(sum((len(gold) - 1) / count for count in gold.values())) / len(gold) ** 2
+    if (
+        accuracy <= majority + ONE_SIDED_Z * math.sqrt(majority * (1 - majority) / n)
+        and recall <= 1 / len(gold) + ONE_SIDED_Z * recall_error
+    ):
         warn(
             f"The predictor is near chance: on {n} examples, {accuracy:.0%} can't be told from always answering the "
             f"commonest label ({majority:.0%}). Explanations of a guessing model say little; "

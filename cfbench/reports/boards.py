@@ -46,8 +46,9 @@ class Board:
         first = self.summaries[0]
         predictor = first.setup.predictor
         prompt = f", {predictor['prompt_style']} prompt" if "prompt_style" in predictor else ""
+        unit = "" if first.setup.unit == "token" else f" in {first.setup.unit}s"
         return (
-            f"{first.n} examples, seed {first.setup.seed}, accuracy {first.accuracy:.1%}{prompt}, "
+            f"{first.n} examples{unit}, seed {first.setup.seed}, accuracy {first.accuracy:.1%}{prompt}, "
             f"{predictor['dtype']}, set-up {self.id}"
         )
 
@@ -59,7 +60,7 @@ class Board:
 def make_boards(results: Sequence[Result]) -> list[Board]:
     groups: dict[tuple[str, str], list[Result]] = defaultdict(list)
     for result in results:
-        groups[result.summary.task, setup_id(result.summary)].append(result)
+        groups[result.summary.task, setup_id(result.summary.task, result.summary.setup)].append(result)
     return [_board(id_, groups[task, id_]) for task, id_ in sorted(groups)]
 
 

@@ -52,17 +52,20 @@ def _details(ranking: Ranking, entry: Entry) -> dict[str, Cell]:
 
 
 def costs(board: Board) -> Table:
+    generates = any(summary.cost.generator_tokens for summary in board.summaries)
     rows = [
         [
             Cell(summary.method),
             Cell(f"{summary.cost.forward_tokens / summary.n:,.0f}"),
             Cell(f"{summary.cost.backward_tokens / summary.n:,.0f}"),
+            *[Cell(f"{summary.cost.generator_tokens / summary.n:,.0f}")] * generates,
             Cell(f"{summary.cost.seconds / summary.n:.2f}"),
             Cell(f"{summary.failures} of {summary.n}"),
         ]
         for summary in board.summaries
     ]
-    return Table("Cost per example", ["method", "tokens forward", "tokens backward", "seconds", "failures"], rows)
+    tokens = ["tokens forward", "tokens backward", *["generator tokens"] * generates]
+    return Table("Cost per example", ["method", *tokens, "seconds", "failures"], rows)
 
 
 def _leads(ranking: Ranking, entry: Entry) -> bool:

@@ -16,22 +16,30 @@ from cfbench.console import warn
 from cfbench.digests import digest
 from cfbench.errors import UserError, brief
 from cfbench.results.metrics import summary_figures
-from cfbench.results.schema import FORMAT_VERSION, Record, Result, Search, Summary
+from cfbench.results.schema import FORMAT_VERSION, Record, Result, Search, Setup, Summary
 from cfbench.storage import file_name, write_atomically
 
 SAMPLES_SUFFIX = ".samples.jsonl"
 
 
-def setup_id(summary: Summary) -> str:
+def setup_id(task: str, setup: Setup) -> str:
     """Equal for results that may share a ranking. A model is its weights, whatever it was called."""
-    setup = summary.setup.model_dump()
-    setup["predictor"] = {key: value for key, value in setup["predictor"].items() if key not in ("name", "trained")}
-    return digest(summary.task, setup)[:8]
+    facts = setup.model_dump()
+    facts["predictor"] = {key: value for key, value in setup.predictor.items() if key not in ("name", "trained")}
+    return digest(task, facts)[:8]
+
+
+def setup_folder(output: Path, task: str, setup: Setup) -> Path:
+    model = re.split(r"[/\\]", setup.predictor["name"].rstrip("/\\"))[-1]
+    return output / task / f"{file_name(model)}-{setup_id(task, setup)}"
 
 
 def summary_path(output: Path, summary: Summary) -> Path:
-    model = re.split(r"[/\\]", summary.setup.predictor["name"].rstrip("/\\"))[-1]
-    return output / summary.task / f"{file_name(model)}-{setup_id(summary)}" / f"{file_name(summary.method)}.json"
+    return setup_folder(output, summary.task, summary.setup) / f"{file_name(summary.method)}.json"
+
+
+def unused_suffix(path: Path) -> str:
+    return next(f".replaced-{n}" for n in count(1) if not path.with_name(f"{path.name}.replaced-{n}").exists())
 
 
 def save_result(output: Path, result: Result) -> Result:
@@ -81,7 +89,7 @@ def _same_answer(record: Record, earlier: Record | None) -> bool:
 
 
 def _set_aside(result: Result, path: Path, reason: str) -> Result:
-    suffix = next(f".replaced-{n}" for n in count(1) if not path.with_name(f"{path.name}.replaced-{n}").exists())
+    suffix = unused_suffix(path)
     for file in (path, _samples_path(path)):
         if file.exists():
             file.replace(file.with_name(file.name + suffix))

@@ -1,7 +1,8 @@
 """Every figure, as a pure function of records."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from math import fsum
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,6 +54,13 @@ def gain(records: Sequence[Record], baseline: Sequence[Record], strategy: str) -
     return estimate([levels[record.id] - first_flip_level(record, strategy) for record in records])
 
 
+def macro_f1(gold: Sequence[Hashable], predicted: Sequence[Hashable]) -> float:
+    """Over the labels that occur on either side."""
+    right = Counter(one for one, other in zip(gold, predicted, strict=True) if one == other)
+    totals = Counter([*gold, *predicted])
+    return fsum(2 * right[label] / total for label, total in totals.items()) / len(totals)
+
+
 def summary_figures(records: Sequence[Record], labels: Sequence[str]) -> dict[str, Any]:
     """The keys of a summary that follow from its records."""
     gold, predicted = Counter(record.gold for record in records), Counter(record.target for record in records)
@@ -60,6 +68,7 @@ def summary_figures(records: Sequence[Record], labels: Sequence[str]) -> dict[st
         "n": len(records),
         "failures": sum(record.scores is None for record in records),
         "accuracy": sum(record.target == record.gold for record in records) / len(records),
+        "macro_f1": macro_f1([record.gold for record in records], [record.target for record in records]),
         "results": {strategy: figures(records, strategy) for strategy in records[0].strategies},
         "label_balance": {label: {"gold": gold[label], "predicted": predicted[label]} for label in labels},
     }

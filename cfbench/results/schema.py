@@ -63,6 +63,7 @@ class Figures(BaseModel):
 class Cost(BaseModel):
     forward_tokens: int
     backward_tokens: int
+    generator_tokens: int = 0
     seconds: float
 
 
@@ -85,6 +86,7 @@ class Summary(BaseModel):
     n: int = Field(gt=0)
     failures: int
     accuracy: float
+    macro_f1: float | None = None
     results: dict[str, Figures]
     label_balance: dict[str, dict[str, int]]
     excluded: dict[str, int]

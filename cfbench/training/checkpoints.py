@@ -23,6 +23,18 @@ class Log:
     losses: list[float] = field(default_factory=list)  # one for each step so far
     tokens: int = 0
     seconds: float = 0.0
+    validations: list[float] = field(default_factory=list)
+
+    def summary(self) -> dict[str, Any]:
+        tenth = max(1, len(self.losses) // 10)
+        return {
+            "steps": len(self.losses),
+            "tokens": self.tokens,
+            "seconds": round(self.seconds, 1),
+            "first_loss": sum(self.losses[:tenth]) / tenth,
+            "last_loss": sum(self.losses[-tenth:]) / tenth,
+            "validations": self.validations,
+        }
 
 
 class Checkpoints:
@@ -33,6 +45,16 @@ class Checkpoints:
         self._learning = optimizer.param_groups[0]["params"]
         self._device = self._learning[0].device
         self._due = time.monotonic() + INTERVAL_SECONDS
+        self._best: list[torch.Tensor] = []  # the leader's alone, since it saves the model
+
+    def keep_as_best(self) -> None:
+        if self._team.leads:
+            self._best = [weights.detach().to("cpu", copy=True) for weights in self._learning]
+
+    @torch.no_grad()
+    def return_to_best(self) -> None:
+        for weights, best in zip(self._learning, self._best, strict=False):
+            weights.copy_(best)
 
     def save_if_due(self, log: Log) -> None:
         started = time.monotonic()
@@ -41,6 +63,7 @@ class Checkpoints:
         state = {
             "format_version": FORMAT_VERSION,
             "log": asdict(log),
+            "best": self._best,
             "generators": self._generators(),
             "parameters": [(weights.detach(), self._optimizer.state.get(weights, {})) for weights in self._learning],
         }
@@ -53,6 +76,7 @@ class Checkpoints:
     def restore(self) -> Log:
         state = self._read() if self._team.leads else {}
         parameters = state.pop("parameters", [None] * len(self._learning))
+        self._best = [weights.clone() for weights in state.pop("best", [])]
         if not (state := self._team.share(state)):
             return Log()
         for weights, own in zip(self._learning, parameters, strict=True):

@@ -1,4 +1,4 @@
-"""Fine-tuning an editor to restore randomly masked text, given its label."""
+"""Fine-tuning an editor or a generator to restore randomly masked text, given its label."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -8,33 +8,36 @@ from typing import Any
 import numpy as np
 import torch
 
-from cfbench.config.profile import EditorSpec
+from cfbench.config.profile import EditorSpec, GeneratorSpec
 from cfbench.config.task import Task
-from cfbench.editors.cues import label_cues
-from cfbench.editors.formats import MASK, SEPARATOR, CausalFormat, MaskedFormat
+from cfbench.editors.cues import cues_for
+from cfbench.editors.formats import MASK, SEPARATOR, CausalFormat, Context, MaskedFormat
 from cfbench.execution.team import Team
 from cfbench.models.hardware import Hardware
 from cfbench.models.loading import load_model, load_tokenizer
 from cfbench.text import Example
-from cfbench.training.loop import Lesson, continuation, fit, weights_dtype
+from cfbench.training.lessons import Lesson, continuation
+from cfbench.training.loop import fit, weights_dtype
 from cfbench.training.lora import with_lora
 from cfbench.training.recipes import Course
 
-MASKED_SHARE = (0.05, 0.5)
+EDITOR_SHARE = (0.05, 0.5)  # of the tokens that are masked
+GENERATOR_SHARE = (0.15, 0.15)
 
 
 def train_editor(course: Course, task: Task, hardware: Hardware, team: Team, folder: Path) -> dict[str, Any]:
     """It is saved as a whole model: LoRA adapters are merged, so added tokens can't get lost."""
     spec, training = course.spec, course.training
-    assert isinstance(spec, EditorSpec)
+    assert isinstance(spec, EditorSpec | GeneratorSpec)
     torch.manual_seed(training.seed)
     tokenizer = load_tokenizer(spec.model)
     model = load_model(spec.model, spec.family, weights_dtype(training, hardware))
     if spec.kind == "causal":
         add_editing_tokens(model, tokenizer)
-        lesson = partial(causal_lesson, CausalFormat(model, tokenizer, label_cues(task.labels), spec.window))
+        lesson = partial(causal_lesson, CausalFormat(model, tokenizer, cues_for(spec, task), spec.window))
     else:
-        lesson = partial(masked_lesson, MaskedFormat(model, tokenizer, label_cues(task.labels), spec.window))
+        form = MaskedFormat(model, tokenizer, cues_for(spec, task), spec.window)
+        lesson = partial(masked_lesson, form, share=EDITOR_SHARE if isinstance(spec, EditorSpec) else GENERATOR_SHARE)
     if training.lora:
         model = with_lora(model, training.lora, embeddings=spec.kind == "causal")
     log = fit(model, course, lesson, hardware, team)
@@ -58,24 +61,25 @@ def add_editing_tokens(model: Any, tokenizer: Any) -> None:
 
 
 def causal_lesson(form: CausalFormat, example: Example, rng: np.random.Generator) -> Lesson:
-    ids, _, masked = _masked_at_random(form, example, rng)
-    return continuation(form.opening(masked, example.label or 0), [*ids, form.end])
+    ids, _, masked, context = _masked_at_random(form, example, rng, EDITOR_SHARE)
+    return continuation(form.opening(masked, example.label or 0, context), [*ids, form.end])
 
 
-def masked_lesson(form: MaskedFormat, example: Example, rng: np.random.Generator) -> Lesson:
-    ids, places, masked = _masked_at_random(form, example, rng)
-    row, offset = form.row(masked, example.label or 0)
+def masked_lesson(form: MaskedFormat, example: Example, rng: np.random.Generator, share: tuple[float, float]) -> Lesson:
+    ids, places, masked, context = _masked_at_random(form, example, rng, share)
+    row, offset = form.row(masked, (example.label or 0) if form.label_count > 1 else 0, context)
     return Lesson(row, [ids[i] for i in places], [offset + i for i in places])
 
 
 def _masked_at_random(
-    form: CausalFormat | MaskedFormat, example: Example, rng: np.random.Generator
-) -> tuple[list[int], Sequence[int], list[int]]:
-    """One window of one field: its ids, the places drawn, and the ids with masks in those places."""
-    texts = list(example.fields.values())
-    ids = [token.id for token in form.tokens(texts[rng.integers(len(texts))])] or [form.mask]
+    form: CausalFormat | MaskedFormat, example: Example, rng: np.random.Generator, share: tuple[float, float]
+) -> tuple[list[int], Sequence[int], list[int], Context]:
+    """One window of one field: its ids, the places drawn, the ids with masks in those places, and the other fields."""
+    field = list(example.fields)[rng.integers(len(example.fields))]
+    ids = [token.id for token in form.tokens(example.fields[field])] or [form.mask]
     start = rng.integers(max(0, len(ids) - form.window) + 1)
     ids = ids[start : start + form.window]
-    count = max(1, round(rng.uniform(*MASKED_SHARE) * len(ids)))
+    count = max(1, round(rng.uniform(*share) * len(ids)))
     places = sorted(rng.choice(len(ids), count, replace=False).tolist())
-    return ids, places, [form.mask if i in places else id_ for i, id_ in enumerate(ids)]
+    masked = [form.mask if i in places else id_ for i, id_ in enumerate(ids)]
+    return ids, places, masked, form.context(example.fields, field)

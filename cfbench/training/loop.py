@@ -6,44 +6,31 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from itertools import count, islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
 from cfbench.config.profile import Training
-from cfbench.console import progress
+from cfbench.console import note, progress
 from cfbench.cutting import cut
 from cfbench.digests import keyed_rng
 from cfbench.errors import UserError
 from cfbench.execution.team import Team
-from cfbench.models.batching import Budget, in_passes, is_out_of_memory, on_device, padded
+from cfbench.models.batching import Budget, in_passes, is_out_of_memory
 from cfbench.models.hardware import Hardware
-from cfbench.models.heads import logits_at
 from cfbench.models.placing import place
 from cfbench.text import Example
 from cfbench.training.checkpoints import Checkpoints
 from cfbench.training.dropout import SharedDropout, expose_dropout
+from cfbench.training.lessons import Lesson, answers
 from cfbench.training.recipes import Course, step_count
+from cfbench.training.stopping import has_stalled, hold_out, since_best, validate
 
 STEPS_BETWEEN_LOOKS = 10  # reading a loss waits for the device
 WARM_UP_SHARE = 0.05
 BATCHES_SORTED_TOGETHER = 16
-
-
-class Lesson(NamedTuple):
-    """At `positions` of `ids` the model should give `targets`. A classifier has one target and no positions."""
-
-    ids: Sequence[int]
-    targets: Sequence[int]
-    positions: Sequence[int] = ()
-    types: Sequence[int] = ()
-
-
-def continuation(opening: Sequence[int], answer: Sequence[int]) -> Lesson:
-    """Teaches a causal model to write `answer` after `opening`, with no loss on the opening."""
-    return Lesson([*opening, *answer[:-1]], answer, range(len(opening) - 1, len(opening) + len(answer) - 1))
 
 
 def weights_dtype(recipe: Training, hardware: Hardware) -> torch.dtype:
@@ -55,11 +42,15 @@ def fit(
     model: Any, course: Course, lesson: Callable[[Example, np.random.Generator], Lesson], hardware: Hardware, team: Team
 ) -> dict[str, Any]:
     """Train the model in place, and return a log. The team shares each batch, whose size doesn't depend on it."""
-    recipe = course.training
-    steps = step_count(recipe, len(course.examples))
+    recipe, rule = course.training, course.training.early_stopping
+    examples, held_out = hold_out(course)
+    tests = [lesson(example, keyed_rng(recipe.seed, example.id, "validation")) for example in held_out]
+    steps = step_count(recipe, len(examples))
     place(model, hardware, may_offload=False).train()
     if team.size > 1:
         expose_dropout(model)
+    if recipe.freeze_embeddings:
+        model.get_input_embeddings().requires_grad_(False)
     learning = [weights for weights in model.parameters() if weights.requires_grad]
     optimizer = torch.optim.Adam(learning, lr=recipe.learning_rate, fused=True)
     checkpoints = Checkpoints(course.checkpoint, optimizer, team)
@@ -69,7 +60,10 @@ def fit(
     unread: list[torch.Tensor] = []
     first, started = len(log.losses), time.monotonic() - log.seconds
     with progress(f"Training the {course.name}") as advance:
-        for step, batch in islice(enumerate(_batches(course.examples, lesson, recipe)), first, steps):
+        for step, batch in islice(enumerate(_batches(examples, lesson, recipe)), first, steps):
+            if has_stalled(rule, log.validations):
+                note(f"Stopped after {step} steps: the last {since_best(log.validations)} validations were no better.")
+                break
             unread.append(_accumulate_gradients(model, batch, hardware, budget, team))
             team.add_up([unread[-1], *(weights.grad for weights in learning if weights.grad is not None)])
             torch.nn.utils.clip_grad_norm_(learning, 1.0)
@@ -78,21 +72,20 @@ def fit(
             optimizer.zero_grad()
             log.tokens += sum(len(lesson.ids) for lesson in batch)
             advance(1 / (steps - first))
-            if hardware.device.type == "cpu" or len(unread) == STEPS_BETWEEN_LOOKS or step + 1 == steps:
+            validates = rule is not None and ((step + 1) % rule.every == 0 or step + 1 == steps)
+            if validates or hardware.device.type == "cpu" or len(unread) == STEPS_BETWEEN_LOOKS or step + 1 == steps:
                 log.losses += torch.stack(unread).tolist()
                 log.seconds, unread = time.monotonic() - started, []
                 if not math.isfinite(sum(log.losses[-STEPS_BETWEEN_LOOKS:])):
                     raise UserError(f"Training diverged by step {step + 1}. Lower its learning rate.")
+                if validates:
+                    log.validations.append(team.share(validate(model, course, tests, hardware)))
+                    if not since_best(log.validations):
+                        checkpoints.keep_as_best()
                 checkpoints.save_if_due(log)
+    checkpoints.return_to_best()
     model.eval()
-    tenth = max(1, steps // 10)
-    return {
-        "steps": steps,
-        "tokens": log.tokens,
-        "seconds": round(log.seconds, 1),
-        "first_loss": float(np.mean(log.losses[:tenth])),
-        "last_loss": float(np.mean(log.losses[-tenth:])),
-    }
+    return log.summary()
 
 
 def rate_factor(schedule: str, steps: int, step: int) -> float:
@@ -145,17 +138,6 @@ def _accumulate_gradients(
 def _own_loss(model: Any, part: list[Lesson], device: torch.device, first: int, processes: int) -> torch.Tensor:
     """Summed over this process's rows. One without any repeats the last for nothing, to draw the same dropout."""
     own = slice(min(first, len(part) - 1), None, processes)
-    lessons = part[own]
-    pad = getattr(model.config, "pad_token_id", None) or 0
-    columns = {
-        "input_ids": padded([one.ids for one in part], pad),
-        "attention_mask": padded([[1] * len(one.ids) for one in part], 0),
-    }
-    if part[0].types:
-        columns["token_type_ids"] = padded([one.types for one in part], 0)
-    inputs: dict[str, Any] = {name: on_device(rows[own], device) for name, rows in columns.items()}
-    places = [(row, position) for row, lesson in enumerate(lessons) for position in lesson.positions]
     with SharedDropout(len(part), own) if processes > 1 else nullcontext():
-        logits = logits_at(model, places, **inputs) if places else model(**inputs).logits.float()
-    targets = on_device([target for lesson in lessons for target in lesson.targets], device)
+        logits, targets = answers(model, part, device, own)
     return F.cross_entropy(logits, targets, reduction="sum") * (first < len(part))

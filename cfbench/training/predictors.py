@@ -18,7 +18,8 @@ from cfbench.predictors.classifier import ensure_pad_id
 from cfbench.predictors.encoding import ClassifierEncoder, PromptEncoder
 from cfbench.predictors.prompts import build_prompt
 from cfbench.text import Example
-from cfbench.training.loop import Lesson, continuation, fit, weights_dtype
+from cfbench.training.lessons import Lesson, continuation
+from cfbench.training.loop import fit, weights_dtype
 from cfbench.training.lora import with_lora
 from cfbench.training.recipes import Course
 

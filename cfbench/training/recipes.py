@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cfbench.config.profile import EditorSpec, PredictorSpec, Training
+from cfbench.config.profile import EditorSpec, GeneratorSpec, PredictorSpec, Training
 from cfbench.config.task import Task
 from cfbench.data.examples import examples_digest, word_count
 from cfbench.digests import digest
+from cfbench.editors.cues import cues_for
 from cfbench.errors import UserError
 from cfbench.models.files import revision
 from cfbench.predictors.prompts import question_and_answer
@@ -18,6 +19,7 @@ from cfbench.text import Example
 
 # Raise this with any change to the loop, the lessons or the editors' formats that would train another model.
 PROCEDURE_VERSION = 1
+NAMED_WHERE_SET = ("freeze_embeddings", "early_stopping")  # so that a recipe without them keeps its key
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Course:
     """A model to train, with all that it takes."""
 
     name: str
-    spec: EditorSpec | PredictorSpec
+    spec: EditorSpec | GeneratorSpec | PredictorSpec
     training: Training
     examples: list[Example]
     recipe: dict[str, Any]
@@ -43,13 +45,15 @@ def step_count(training: Training, examples: int) -> int:
     return training.steps or (training.epochs or 1) * math.ceil(examples / training.batch_size)
 
 
-def editor_course(spec: EditorSpec, task: Task, examples: list[Example], dtype: str) -> Course:
+def editor_course(spec: EditorSpec | GeneratorSpec, task: Task, examples: list[Example], dtype: str) -> Course:
     assert spec.training is not None
     examples = [example for example in examples if word_count(example.fields) >= task.min_editor_words]
     if not examples:
         raise UserError(f"No training text of '{task.task}' has {task.min_editor_words} words. Lower min_editor_words.")
     recipe = _recipe(spec.model, spec.training, task, examples, dtype) | {"kind": spec.kind, "window": spec.window}
-    return Course(f"{spec.kind}-editor", spec, spec.training, examples, recipe)
+    if links := cues_for(spec, task).between:
+        recipe["between"] = links
+    return Course(f"{spec.kind}-{spec.role}", spec, spec.training, examples, recipe)
 
 
 def predictor_course(spec: PredictorSpec, task: Task, examples: list[Example], dtype: str) -> Course:
@@ -70,7 +74,7 @@ def _recipe(model: str, training: Training, task: Task, examples: list[Example],
         "procedure": PROCEDURE_VERSION,
         "model": model,
         "revision": revision(model),
-        "training": training.model_dump(),
+        "training": training.model_dump(exclude={key for key in NAMED_WHERE_SET if not getattr(training, key)}),
         "precision": "bfloat16" if dtype == "bfloat16" else "float32",
         "labels": task.labels,
         "examples": examples_digest(examples),

@@ -25,6 +25,8 @@ editors:
     parameters: 6.1e+9
     guidance: 0
     training: {epochs: 8, learning_rate: 8.0e-5, schedule: halving, lora: {rank: 256}}
+generators:
+  mlm: {model: google-bert/bert-base-uncased, parameters: 110.0e+6}
 strategies: [pythia-1.4b, pythia-2.8b, gptj, erase, unk, mask, att-zero]
 method_options:
   kernelshap: {samples: 25}

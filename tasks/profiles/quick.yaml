@@ -1,5 +1,5 @@
 include: small.yaml
 profile: quick
-description: The task's ready classifier, or else small's predictor. Trains nothing. For a first look.
+description: The task's ready classifier, or else small's predictor. Trains no editor. For a first look.
 limit: 200
 strategies: [prompted, erase, unk, mask, att-zero]

@@ -24,4 +24,11 @@ editors:
     model: distilbert/distilbert-base-uncased
     parameters: 67.0e+6
     guidance: 3
+generators:
+  mlm: {model: distilbert/distilbert-base-uncased, parameters: 67.0e+6}
+  tuned-mlm:
+    model: distilbert/distilbert-base-uncased
+    parameters: 67.0e+6
+    training: &tuning {steps: 150, batch_size: 16, learning_rate: 5.0e-5, early_stopping: {every: 25, texts: 100}}
+  cmlm: {kind: cmlm, model: distilbert/distilbert-base-uncased, parameters: 67.0e+6, training: *tuning}
 strategies: [causal, cmlm, prompted, erase, unk, mask, att-zero]

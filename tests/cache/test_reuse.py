@@ -38,7 +38,7 @@ def computed(monkeypatch):
 
 
 def test_a_finished_run_is_repeated_without_a_model(cli, profile):
-    command = f"evaluate --task demo --method all --limit 3 --profile {profile} --output"
+    command = f"evaluate --task demo --method {tiny.PAPER_METHODS} --limit 3 --profile {profile} --output"
     cli(command, "first")
     subprocess.run([sys.executable, "-c", LOADS_NO_MODEL, *command.split(), "again"], check=True)
     assert samples("again") == samples("first")

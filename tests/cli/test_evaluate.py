@@ -17,7 +17,7 @@ ACCELERATORS = [
 
 
 def test_seven_methods_under_seven_strategies_to_a_leaderboard(cli, profile):
-    said = cli(f"evaluate --task demo --method all --limit 3 --profile {profile}")
+    said = cli(f"evaluate --task demo --method {tiny.PAPER_METHODS} --limit 3 --profile {profile}")
     assert said.stderr.count("the cache has none") == 2 and "Accuracy" in said.stderr and "mask %" in said.stdout
     assert len(list(Path("results").rglob("*.json"))) == 7
     summary, rows = read("results", "kernelshap")
@@ -59,7 +59,7 @@ def test_the_papers_profiles_on_tiny_models_of_their_architectures(name, cli, sa
         rows = [json.dumps({"text": text, "label": label}) for label, text in enumerate(texts)]
         Path(f"data/{split}.jsonl").write_text("\n".join(rows))
     Path("task.yaml").write_text("include: demo.yaml\ntask: cut\ndataset_path: ./data\n")
-    cli("evaluate --task task.yaml --profile tiny.yaml --method all")
+    cli(f"evaluate --task task.yaml --profile tiny.yaml --method {tiny.PAPER_METHODS}")
     cli("evaluate --task task.yaml --profile tiny.yaml --method kernelshap --strategy gptj:decoding=free")
     summary, _ = read("results", "kernelshap")
     assert set(summary["results"]) == {*content["strategies"], "gptj:decoding=free"}
@@ -122,6 +122,10 @@ def test_an_accelerator_gives_the_cpus_records(device, cli, profile):
         ("--task demo --method ig --strategy attzero", "Did you mean 'att-zero'"),
         ("--task demo --method ig --strategy cmlm:decoding=free", "only a causal editor"),
         ("--task demo --method ig --profile smal", "Did you mean 'small'"),
+        ("--task demo --method lime-lm:generator=cmml", "Did you mean 'cmlm'"),
+        ("--task demo --method ime:samples=1", "greater than 1"),
+        ("--task demo --method ig --unit phrase", "'sentence'"),
+        ("--task kks_sl --method ig", "hdl.handle.net/11356/1115"),
         ("--task demo --method ig --limt 3", "--limit"),
         ("--task demo --method ig --device tpu", "no device 'tpu'"),
         ("--task demo --method ig --batch-size 0", "positive number"),

@@ -9,8 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cfbench.config.profile import EditorSpec
+from cfbench.config.task import TaskIndex
 from cfbench.editors.base import EditRequest
 from cfbench.editors.causal import CausalEditor
+from cfbench.editors.cues import Cues, cues_for
 from cfbench.editors.formats import CausalFormat, MaskedFormat
 from cfbench.editors.free import FreeEditor
 from cfbench.editors.guidance import Choice, best_tokens
@@ -20,7 +22,7 @@ from cfbench.predictors.encoding import ClassifierEncoder
 from cfbench.text import keeps_unselected
 from cfbench.training.editors import add_editing_tokens
 
-CUES = ["negative:", "a positive film:"]
+CUES = Cues(["negative:", "a positive film:"])
 UNITS = ClassifierEncoder(tiny.byte_tokenizer())  # for most editors here, another tokenizer than their own
 ARCHITECTURES = ["gpt2", "gpt_neox", "gptj", "distilbert", "xlm-roberta"]
 
@@ -102,6 +104,26 @@ def test_both_fields_of_a_pair_are_edited():
     (edit,) = editor("distilbert").edit([EditRequest(fields, [units[1], units[-1]], 1, 0)])
     assert re.fullmatch(r"A (?!film)\w+ is a story", edit["premise"])
     assert re.fullmatch(r"a story of the (?!end)\w+", edit["hypothesis"])
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "distilbert"])
+def test_a_field_is_edited_in_sight_of_the_other(architecture):
+    def hypothesis(premise):
+        fields = {"premise": premise, "hypothesis": "a story of the end"}
+        selected = [unit for unit in UNITS.encode(fields).units if unit.field == "hypothesis"]
+        (edit,) = editor(architecture).edit([EditRequest(fields, selected[1:], 1, 0)])
+        assert edit["premise"] == premise
+        return edit["hypothesis"]
+
+    assert len(set(map(hypothesis, tiny.TEXTS[:4]))) > 1
+
+
+def test_a_pairs_cue_stands_between_its_texts():
+    model, tokenizer = tiny.build("distilbert", "masked")
+    cues = cues_for(EditorSpec(kind="prompted", model="m"), TaskIndex().load(["xnli_de"])[0])
+    form = MaskedFormat(model, tokenizer, cues, 128)
+    row, offset = form.row([form.mask], 2, form.context({"premise": "a film", "hypothesis": "x"}, "hypothesis"))
+    assert row == tokenizer.encode("a film Nein, [MASK]") and row[offset] == form.mask
 
 
 def test_guidance_by_hand():

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import huggingface_hub
 import pytest
+import tiny
 import transformers
 
 from cfbench.estimates import announcing
@@ -14,7 +15,7 @@ def stages(said):
 
 def test_a_dry_run_lists_the_work_and_does_none(cli, profile, monkeypatch):
     monkeypatch.setattr(transformers.PreTrainedModel, "from_pretrained", None)
-    said = cli(f"evaluate --task demo --method all --profile {profile} --all-levels --dry-run")
+    said = cli(f"evaluate --task demo --method {tiny.PAPER_METHODS} --profile {profile} --all-levels --dry-run")
     assert stages(said).items() >= {("train causal", "2 steps"), ("attribute with ig", "6 examples")}
     assert "search with att-zero" in stages(said) and "Nothing to download" in said.stdout
     assert not Path("results").exists() and not list(Path("cache").rglob("*.safetensors"))

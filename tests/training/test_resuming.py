@@ -11,6 +11,7 @@ from cfbench.models.batching import Budget
 from cfbench.models.hardware import choose_hardware
 from cfbench.storage import trained_dir
 from cfbench.training import checkpoints, loop
+from cfbench.training.lessons import continuation
 
 EXAMPLES = training_examples(tiny.DEMO)
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
@@ -63,7 +64,7 @@ def test_a_step_that_runs_out_of_memory_is_taken_again_in_smaller_passes(saved, 
 
 def test_processes_that_cut_a_batch_differently_still_take_each_row_once():
     model = tiny.build("llama")[0].requires_grad_()
-    batch = [loop.continuation([5 + i] * 3, [20 + i]) for i in range(16)]
+    batch = [continuation([5 + i] * 3, [20 + i]) for i in range(16)]
 
     def loss(rank, size, rows):
         return loop._accumulate_gradients(model, batch, choose_hardware("cpu"), Budget(0, rows), Team(rank, size))

@@ -11,7 +11,7 @@ import torch
 from cfbench.config.profile import EditorSpec, PredictorSpec
 from cfbench.data.examples import training_examples
 from cfbench.editors.base import EditRequest
-from cfbench.editors.cues import label_cues
+from cfbench.editors.cues import Cues
 from cfbench.editors.formats import CausalFormat
 from cfbench.editors.loading import load_editor
 from cfbench.models.hardware import choose_hardware
@@ -32,7 +32,7 @@ PLAIN = [
 def test_a_causal_lesson_is_masked_text_label_separator_original():
     model, tokenizer = tiny.build("gpt2")
     editors.add_editing_tokens(model, tokenizer)
-    form, example = CausalFormat(model, tokenizer, label_cues(["no", "yes"]), 60), Example({"text": tiny.TEXTS[0]}, 1)
+    form, example = CausalFormat(model, tokenizer, Cues(["no:", "yes:"]), 60), Example({"text": tiny.TEXTS[0]}, 1)
     shares = []
     for seed in range(200):
         lesson = editors.causal_lesson(form, example, np.random.default_rng(seed))

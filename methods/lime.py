@@ -1,0 +1,69 @@
+"""LIME (Ribeiro, Singh and Guestrin 2016), and the thesis's LIME whose removed units a generator fills."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import numpy as np
+from pydantic import Field
+
+from cfbench import Item, Passes, method
+from cfbench.attribution.item import target_probabilities
+
+if TYPE_CHECKING:
+    from cfbench.predictors.encoding import Row
+
+Samples = Annotated[int, Field(gt=1, le=100_000)]
+TopP = Annotated[float, Field(ge=0, le=1)]
+
+
+def _padded(items: list[Item], keeps: list[np.ndarray]) -> list[list["Row"]]:
+    pairs = zip(items, keeps, strict=True)
+    return [[item.predictor.variant(item.encoded, keep, "pad") for keep in own] for item, own in pairs]
+
+
+def _filled(items: list[Item], keeps: list[np.ndarray], top_p: float, unique: bool) -> list[list["Row"]]:
+    variants = items[0].generator.fill(items, [~own for own in keeps], top_p, unique)
+    return [[items[0].predictor.row_of(variant.fields()) for variant in own] for own in variants]
+
+
+def _one_padded(items: list[Item]) -> list["Row"]:
+    return [row for (row,) in _padded(items, [draw_keeps(item, 1) for item in items])]
+
+
+def _one_filled(items: list[Item]) -> list["Row"]:
+    return [row for (row,) in _filled(items, [draw_keeps(item, 1) for item in items], top_p=0, unique=True)]
+
+
+@method("lime", batched=True, passes=lambda units, samples: Passes(scores=samples), perturbs=_one_padded)
+def lime(items: list[Item], samples: Samples = 100) -> list[np.ndarray]:
+    """LIME of the target's probability, with the pad token for removed units."""
+    keeps = [draw_keeps(item, samples) for item in items]
+    return list(map(regress, keeps, target_probabilities(items, _padded(items, keeps))))
+
+
+@method(
+    "lime-lm",
+    batched=True,
+    passes=lambda units, samples, **_: Passes(scores=samples, fills=samples * units // 2),
+    uses="generator",
+    perturbs=_one_filled,
+)
+def lime_lm(
+    items: list[Item], samples: Samples = 100, generator: str = "mlm", top_p: TopP = 0.95, unique: bool = True
+) -> list[np.ndarray]:
+    """LIME in which a generator fills the removed units, never with the original token."""
+    keeps = [draw_keeps(item, samples) for item in items]
+    return list(map(regress, keeps, target_probabilities(items, _filled(items, keeps, top_p, unique))))
+
+
+def draw_keeps(item: Item, samples: int) -> np.ndarray:
+    """(samples, units): each removes from one unit to all, the count being uniform."""
+    units = len(item.units)
+    removed = item.rng.integers(1, units, size=samples, endpoint=True)
+    return item.rng.permuted(np.arange(units) >= removed[:, None], axis=1)
+
+
+def regress(keeps: np.ndarray, values: np.ndarray) -> np.ndarray:
+    from sklearn.linear_model import Ridge
+
+    distances = 1 - np.sqrt(keeps.mean(axis=1))  # the cosine distance from all ones
+    return Ridge(alpha=1).fit(keeps.astype(float), values, sample_weight=np.sqrt(np.exp(-(distances**2)))).coef_

@@ -1,0 +1,43 @@
+from functools import cache
+
+import pytest
+import tiny
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cfbench.predictors.segments import with_units
+
+predictor = cache(tiny.predictor)
+
+
+@pytest.mark.parametrize(
+    ("text", "unit", "expected"),
+    [
+        ("😀 It isn't unfunny, 3.5 stars!", "word", "😀|It|isn't|unfunny|,|3.5|stars|!"),
+        ("我喜欢这部电影。", "word", "我|喜欢|这|部|电影|。"),
+        ("ฉันไม่ได้คุยกับเขา", "word", "ฉัน|ไม่|ได้|คุย|กับ|เขา"),
+        ("मैंने उससे बात की।", "word", "मैंने|उससे|बात|की|।"),
+        ('Mr. Lee left 😀. "Why?" Nobody knows\nyet', "sentence", 'Mr. Lee left 😀.|"Why?"|Nobody knows|yet'),
+        ("it 's dull . it is long !", "sentence", "it 's dull .|it is long !"),
+        ("她走了。为什么？不知道", "sentence", "她走了。|为什么？|不知道"),
+        ("ฉันชอบมาก ๆ เขาไม่ชอบ", "sentence", "ฉันชอบมาก ๆ|เขาไม่ชอบ"),
+        ("هل ذهب؟ لا أعرف.", "sentence", "هل ذهب؟|لا أعرف."),
+    ],
+)
+def test_words_and_sentences_by_hand(text, unit, expected):
+    assert [one.text for one in with_units(predictor("gpt2").encode({"text": text}), unit).units] == expected.split("|")
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "bert", "xlm-roberta"])
+@given(text=st.text("aB .!'\n😀电影。ฉัन\u0301", min_size=1, max_size=30), unit=st.sampled_from(["word", "sentence"]))
+def test_larger_units_share_out_the_same_tokens(architecture, text, unit):
+    small = predictor(architecture).encode({"text": text})
+    large = with_units(small, unit)
+    assert large.row == small.row and large.text_tokens == small.text_tokens
+    assert all(one.text == text[one.start : one.end] for one in large.units)
+    assert all(first.end <= second.start for first, second in zip(large.units, large.units[1:], strict=False))
+
+
+def test_a_unit_never_spans_two_fields():
+    encoded = with_units(predictor("bert").encode({"a": "the film", "b": "is good. It ends"}), "sentence")
+    assert [(one.field, one.text) for one in encoded.units] == [("a", "the film"), ("b", "is good."), ("b", "It ends")]
