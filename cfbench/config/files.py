@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 from copy import deepcopy
-from functools import lru_cache
+from functools import cache, lru_cache
 from importlib import resources
 from pathlib import Path
 from typing import Any, TypeVar, get_args
@@ -24,7 +24,7 @@ class Schema(BaseModel):
 S = TypeVar("S", bound=BaseModel)
 
 
-class _Loader(yaml.SafeLoader):
+class _Strict(yaml.constructor.SafeConstructor):
     """Refuses a repeated key, and keeps `yes`, `no` and `true` as text: they are labels as often as flags."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
@@ -37,9 +37,18 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-_Loader.add_constructor("tag:yaml.org,2002:bool", lambda loader, node: node.value)
+_Strict.add_constructor("tag:yaml.org,2002:bool", lambda loader, node: node.value)
 
 
+class _Loader(_Strict, yaml.SafeLoader):
+    pass
+
+
+class _BuiltinLoader(_Strict, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
+    """Ten times as fast, but deep nesting would crash it, so it reads no file of a user's."""
+
+
+@cache
 def builtin_folder() -> Path:
     return Path(str(resources.files("cfbench.tasks")))
 
@@ -64,7 +73,8 @@ def read_yaml(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > MAX_YAML_BYTES:
             raise UserError(f"{path} is over {MAX_YAML_BYTES:,} bytes, too large for a task or profile file.")
-        content = deepcopy(_parsed(path.read_bytes()))
+        is_builtin = path.parent in (builtin_folder(), builtin_folder() / "profiles")
+        content = deepcopy(_parsed(path.read_bytes(), is_builtin))
     except OSError as error:
         raise UserError(f"Can't read {path}: {error.strerror}.") from error
     except yaml.MarkedYAMLError as error:
@@ -82,9 +92,9 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 @lru_cache(maxsize=128)
-def _parsed(content: bytes) -> Any:
+def _parsed(content: bytes, is_builtin: bool) -> Any:
     """Includes and look-ups read the same files many times. Given bytes, PyYAML recognises byte order marks."""
-    return yaml.load(content, _Loader)
+    return yaml.load(content, _BuiltinLoader if is_builtin else _Loader)
 
 
 def _refuse_huge(content: dict[str, Any], path: Path) -> None:

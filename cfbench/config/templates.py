@@ -10,8 +10,7 @@ from jinja2.sandbox import SandboxedEnvironment
 # Private-use characters around the field's name. The mixed case shows up a filter that would change the text.
 _MARKER = re.compile("\ue000Field (\\w+)\ue001")
 _environment = SandboxedEnvironment(undefined=StrictUndefined, keep_trailing_newline=True)
-# A task's variants share their templates, and parsing one is most of the time that loading a task takes.
-_parsed = lru_cache(_environment.parse)
+# A task's variants share their templates, and compiling one is most of the time that loading a task takes.
 _compiled = lru_cache(_environment.from_string)
 
 
@@ -19,10 +18,11 @@ def marker(field: str) -> str:
     return f"\ue000Field {field}\ue001"
 
 
-def variables(template: str) -> list[str]:
+@lru_cache
+def variables(template: str) -> tuple[str, ...]:
     """The names that a template uses, in order of appearance."""
     try:
-        return sorted(meta.find_undeclared_variables(_parsed(template)), key=template.find)
+        return tuple(sorted(meta.find_undeclared_variables(_environment.parse(template)), key=template.find))
     except TemplateError as error:
         raise ValueError(f"{template!r} is not a valid template ({error.message})") from error
 

@@ -98,3 +98,11 @@ def test_strategy_options_change_the_editor_and_its_recipe():
     choices = parse_choices(["pythia-1.4b:decoding=free,steps=7,lora_rank=4"])
     (spec,) = choose_strategies(choices, load_profile("paper"), task("sst2")).values()
     assert (spec.decoding, spec.training.steps, spec.training.epochs, spec.training.lora.rank) == ("free", 7, None, 4)
+
+
+def test_several_includes_apply_in_order_and_a_shared_one_once(tmp_path):
+    (tmp_path / "long.yaml").write_text("include: demo.yaml\nmax_words: 99\nmin_editor_words: 3\n")
+    (tmp_path / "short.yaml").write_text("include: demo.yaml\nmax_words: 5\ndescription: short\n")
+    (tmp_path / "both.yaml").write_text("include: [short.yaml, long.yaml]\ntask: both\n")
+    task = load_task_file(tmp_path / "both.yaml")
+    assert (task.max_words, task.min_editor_words, task.description) == (99, 3, "short")

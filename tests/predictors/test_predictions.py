@@ -36,6 +36,15 @@ def test_a_predictor_near_chance_is_warned_of(correct, warned, capsys):
     assert ("near chance" in said) == warned
 
 
+@pytest.mark.parametrize("finds_rare", [True, False])
+def test_with_one_dominant_label_the_rare_one_decides_the_warning(finds_rare, capsys):
+    """Both are right 80 times in 100, as often as the commonest label."""
+    targets = [int(finds_rare and 5 <= i < 35) for i in range(100)]
+    report_quality([Prediction(Example({}, int(i < 20)), None, targets[i], 0, 1.0) for i in range(100)], ["no", "yes"])
+    said = capsys.readouterr().err
+    assert "Accuracy 80.0%" in said and ("near chance" in said) != finds_rare
+
+
 def test_calibration_centres_each_label_on_training_texts(saved):
     training = training_examples(tiny.DEMO)
     spec = PredictorSpec(model=saved("llama"), calibration_texts=10)

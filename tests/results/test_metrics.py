@@ -2,8 +2,9 @@ import made_up
 import numpy as np
 import pytest
 from scipy import stats
+from sklearn.metrics import f1_score
 
-from cfbench.results.metrics import estimate, gain, summary_figures
+from cfbench.results.metrics import estimate, gain, macro_f1, summary_figures
 
 
 def test_figures_by_hand():
@@ -27,3 +28,9 @@ def test_the_interval_is_scipys_and_ignores_order():
     theirs = stats.bootstrap([values], np.mean, method="percentile", rng=0).confidence_interval
     assert estimate(values).interval == pytest.approx(tuple(theirs), abs=0.2)
     assert estimate(values) == estimate(values[::-1])
+
+
+def test_macro_f1_is_scikit_learns():
+    gold, predicted = np.random.default_rng(0).choice(list("aaabc"), (2, 50)).tolist()
+    assert macro_f1(gold, predicted) == pytest.approx(f1_score(gold, predicted, average="macro"))
+    assert macro_f1(gold, ["a"] * 50) == pytest.approx(f1_score(gold, ["a"] * 50, average="macro"))
