@@ -84,11 +84,15 @@ class Plan:
         return self.settings.seed if self.settings.method_seed is None else self.settings.method_seed
 
 
-def make_plan(task: Task, settings: Settings, default_strategies: bool = True) -> Plan:
+def make_plan(task: Task, settings: Settings, with_defaults: bool = True) -> Plan:
+    """Without defaults a plan may have no methods, or no strategies."""
     profile = load_profile(settings.profile, task, settings.include_paths)
-    methods = choose_methods(parse_choices(settings.methods), find_methods(settings.include_paths), profile)
+    known, asked = find_methods(settings.include_paths), parse_choices(settings.methods)
+    if with_defaults and not asked:
+        raise UserError(f"No method was named. Give --method with some of: {', '.join(sorted(known))}.")
+    methods = choose_methods(asked, known, profile, task)
     choices = parse_choices(settings.strategies)
-    strategies = choose_strategies(choices, profile, task) if choices or default_strategies else {}
+    strategies = choose_strategies(choices, profile, task) if choices or with_defaults else {}
     return Plan(task, profile, choose_predictor(profile, settings), methods, strategies, settings)
 
 

@@ -12,6 +12,8 @@ from cfbench.attribution.registry import Method, Passes
 from cfbench.attribution.sources import read_source
 from cfbench.config.choices import Choice
 from cfbench.config.profile import Profile
+from cfbench.config.task import Task
+from cfbench.console import note
 from cfbench.errors import UserError, brief, unknown
 
 # An editor's label never begins with a colon.
@@ -29,7 +31,6 @@ class ChosenMethod:
     options: dict[str, Any]
     identity: dict[str, Any]  # taken at once, since the method's file may be edited while the run goes on
     depends_on: dict[str, str] = field(default_factory=dict)  # library versions, and hashes of files that options name
-    given: frozenset[str] = frozenset()  # the options that its label names
 
     @property
     def aid(self) -> str | None:
@@ -38,7 +39,7 @@ class ChosenMethod:
 
     @property
     def generator(self) -> str | None:
-        return str(self.options.get("generator", "mlm")) if self.method.uses == "generator" else None
+        return str(self.options["generator"]) if self.method.uses == "generator" else None
 
     def passes(self, units: int) -> Passes | None:
         try:
@@ -63,8 +64,7 @@ def _chosen(choice: Choice, method: Method, options: dict[str, Any]) -> ChosenMe
         "source": source.digest,
         "options": {key: _plain(value) for key, value in options.items()},
     }
-    depends_on = source.libraries | _files_named(options)
-    return ChosenMethod(choice.label, method, options, identity, depends_on, frozenset(choice.options))
+    return ChosenMethod(choice.label, method, options, identity, source.libraries | _files_named(options))
 
 
 def _files_named(options: dict[str, Any]) -> dict[str, str]:
@@ -83,17 +83,30 @@ def _plain(value: Any) -> Any:
     return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(sorted(value, key=repr) if isinstance(value, Set) else value))
 
 
-def choose_methods(choices: Sequence[Choice], known: dict[str, Method], profile: Profile) -> list[ChosenMethod]:
-    if not choices:
-        raise UserError(f"No method was named. Give --method with some of: {', '.join(sorted(known))}.")
+def choose_methods(
+    choices: Sequence[Choice], known: dict[str, Method], profile: Profile, task: Task
+) -> list[ChosenMethod]:
     chosen = {}
     for asked in choices:
         for choice in [Choice(name) for name in sorted(known)] if asked.label == "all" else [asked]:
             if choice.name not in known:
                 raise unknown("method", choice.name, known)
             method = known[choice.name]
-            options = method.options(profile.method_options.get(choice.name, {}) | choice.options)
-            chosen[choice.label] = _chosen(choice, method, options)
-            if (generator := chosen[choice.label].generator) and generator not in profile.generators:
-                raise unknown("generator", generator, profile.generators)
+            one = _chosen(choice, method, method.options(profile.method_options.get(choice.name, {}) | choice.options))
+            lack = _lack(one, profile, task)
+            if choice is not asked and (reason := lack or method.only_by_name):
+                note(f"'all' leaves out {choice.name} on {task.task}: {reason}")
+            elif lack:
+                raise UserError(f"{choice.label} can't run: {lack}")
+            else:
+                chosen[choice.label] = one
     return list(chosen.values())
+
+
+def _lack(chosen: ChosenMethod, profile: Profile, task: Task) -> str:
+    if chosen.generator and chosen.generator not in profile.generators:
+        return f"{unknown('generator', chosen.generator, profile.generators)} The profile's 'generators' names them."
+    is_tuned = chosen.generator and profile.generators[chosen.generator].training
+    if (is_tuned or chosen.aid == DONORS) and not task.training_split:
+        return f"It needs training texts. Add a 'training_split' to the task '{task.task}'."
+    return ""

@@ -43,6 +43,7 @@ class Method:
     marked_in: Path | None = None  # not `file` where the function came from a factory or another decorator
     uses: Aid | None = None
     perturbs: Callable[..., Any] | None = None
+    only_by_name: str = ""
 
     @property
     def summary(self) -> str:
@@ -90,13 +91,14 @@ def method(
     passes: Callable[..., Passes] | None = None,
     uses: Aid | None = None,
     perturbs: Callable[..., Any] | None = None,
+    only_by_name: str = "",
 ) -> Callable[[F], F]:
     """Make a function an attribution method. It takes an `Item` and returns a score for each of its units.
 
     A `batched` one takes a list of items and returns a list. Further parameters become the method's options.
     `passes(units, **options)` lets estimates count the method's time. `uses` gives it `item.donors`, or as
     `item.generator` the one that its option `generator` names. `perturbs(items)` gives `cfbench detect` one of the
-    method's perturbed rows for each item.
+    method's perturbed rows for each item. `only_by_name` says why `--method all` leaves it out.
     """
     if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name) or name == "all":
         raise UserError('A method needs a name of letters, digits and hyphens, as in @method("my-method").')
@@ -106,7 +108,10 @@ def method(
 
     def mark(function: F) -> F:
         marked_in = caller if caller.is_file() else None
-        setattr(function, _ATTRIBUTE, Method(name, function, batched, version, passes, marked_in, uses, perturbs))
+        described = Method(name, function, batched, version, passes, marked_in, uses, perturbs, only_by_name)
+        if uses == "generator" and "generator" not in described.parameters:
+            raise UserError(f'The method {name} uses a generator. Give it the parameter generator: str = "mlm".')
+        setattr(function, _ATTRIBUTE, described)
         return function
 
     return mark

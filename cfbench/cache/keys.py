@@ -10,9 +10,10 @@ from cfbench.config.task import Task
 from cfbench.digests import digest
 from cfbench.text import Fields, Span, spans_in
 
-# Raise these with any change to cfbench that gives other predictions and attributions, or other edits.
+# Raise these with any change to cfbench that gives other predictions and attributions, other edits, or other fills.
 PREDICTING_VERSION = 1
-EDITING_VERSION = 1
+EDITING_VERSION = 2
+GENERATING_VERSION = 1
 PREDICTOR_SETTINGS = {"family", "prompt", "num_fewshot", "calibration_texts"}
 EDITOR_SETTINGS = {"kind", "guidance", "decoding", "extra_tokens", "beams", "window"}
 
@@ -39,7 +40,14 @@ def predictor_key(spec: PredictorSpec, revisions: list[str], task: Task, trainin
 
 def editor_key(spec: EditorSpec | GeneratorSpec, revision: str, cues: list[str], machine: dict[str, str]) -> str:
     settings = spec.model_dump(include=EDITOR_SETTINGS)
-    return key(spec.role, EDITING_VERSION, settings, revision, cues, machine)
+    return key(
+        spec.role,
+        EDITING_VERSION if isinstance(spec, EditorSpec) else GENERATING_VERSION,
+        settings,
+        revision,
+        cues,
+        machine,
+    )
 
 
 def example_name(example: str, units: Iterable[Span], unit: str) -> str:

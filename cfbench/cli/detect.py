@@ -8,11 +8,12 @@ import click
 
 from cfbench.attribution.registry import find_methods
 from cfbench.cli import options
-from cfbench.config.choices import split_names
+from cfbench.config.choices import parse_choices, split_names
+from cfbench.config.profile import load_profile
 from cfbench.config.task import Task
 from cfbench.console import note, stdout
 from cfbench.detection.forest import SIZES
-from cfbench.errors import UserError
+from cfbench.errors import UserError, unknown
 from cfbench.plan import Plan, Settings, make_plan
 from cfbench.reports.cells import print_table
 from cfbench.reports.detection import LEGEND, detection_table
@@ -59,19 +60,27 @@ def detect(
 
 
 def _plan(task: Task, settings: Settings, generators: list[str]) -> Plan:
-    able = [name for name, method in find_methods(settings.include_paths).items() if method.perturbs]
-    names = able if split_names(settings.methods) == ["all"] else settings.methods or THESIS_METHODS
-    plan = make_plan(task, replace(settings, methods=names), default_strategies=False)
-    for chosen in plan.methods:
-        if not chosen.method.perturbs:
-            raise UserError(f"{chosen.label} has no perturbations to detect. Choose from: {', '.join(sorted(able))}.")
-        if others := sorted(chosen.given - {"generator"}):
-            raise UserError(f"Detection draws one greedy, unique fill. Leave out {chosen.method.name}'s '{others[0]}'.")
-    if settings.strategies and not (settings.methods or generators):
-        return replace(plan, methods=[])
+    known = find_methods(settings.include_paths)
+    able = sorted(name for name, method in known.items() if method.perturbs)
+    defaults = () if settings.strategies and not generators else THESIS_METHODS
+    choices = parse_choices(able if split_names(settings.methods) == ["all"] else settings.methods or defaults)
+    for choice in choices:
+        if choice.name not in known:
+            raise unknown("method", choice.name, able)
+        if choice.name not in able:
+            raise UserError(f"{choice.name} has no perturbations to detect. Choose from: {', '.join(able)}.")
+        if others := sorted(choice.options.keys() - {"generator"}):
+            raise UserError(f"Detection draws one greedy, unique fill. Leave out {choice.name}'s '{others[0]}'.")
+    open_to = [choice for choice in choices if known[choice.name].uses == "generator" and not choice.options]
+    if generators and not open_to:
+        raise UserError("None of these methods takes --generator. Leave it out, or add lime-lm, ime-ilm or ime-elm.")
+    profile = load_profile(settings.profile, task, settings.include_paths)
     labels = []
-    for chosen in plan.methods:
-        own = list(plan.profile.generators) if generators == ["all"] else generators or [chosen.generator or ""]
-        is_open = chosen.generator and not chosen.given
-        labels += [f"{chosen.label}:generator={name}" for name in own] if is_open else [chosen.label]
-    return make_plan(task, replace(settings, methods=labels), default_strategies=False)
+    for choice in choices:
+        if choice in open_to:
+            default = known[choice.name].options(profile.method_options.get(choice.name, {}))["generator"]
+            names = list(profile.generators) if generators == ["all"] else generators
+            labels += [f"{choice.name}:generator={name}" for name in names or [default]]
+        else:
+            labels.append(choice.label)
+    return make_plan(task, replace(settings, methods=labels), with_defaults=False)

@@ -106,7 +106,9 @@ def predictor(task_name: str, classifier: bool, dry_run: bool, output: Path | No
 
     spec = choose_predictor(profile, settings)
     spec = spec.model_copy(update={"family": "classifier", "prompt": "auto"} if classifier else {})
-    spec = spec.model_copy(update={"training": spec.training or FULL_FINE_TUNING})
+    spec = spec.model_copy(
+        update={"training": spec.training or FULL_FINE_TUNING, "trained_on": profile.predictor.trained_on}
+    )
     is_own = not (settings.model or classifier)  # the profile's model, which needs no look-up before the memory check
     recipe = profile.predictor.training if is_own or resolve_source(spec).family == "causal" else None
     spec = spec.model_copy(update={"training": _changed(recipe or FULL_FINE_TUNING, changes)})

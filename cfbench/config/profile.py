@@ -77,6 +77,12 @@ class PredictorSpec(ModelSpec):
     num_fewshot: NonNegativeInt = 0
     calibration_texts: NonNegativeInt = 0
 
+    @model_validator(mode="after")
+    def _is_trained(self) -> Self:
+        if self.trained_on and not self.training:
+            raise ValueError("'trained_on' needs 'training'")
+        return self
+
 
 class EditorSpec(ModelSpec):
     role: ClassVar[str] = "editor"

@@ -56,7 +56,7 @@ def training_examples(task: Task, data_dir: Path | None = None) -> list[Example]
     """The training split in a fixed order, without the texts that the evaluation split also has."""
     if task.training_split is None:
         raise UserError(
-            f"Training, calibration, few-shot prompts and ime need training data, and the task '{task.task}' has no "
+            f"Training, calibration and few-shot prompts need training data, and the task '{task.task}' has no "
             "'training_split'. Add one, or use a classifier with --profile quick, which needs none."
         )
     held_out = {example.id for example in load_split(task, task.test_split, data_dir).examples}

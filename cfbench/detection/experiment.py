@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from cfbench.attribution.choosing import ChosenMethod
 from cfbench.cache import keys
 from cfbench.cache.work import Entry, Work
 from cfbench.console import note, progress
@@ -32,16 +33,18 @@ FEWEST_TEXTS = 20  # ten pairs, of which one validates and one tests
 def detect_plans(plans: Sequence[Plan], protocol: Protocol, output: Path) -> Iterator[tuple[Detection, Path]]:
     """Each plan's result with its file, as it finishes. All plans are checked before the first begins."""
     with started(plans) as runs:
-        waiting = [(run, _checked_examples(run.plan)) for run in runs]
+        waiting = [(run, _checked_examples(run)) for run in runs]
         runs.clear()
         while waiting:
             yield _detect(*waiting.pop(0), protocol, output)
 
 
-def _checked_examples(plan: Plan) -> list[Example]:
+def _checked_examples(run: Run) -> list[Example]:
+    plan = run.plan
     examples = load_split(plan.task, plan.task.test_split, plan.settings.data_dir).examples
     _require_enough(plan, len(examples))
     check_models(plan)
+    run.roster.check_training_data()
     return in_seeded_order(examples, plan.settings.seed)
 
 
@@ -58,11 +61,11 @@ def _detect(run: Run, examples: list[Example], protocol: Protocol, output: Path)
     report_quality(run.predictions, plan.task.labels)
     second = run.predictions[1::2]
     first = run.predictions[::2][: len(second)]
-    originals = features.of_originals(run, first)
-    rows: list[tuple[str, str, Callable[[], np.ndarray], Callable[[], dict[str, Any]]]]
-    rows = [(REFERENCE, "reference", partial(features.of_originals, run, second), dict)]
+    originals = features.of_originals(run, first).features
+    rows: list[tuple[str, str, Callable[[], features.Embedded], Callable[[], dict[str, Any]]]]
+    rows = [(REFERENCE, REFERENCE, partial(features.of_originals, run, second), dict)]
     for method in plan.methods:
-        identity = partial(run.roster.method_identity, method)
+        identity = partial(_method_identity, run, method)
         rows.append((method.label, "method", partial(features.of_method, run, first, method), identity))
     for label in plan.strategies:
         identity = partial(run.strategy_identity, label)
@@ -71,20 +74,25 @@ def _detect(run: Run, examples: list[Example], protocol: Protocol, output: Path)
         task=plan.task.task, pairs=len(first), protocol=protocol, setup=setup_of(run), environment=environment(run)
     )
     for name, kind, embed, identify in rows:
-        others = embed()
+        others, unchanged = embed()
         verdicts = _verdicts(run, name, originals, others, protocol)
         row = DetectionRow(
             name=name,
             kind=kind,
             accuracies=[verdict.accuracy for verdict in verdicts],
             trees=[verdict.trees for verdict in verdicts],
-            unchanged=float(np.isclose(originals, others, atol=1e-4).all(axis=1).mean()),
+            unchanged=0 if kind == REFERENCE else unchanged,
             identity=identify(),
         )
         note(f"{name}: {row.mean:.3f} ± {row.deviation:.3f}")
         result.rows.append(row)
         path = save_detection(output, result)
     return result, path
+
+
+def _method_identity(run: Run, method: ChosenMethod) -> dict[str, Any]:
+    """Without its options, which a single greedy draw doesn't use."""
+    return {key: value for key, value in run.roster.method_identity(method).items() if key != "options"}
 
 
 def _verdicts(run: Run, name: str, originals: np.ndarray, others: np.ndarray, protocol: Protocol) -> list[Verdict]:

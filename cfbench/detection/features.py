@@ -1,6 +1,7 @@
 """The predictor's features of texts as they are, and as a method or a strategy would perturb them."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,11 +22,16 @@ from cfbench.strategies.selection import select
 from cfbench.text import Fields
 
 
-def of_originals(run: Run, predictions: Sequence[Prediction]) -> np.ndarray:
+class Embedded(NamedTuple):
+    features: np.ndarray  # (texts, width)
+    unchanged: float  # the share that are the original
+
+
+def of_originals(run: Run, predictions: Sequence[Prediction]) -> Embedded:
     return _embedded(run, predictions, [prediction.encoded.row for prediction in predictions])
 
 
-def of_method(run: Run, predictions: Sequence[Prediction], method: ChosenMethod) -> np.ndarray:
+def of_method(run: Run, predictions: Sequence[Prediction], method: ChosenMethod) -> Embedded:
     if method.aid:
         run.roster.folder(method.aid)
     asks = []
@@ -38,7 +44,7 @@ def of_method(run: Run, predictions: Sequence[Prediction], method: ChosenMethod)
     return _embedded(run, predictions, [Row(*map(tuple, row)) for row in rows])
 
 
-def of_strategy(run: Run, predictions: Sequence[Prediction], label: str) -> np.ndarray:
+def of_strategy(run: Run, predictions: Sequence[Prediction], label: str) -> Embedded:
     """Random units at a random level, the same for every strategy."""
     selections = []
     for prediction in predictions:
@@ -53,10 +59,12 @@ def of_strategy(run: Run, predictions: Sequence[Prediction], label: str) -> np.n
     return _embedded(run, predictions, [edits[i] for i in range(len(selections))])
 
 
-def _embedded(run: Run, predictions: Sequence[Prediction], changes: Sequence[Row | Selection | Fields]) -> np.ndarray:
+def _embedded(run: Run, predictions: Sequence[Prediction], changes: Sequence[Row | Selection | Fields]) -> Embedded:
     predictor = run.roster.key(PREDICTOR)
     asks = []
     for prediction, change in zip(predictions, changes, strict=True):
         name = [prediction.example.id, change.units, change.strategy] if isinstance(change, Selection) else change
         asks.append(Ask(keys.key("features", predictor, name), "", change, len(prediction.encoded.row.ids)))
-    return np.stack([unpack(packed) for packed in run.supply.obtain("features", asks, PREDICTOR, Workshop.embed)])
+    packed = run.supply.obtain("features", asks, PREDICTOR, Workshop.embed)
+    same = [change in (p.encoded.row, p.encoded.fields) for p, change in zip(predictions, changes, strict=True)]
+    return Embedded(np.stack(list(map(unpack, packed))), float(np.mean(same)))

@@ -71,9 +71,7 @@ class Editor(ABC):
             for edit, own in zip(edits, drafted, strict=True):
                 if own:
                     text = splice(edit[field], list(own), [next(rewritten) for _ in own])
-                    # After its cue, a pair's second text seems to the editor to go on with a sentence.
-                    is_capital = field != next(iter(edit)) and edit[field][0].isupper()
-                    edit[field] = text[:1].upper() + text[1:] if is_capital else text
+                    edit[field] = text if field == next(iter(edit)) else _with_capital(text, edit[field], own)
         return edits
 
     def _drafts(self, request: EditRequest, fields: Fields, field: str) -> dict[tuple[int, int], Draft]:
@@ -83,13 +81,16 @@ class Editor(ABC):
         labels = (request.toward, request.away_from) if self.spec.guidance else (request.toward,)
         text, context = fields[field], self.form.context(fields, field)
         drafts = {}
-        for start, end in windows(text, self.form.tokens(text), self.form.window):
+        for start, end in windows(text, self._tokens(text, spans), self.form.window):
             window, own = text[start:end], [(a - start, b - start) for a, b in spans]
-            cuts = {edge for span in own for edge in span if is_inside_unspaced(window, edge)}
-            tokens = self.vocabulary.parted(window, self.form.tokens(window), cuts)
+            tokens = self._tokens(window, own)
             if slots := find_slots(window, own, {token.start for token in tokens}):
                 drafts[start, end] = Draft(window, tokens, slots, context, labels)
         return drafts
+
+    def _tokens(self, text: str, spans: Sequence[tuple[int, int]]) -> list[Token]:
+        cuts = {edge for span in spans for edge in span if is_inside_unspaced(text, edge)}
+        return self.vocabulary.parted(text, self.form.tokens(text), cuts)
 
     def lay_out(self, tokens: Sequence[Token], slots: Sequence[Slot]) -> list[Piece]:
         """The tokens, parted at the slots. A slot that no word of the vocabulary can fill is left as text."""
@@ -106,6 +107,13 @@ class Editor(ABC):
                 pieces[-1].ids += own
         pieces[-1].ids += [token.id for token in tokens[i:]]
         return [piece for piece in pieces if piece.ids or piece.slot]
+
+
+def _with_capital(text: str, original: str, drafts: dict[tuple[int, int], Draft]) -> str:
+    """After its cue, a pair's second text seems to the editor to go on with a sentence."""
+    (start, _), draft = next(iter(drafts.items()))
+    is_own = start == draft.slots[0].start == 0 and not draft.slots[0].kept
+    return text[:1].upper() + text[1:] if is_own and original[0].isupper() else text
 
 
 def windows(text: str, tokens: Sequence[Token], size: int) -> list[tuple[int, int]]:

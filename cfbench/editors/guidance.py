@@ -51,5 +51,7 @@ def fetched(values: torch.Tensor) -> list[Any]:
     """From the device, which has to be waited for: once for many texts."""
     values = values.cpu()
     if values.isnan().any():  # or the editor would quietly change nothing, and every method would score 50
-        raise UserError("The editor's probabilities are not numbers. Use --dtype float32, or check its weights.")
+        raise UserError(
+            "The editor's or generator's probabilities are not numbers. Use --dtype float32, or check its weights."
+        )
     return values.tolist()

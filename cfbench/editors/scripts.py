@@ -52,6 +52,11 @@ def folded(text: str) -> str:
     return unicodedata.normalize("NFKC", text).casefold()
 
 
+def as_typed(text: str) -> str:
+    """With the narrow punctuation that `as_written` widens."""
+    return text.translate({wide: narrow for narrow, wide in _FULL_WIDTH.items()})
+
+
 def as_written(text: str, script: str) -> str:
     """A token's spelling as people write it. SentencePiece narrows Chinese punctuation and splits a Thai vowel."""
     if script == "CJK":

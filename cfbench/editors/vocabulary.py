@@ -80,8 +80,10 @@ class Vocabulary:
         """The text's tokens, but a token that reaches across a cut is spelled again as smaller ones."""
         parted: list[Token] = []
         for token in tokens:
-            edges = [max(0, token.start), *(i for i in range(token.start + 1, token.end) if i in cuts), token.end]
-            if len(edges) == 2 or not all(text[a:b].strip() for a, b in pairwise(edges)):
+            piece = text[max(0, token.start) : token.end]
+            first = token.end - len(piece.lstrip())  # some tokenizers count the space before a word as the token's
+            edges = [first, *(i for i in range(first + 1, first + len(piece.strip())) if i in cuts), token.end]
+            if len(edges) == 2:
                 parted.append(token)
             else:
                 parted += [part for start, end in pairwise(edges) for part in self._longest_first(text, start, end)]

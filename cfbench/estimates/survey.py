@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from cfbench.attribution.choosing import DONORS, ChosenMethod
+from cfbench.attribution.choosing import ChosenMethod
 from cfbench.execution.roster import PREDICTOR
 from cfbench.pipeline import Run
 from cfbench.predictors.predictions import Prediction
@@ -33,8 +33,7 @@ class Survey:
 def survey(run: Run, examples: Sequence[Example]) -> Survey:
     plan, roster = run.plan, run.roster
     found = Survey({label: course for label, course in roster.courses.items() if roster.needs_training(label)})
-    if any(method.aid == DONORS for method in plan.methods):
-        roster.key(DONORS)  # a task without training texts is refused now
+    roster.check_training_data()
     looks: list[tuple[Example, Prediction | str | None]] = [(example, None) for example in examples[: plan.limit]]
     if examples and PREDICTOR not in found.courses:
         looks = list(run.sample(examples, run.stored))

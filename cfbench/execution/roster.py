@@ -51,6 +51,13 @@ class Roster:
                 courses[label] = editor_course(spec, plan.task, self.training, dtype)
         return courses
 
+    def check_training_data(self) -> None:
+        """Read it now if anything will need it, so that a fault in it comes before any long work."""
+        for label in self.courses:
+            self.needs_training(label)
+        if any(method.aid == DONORS for method in self._plan.methods):
+            self.key(DONORS)
+
     def needs_training(self, label: str) -> bool:
         if label in self.courses and label not in self._folders and is_whole(self.courses[label].folder):
             self._folders[label] = self.courses[label].folder
@@ -151,7 +158,7 @@ class Roster:
         return plan.predictor_task, training_examples(plan.predictor_task, plan.settings.data_dir)
 
     def _predictor_spec(self) -> PredictorSpec:
-        trained = {"model": str(self.folder(PREDICTOR)), "adapter": None, "training": None}
+        trained = {"model": str(self.folder(PREDICTOR)), "adapter": None, "training": None, "trained_on": None}
         return self._plan.predictor.model_copy(update=trained if PREDICTOR in self.courses else {})
 
     def _predictor_texts(self) -> list[Example]:

@@ -108,7 +108,12 @@ class Workshop:
         chosen = next(method for method in self.plan.methods if method.label == wanted[0][1])
         items = make_items([one for one, _ in wanted], chosen, self.predictor, self.plan.method_seed, self.aids, {})
         assert chosen.method.perturbs is not None
-        return chosen.method.perturbs(items)
+        rows = chosen.method.perturbs(items)
+        if not isinstance(rows, list) or [type(row) for row in rows] != [Row] * len(items):
+            raise UserError(
+                f"The 'perturbs' of {chosen.label} must return a list with a predictor's row for each item."
+            )
+        return rows
 
     def embed(self, changes: Sequence[Fields | Selection | Row]) -> list[str]:
         return [pack(features) for features in self.predictor.features([self._row(one, True) for one in changes])]

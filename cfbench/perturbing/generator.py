@@ -12,6 +12,7 @@ from cfbench.attribution.item import Item
 from cfbench.editors.formats import Context, MaskedFormat
 from cfbench.editors.guidance import fetched
 from cfbench.editors.masked_model import MaskedModel
+from cfbench.editors.scripts import as_typed
 from cfbench.editors.vocabulary import Vocabulary
 from cfbench.models.batching import on_device
 from cfbench.models.hardware import Hardware
@@ -128,7 +129,7 @@ class Generator:
         own = [id_ for id_ in place.ids[:1] if len(place.ids) == 1 and vocabulary.ordinary[id_]]
         allowed[own] = not unique
         if unique:
-            allowed[vocabulary.spelling(place.slot.text)] = False
+            allowed[vocabulary.spelling(place.slot.text) + vocabulary.spelling(as_typed(place.slot.text))] = False
         return allowed
 
     def _spell(self, place: Place, token: int) -> str:

@@ -58,7 +58,10 @@ def save_detection(output: Path, result: Detection) -> Path:
     path = setup_folder(output, result.task, result.setup) / f"detection-{protocol.repeats}x{protocol.most_trees}.json"
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_name(".lock")):
-        rows = {(row.kind, row.name): row for row in [*_earlier_rows(path), *result.rows]}
+        earlier = _earlier_rows(path)
+        rows = {(row.kind, row.name): row for row in [*earlier, *result.rows]}
+        if changed := [row.name for row in earlier if row.accuracies != rows[row.kind, row.name].accuracies]:
+            _set_aside(path, f"has other figures for {changed[0]}")
         write_atomically(path, result.model_copy(update={"rows": list(rows.values())}).model_dump_json(indent=2) + "\n")
     return path
 
@@ -72,6 +75,10 @@ def _earlier_rows(path: Path) -> list[DetectionRow]:
             raise UserError(f"{path} was written by a newer cfbench. Upgrade cfbench, or give another --output.")
         return Detection.model_validate(content).rows
     except (ValueError, KeyError, TypeError):
-        aside = path.replace(path.with_name(path.name + unused_suffix(path)))
-        warn(f"The earlier {path.name} could not be read. It is now {aside}")
+        _set_aside(path, "could not be read")
         return []
+
+
+def _set_aside(path: Path, reason: str) -> None:
+    aside = path.replace(path.with_name(path.name + unused_suffix(path)))
+    warn(f"The earlier {path.name} {reason}. It is now {aside}")

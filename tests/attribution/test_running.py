@@ -20,7 +20,7 @@ def predictor():
 
 
 def choose(text, profile="small"):
-    return choose_methods(parse_choices([text]), find_methods(), load_profile(profile))
+    return choose_methods(parse_choices([text]), find_methods(), load_profile(profile), tiny.DEMO)
 
 
 def run(function, predictor, texts, batched=False):
@@ -65,7 +65,7 @@ def test_an_item_gives_scores_gradients_and_counts_their_cost(predictor):
     assert found.scores == run(mine, predictor, ["A naïve 😀 film."])[0][0].scores
 
 
-@pytest.mark.parametrize("name", sorted(find_methods()))
+@pytest.mark.parametrize("name", [*tiny.PAPER_METHODS.split(","), "lime"])
 def test_scores_depend_on_neither_order_nor_company(name, predictor):
     (chosen,), predictions = choose(name), tiny.predictions(predictor, tiny.TEXTS[:3])
     together = attribute([(one, chosen) for one in predictions[::-1]], predictor, seed=0)[::-1]

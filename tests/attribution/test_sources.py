@@ -1,5 +1,7 @@
 from pathlib import Path
 
+import tiny
+
 from cfbench.attribution.choosing import choose_methods
 from cfbench.attribution.registry import find_methods
 from cfbench.attribution.sources import read_source
@@ -9,7 +11,7 @@ from cfbench.digests import digest
 
 
 def chosen(text):
-    return choose_methods(parse_choices([text]), find_methods([Path()]), load_profile("small"))[0]
+    return choose_methods(parse_choices([text]), find_methods([Path()]), load_profile("small"), tiny.DEMO)[0]
 
 
 def test_built_in_methods_that_a_file_imports_are_part_of_its_source():

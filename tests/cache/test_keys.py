@@ -4,7 +4,7 @@ import hashlib
 
 from cfbench.attribution.choosing import ChosenMethod
 from cfbench.cache import keys
-from cfbench.config.profile import EditorSpec, PredictorSpec
+from cfbench.config.profile import EditorSpec, GeneratorSpec, PredictorSpec
 from cfbench.config.task import Task
 from cfbench.text import Span
 
@@ -23,8 +23,14 @@ def test_the_models_keys():
         '[["text", "text"]], "e", {}]'
     )
     assert keys.editor_key(EditorSpec(kind="prompted", model="m"), "r", ["cue"], {}) == hashed(
-        '["editor", 1, {"beams": 3, "decoding": "constrained", "extra_tokens": 2, "guidance": 2.0, '
+        '["editor", 2, {"beams": 3, "decoding": "constrained", "extra_tokens": 2, "guidance": 2.0, '
         '"kind": "prompted", "window": 128}, "r", ["cue"], {}]'
+    )
+
+
+def test_a_generators_key():
+    assert keys.editor_key(GeneratorSpec(model="m"), "r", [""], {}) == hashed(
+        '["generator", 1, {"kind": "mlm", "window": 128}, "r", [""], {}]'
     )
 
 
@@ -41,6 +47,7 @@ def test_the_works_keys():
 
 def test_no_setting_of_a_model_is_forgotten():
     """A new one must go into the key, in a way that leaves the keys of runs without it as they are."""
-    apart = {"model", "adapter", "parameters", "training"}  # these decide the files, whose revision is in the key
+    apart = {"model", "adapter", "parameters", "training", "trained_on"}  # these decide the files, and so the revision
     assert PredictorSpec.model_fields.keys() - apart == keys.PREDICTOR_SETTINGS
     assert EditorSpec.model_fields.keys() - apart == keys.EDITOR_SETTINGS
+    assert GeneratorSpec.model_fields.keys() - apart <= keys.EDITOR_SETTINGS

@@ -120,3 +120,14 @@ def test_another_generator_or_other_donors_are_never_answered_from_the_cache(cli
 def test_texts_of_one_unit_get_a_warning(cli, profile):
     command = f"explain --task demo --profile {profile} --method lime,kernelshap --strategy erase --unit sentence"
     assert "single sentence" in cli(f"{command} --text Dull.").stderr
+
+
+def test_all_leaves_out_what_cannot_run_and_says_so(cli, saved):
+    Path("bare.yaml").write_text("include: demo.yaml\ntask: bare\ntraining_split:\n")
+    Path("own.yaml").write_text(f"profile: own\npredictor: {{model: {saved('bert')}}}\nstrategies: [erase]\n")
+    command = "--task bare.yaml --profile own.yaml"
+    said = cli(f"evaluate {command} --method all --limit 1").stderr
+    assert {path.stem for path in Path("results").rglob("*.json")} == {*tiny.PAPER_METHODS.split(","), "lime"}
+    assert said.count("'all' leaves out") == 5
+    assert "Add a 'training_split'" in cli(f"evaluate {command} --method ime", status=2).stderr
+    assert "erase" in cli(f"detect {command} --strategy erase --limit 20 --trees 10").stdout

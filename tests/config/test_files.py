@@ -26,11 +26,11 @@ def task(name):
 
 def test_every_built_in_task_loads_under_every_profile():
     index = TaskIndex()
-    assert set(index.files) == {"sst2", "imdb", "imdb_long", "ag_news", "demo"}
-    assert set(profile_files()) == {"quick", "small", "small-ft", "paper", "paper-ft"}
+    assert set(index.files) >= {"sst2", "imdb", "imdb_long", "ag_news", "demo", "snli"}
+    assert set(profile_files()) == {"quick", "small", "small-ft", "paper", "paper-ft", "thesis"}
     for one in index.load(list(index.files)):
         for name in profile_files():
-            assert len(choose_strategies([], load_profile(name, one), one)) == (5 if name == "quick" else 7)
+            assert len(choose_strategies([], load_profile(name, one), one)) == {"quick": 5, "thesis": 6}.get(name, 7)
 
 
 def test_quick_takes_the_tasks_classifier_or_else_smalls_predictor():

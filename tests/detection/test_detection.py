@@ -91,6 +91,7 @@ def test_a_causal_predictor_and_a_leaderboard_in_the_same_folder(cli, profile):
         ("--method ig", "Choose from: ime, ime-elm"),
         ("--generator tuned", "Did you mean 'tuned-mlm'"),
         ("--method lime-lm:top_p=0.5", "Leave out lime-lm's 'top_p'"),
+        ("--method lime --generator mlm", "None of these methods takes --generator"),
         ("--limit 5", "--limit"),
         ("--trees 7", "5000"),
     ],

@@ -19,7 +19,7 @@ from cfbench.editors.guidance import Choice, best_tokens
 from cfbench.editors.masked import MaskedEditor
 from cfbench.models.hardware import choose_hardware
 from cfbench.predictors.encoding import ClassifierEncoder
-from cfbench.text import keeps_unselected
+from cfbench.text import Unit, keeps_unselected
 from cfbench.training.editors import add_editing_tokens
 
 CUES = Cues(["negative:", "a positive film:"])
@@ -116,6 +116,15 @@ def test_a_field_is_edited_in_sight_of_the_other(architecture):
         return edit["hypothesis"]
 
     assert len(set(map(hypothesis, tiny.TEXTS[:4]))) > 1
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "xlm-roberta"])
+def test_a_pairs_second_text_keeps_its_capital_but_no_kept_letter_gets_one(architecture):
+    fields = {"premise": "a film", "hypothesis": "Unlike it"}
+    whole, part = ([Unit("hypothesis", 0, end, "Unlike"[:end])] for end in (6, 2))
+    edits = editor(architecture).edit([EditRequest(fields, own, i, 1 - i) for own in (whole, part) for i in (0, 1)])
+    assert not any(edit["hypothesis"][0].islower() for edit in edits[:2])
+    assert all(edit["hypothesis"].endswith("like it") for edit in edits[2:])
 
 
 def test_a_pairs_cue_stands_between_its_texts():

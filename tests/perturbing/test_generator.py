@@ -68,6 +68,23 @@ def test_a_generator_that_is_sure_of_the_original_gives_it_unless_it_must_be_uni
     assert words(False) == {"film"} and "film" not in words(True)
 
 
+def test_a_unique_fill_never_spells_the_original_in_another_width():
+    tokenizer = tiny.unigram_tokenizer(("我", "好", "。"))
+    model, _ = tiny.build("xlm-roberta", "masked", vocab_size=len(tokenizer))
+    model.get_output_embeddings().bias[tokenizer.convert_tokens_to_ids([".", ",", "。"])] = 60
+    own = Generator(model, MaskedFormat(model, tokenizer, PLAIN, 128), choose_hardware("cpu"))
+    (item,) = tiny.items(predictor("gpt2"), ["我，好。"])
+    (variants,) = own.fill([item], [np.tile([False, True, False, True], (20, 1))], 0.95, True)
+    assert {variant.fields()["text"] for variant in variants} == {"我。好，"}
+
+
+def test_every_unit_has_a_place_though_the_generators_tokens_are_larger():
+    items = tiny.items(predictor("llama"), tiny.TEXTS[:30])
+    filled = generator("xlm-roberta").fill(items, [np.zeros((1, len(item.units)), bool) for item in items])
+    for item, (variant,) in zip(items, filled, strict=True):
+        assert {place.unit for place in variant.layout.places} == set(range(len(item.units)))
+
+
 def test_greedy_fills_are_the_plain_models_from_left_to_right():
     model, tokenizer = masked("distilbert")
     fields = {"premise": "the film is a story", "hypothesis": "a story of the film"}
