@@ -86,6 +86,9 @@ class MaskedEditor(Editor):
         before = pieces[i - 1].ids[-1:] if i > 0 and i - 1 not in filling.open else []
         after = pieces[i + 1].ids[:1] if i + 1 < len(pieces) and i + 1 not in filling.open else []
         allowed[before + after] = False  # no "very very"
+        if slot.script == "ARABIC":  # most of its words have several tokens, and the first is seldom a word
+            allowed &= ~self.vocabulary.prefixes
+            allowed[pieces[i].ids[:-1]] = False
         return Choice(allowed, slot.is_narrow)
 
     def _accept(self, filling: Filling, proposals: list[Proposal], count: int) -> None:

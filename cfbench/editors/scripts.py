@@ -14,6 +14,8 @@ _SAME_AS = dict.fromkeys(("HIRAGANA", "KATAKANA", "KATAKANA-HIRAGANA", "IDEOGRAP
 # Marks, and the Thai and Lao vowels that are letters of their own, lean on the consonant before or after them.
 _LEANS_BACK = regex.compile(r"[\p{M}ะาำๅະາຳ]")
 _LEANS_FORWARD = regex.compile(r"[เ-ไເ-ໄ\p{Canonical_Combining_Class=Virama}]")
+# Arabic joins these to the next word: a lone letter other than "and", or the article with at most one letter more.
+_ARABIC_PREFIX = regex.compile(r"(?![وآ])\p{Arabic}|([وبفك]?ال|لل)\p{Arabic}?")
 _FULL_WIDTH = str.maketrans(",;:!?.", "，；：！？。")
 
 
@@ -45,6 +47,10 @@ def can_begin(text: str) -> bool:
 
 def can_end(text: str) -> bool:
     return not _LEANS_FORWARD.match(text[-1:])
+
+
+def is_prefix(text: str) -> bool:
+    return bool(_ARABIC_PREFIX.fullmatch(text)) and text.isalpha()
 
 
 def folded(text: str) -> str:

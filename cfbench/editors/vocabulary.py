@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import regex
 
-from cfbench.editors.scripts import NO_SCRIPT, as_written, can_begin, can_end, folded, script_of
+from cfbench.editors.scripts import NO_SCRIPT, as_written, can_begin, can_end, folded, is_prefix, script_of
 from cfbench.editors.slots import PAUSES, SENTENCE_ENDS, Slot
 from cfbench.models.tokens import Token, special_ids
 
@@ -71,6 +71,10 @@ class Vocabulary:
     @cached_property
     def marks(self) -> np.ndarray:
         return self._where(_MARKS.fullmatch)
+
+    @cached_property
+    def prefixes(self) -> np.ndarray:
+        return self._where(lambda text: is_prefix(text.lstrip()))
 
     def spelling(self, text: str) -> list[int]:
         """The tokens that spell this, in any case and with or without a leading space."""

@@ -103,6 +103,14 @@ def test_every_stage_runs_in_bfloat16(device, cli, profile):
     assert summary["setup"]["predictor"]["dtype"] == "bfloat16" and summary["failures"] == 0
 
 
+@pytest.mark.parametrize("device", [*ACCELERATORS, "cpu"])
+def test_generators_and_features_run_in_bfloat16(device, cli, profile, saved):
+    options = f"--task demo --device {device} --dtype bfloat16 --profile {profile} --model {saved('bert')}"
+    cli(f"evaluate {options} --method lime-lm:samples=3 --strategy unk --limit 1")
+    assert read("results", "lime-lm-samples=3")[0]["failures"] == 0
+    assert "± 0.000" in cli(f"detect {options} --method ime --limit 20 --repeats 1 --trees 10").stdout
+
+
 @pytest.mark.parametrize("device", ACCELERATORS)
 def test_an_accelerator_gives_the_cpus_records(device, cli, profile):
     command = f"evaluate --task demo --method gradnorm2 --profile {profile} --dtype float32"

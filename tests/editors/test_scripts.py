@@ -5,6 +5,7 @@ from functools import cache
 import pytest
 import regex
 import tiny
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -23,7 +24,7 @@ from cfbench.training.editors import add_editing_tokens
 
 PIECES = (
     "我 喜欢 我喜欢 这部 电影 ▁她 不 好看 。 ฉัน ▁ฉัน ไม่ ได้ คุย กับ เขา กําลัง เ า ั ่ง แม ว ▁मैं ने ▁बात ▁की ▁नहीं ों ा ▁क् । "
-    "▁لم ▁أتحدث ▁مع ه ▁مرة ▁لا ، ؟ ً"
+    "▁ال ▁ل ▁لم ▁أتحدث ▁مع ه ▁مرة ▁لا ، ؟ ً"
 )
 # Each text, with what any edit of it must look like.
 TEXTS = {
@@ -80,6 +81,15 @@ def test_a_chinese_word_inside_one_of_the_editors_tokens_is_replaced_alone(kind)
     ]
     edits = [edit["text"] for edit in editor(kind).edit(requests)]
     assert all(regex.fullmatch(r"她我\w+电影", edit) for edit in edits) and set(edits) != {"她我喜欢电影"}
+
+
+@pytest.mark.parametrize("prefix", ["▁ال", "▁ل", "▁مع"])
+def test_a_masked_editor_leaves_no_arabic_prefix_standing_alone(prefix, monkeypatch):
+    own = editor("prompted")
+    bias = own.model.get_output_embeddings().bias
+    monkeypatch.setattr(bias, "data", bias.index_fill(0, torch.tensor(tokenizer().convert_tokens_to_ids(prefix)), 60))
+    (edit,) = own.edit([EditRequest({"text": "أتحدث معه"}, [Unit("text", 6, 9, "معه")], 0, 1)])
+    assert edit["text"].split()[1] != prefix[1:]
 
 
 def test_spelling_restores_what_the_tokenizer_normalised():

@@ -1,5 +1,6 @@
 """Real processes on loopback, under the launchers that users have."""
 
+import json
 import os
 import socket
 import subprocess
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import yaml
 from reading import outcomes, read, samples
 from safetensors.torch import load_file
 
@@ -99,6 +101,19 @@ def test_training_in_two_processes_makes_the_model_of_one(cli, profile):
         for name, found in load_file(Path("together/trained", folder.name, "model.safetensors")).items():
             # A step moves a weight by 1e-4. Adam makes whole steps of the rounding in the keys' idle biases.
             assert name.endswith("bias") or np.quantile((found - expected[name]).abs(), 0.99) < 1e-6, name
+
+
+def test_generators_donors_early_stopping_and_detection_in_two_processes(cli, profile, saved):
+    content = yaml.safe_load(Path(profile).read_text())
+    content["generators"]["cmlm"]["training"] = {"steps": 9, "early_stopping": {"every": 1, "patience": 1}}
+    Path("own.yaml").write_text(yaml.safe_dump(content))
+    command = f"detect --task demo --profile own.yaml --model {saved('bert')} --trees 10 --repeats 1 --limit 80"
+    command += " --method ime,lime-lm:generator=cmlm"
+    finish(start(torchrun(2), f"{command} --output two"))
+    cli("cache clear")
+    cli(f"{command} --output one")
+    one, two = (json.loads(next(Path(name).rglob("*.json")).read_text())["rows"] for name in ("one", "two"))
+    assert one == two and len(one) == 3
 
 
 def test_a_dead_worker_stops_the_run_and_one_process_carries_on(cli, command):
