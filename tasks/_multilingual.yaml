@@ -15,7 +15,7 @@ profiles:
       cmlm:
         <<: &xlm-r {model: FacebookAI/xlm-roberta-base, parameters: 278.0e+6}
         kind: cmlm
-        guidance: 2
+        guidance: 25 # so briefly trained, it heeds the label only faintly
         training: {steps: 150, batch_size: 8, learning_rate: 5.0e-5, freeze_embeddings: true}
       prompted: {<<: *xlm-r, kind: prompted, guidance: 3}
     generators:

@@ -11,4 +11,6 @@ cues: # a pair's cue stands between its texts
 profiles:
   small: # its zero-shot model is at chance here
     predictor: {model: cross-encoder/nli-MiniLM2-L6-H768, parameters: 82.0e+6}
+    editors:
+      causal: {guidance: 25} # so briefly trained, it heeds the label only faintly
 metadata: {version: 1}
