@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import Field
 
 from cfbench import Item, Passes, method
-from cfbench.attribution.contrast import log_probabilities, target_minus_foil
+from cfbench.attribution.contrast import coalitions, log_probabilities, target_minus_foil
 from cfbench.attribution.item import score_all
 
 
@@ -37,7 +37,7 @@ def design(units: int, samples: int, rng: np.random.Generator) -> tuple[np.ndarr
     """Coalitions (rows, units) and their weights. Where the budget covers every coalition, the result is exact."""
     if 2**units - 2 > samples:
         return sampled_coalitions(units, samples, rng), np.ones(samples)
-    kept = (np.arange(1, 2**units - 1)[:, None] >> np.arange(units)) & 1
+    kept = coalitions(units)[1:-1]
     return kept, np.array([1 / (comb(units, size) * size * (units - size)) for size in kept.sum(1).tolist()])
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from pydantic import Field
 
 from cfbench import Item, Passes, method
-from cfbench.attribution.item import target_probabilities
+from cfbench.attribution.item import replaced_rows, target_probabilities
 
 if TYPE_CHECKING:
     from cfbench.predictors.encoding import Row
@@ -15,18 +15,13 @@ Samples = Annotated[int, Field(gt=1, le=100_000)]
 TopP = Annotated[float, Field(ge=0, le=1)]
 
 
-def _padded(items: list[Item], keeps: list[np.ndarray]) -> list[list["Row"]]:
-    pairs = zip(items, keeps, strict=True)
-    return [[item.predictor.variant(item.encoded, keep, "pad") for keep in own] for item, own in pairs]
-
-
 def _filled(items: list[Item], keeps: list[np.ndarray], top_p: float, unique: bool) -> list[list["Row"]]:
     variants = items[0].generator.fill(items, [~own for own in keeps], top_p, unique)
     return [[items[0].predictor.row_of(variant.fields()) for variant in own] for own in variants]
 
 
 def _one_padded(items: list[Item]) -> list["Row"]:
-    return [row for (row,) in _padded(items, [draw_keeps(item, 1) for item in items])]
+    return [row for (row,) in replaced_rows(items, [draw_keeps(item, 1) for item in items], "pad")]
 
 
 def _one_filled(items: list[Item]) -> list["Row"]:
@@ -37,7 +32,7 @@ def _one_filled(items: list[Item]) -> list["Row"]:
 def lime(items: list[Item], samples: Samples = 100) -> list[np.ndarray]:
     """LIME of the target's probability, with the pad token for removed units."""
     keeps = [draw_keeps(item, samples) for item in items]
-    return list(map(regress, keeps, target_probabilities(items, _padded(items, keeps))))
+    return list(map(regress, keeps, target_probabilities(items, replaced_rows(items, keeps, "pad"))))
 
 
 @method(

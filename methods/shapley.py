@@ -7,7 +7,8 @@ import numpy as np
 from pydantic import Field
 
 from cfbench import Item, Passes, method
-from cfbench.attribution.item import target_probabilities
+from cfbench.attribution.contrast import coalitions
+from cfbench.attribution.item import replaced_rows, target_probabilities
 
 
 def _passes(units: int, max_units: int, **_: object) -> Passes:
@@ -24,13 +25,7 @@ def shapley(
     if (longest := max(len(item.units) for item in items)) > max_units:
         raise ValueError(f"{longest} units are over max_units={max_units}; use shorter texts, or --unit sentence")
     keeps = [coalitions(len(item.units)) for item in items]
-    pairs = zip(items, keeps, strict=True)
-    rows = [[item.predictor.variant(item.encoded, keep, strategy) for keep in own.tolist()] for item, own in pairs]
-    return list(map(exact_values, keeps, target_probabilities(items, rows)))
-
-
-def coalitions(units: int) -> np.ndarray:
-    return ((np.arange(2**units)[:, None] >> np.arange(units)) & 1).astype(bool)
+    return list(map(exact_values, keeps, target_probabilities(items, replaced_rows(items, keeps, strategy))))
 
 
 def exact_values(kept: np.ndarray, values: np.ndarray) -> np.ndarray:

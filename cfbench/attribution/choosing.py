@@ -56,7 +56,7 @@ class ChosenMethod:
         return passes.scores + 3 * passes.gradients + passes.fills if passes else units
 
 
-def _chosen(choice: Choice, method: Method, options: dict[str, Any]) -> ChosenMethod:
+def _chosen(label: str, method: Method, options: dict[str, Any]) -> ChosenMethod:
     source = read_source(method.file, *filter(None, [method.marked_in]))
     identity = {
         "name": method.name,
@@ -64,7 +64,7 @@ def _chosen(choice: Choice, method: Method, options: dict[str, Any]) -> ChosenMe
         "source": source.digest,
         "options": {key: _plain(value) for key, value in options.items()},
     }
-    return ChosenMethod(choice.label, method, options, identity, source.libraries | _files_named(options))
+    return ChosenMethod(label, method, options, identity, source.libraries | _files_named(options))
 
 
 def _files_named(options: dict[str, Any]) -> dict[str, str]:
@@ -92,7 +92,8 @@ def choose_methods(
             if choice.name not in known:
                 raise unknown("method", choice.name, known)
             method = known[choice.name]
-            one = _chosen(choice, method, method.options(profile.method_options.get(choice.name, {}) | choice.options))
+            options = method.options(profile.method_options.get(choice.name, {}) | choice.options)
+            one = _chosen(choice.label, method, options)
             lack = _lack(one, profile, task)
             if choice is not asked and (reason := lack or method.only_by_name):
                 note(f"'all' leaves out {choice.name} on {task.task}: {reason}")

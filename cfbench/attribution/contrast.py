@@ -1,4 +1,4 @@
-"""Arithmetic that the contrastive methods share."""
+"""Arithmetic that methods share."""
 
 import numpy as np
 
@@ -13,3 +13,8 @@ def target_minus_foil(attributions: np.ndarray) -> np.ndarray:
     norms = np.linalg.norm(attributions, axis=1, keepdims=True)
     target, foil = attributions / np.where(norms == 0, 1, norms)
     return target - foil
+
+
+def coalitions(units: int) -> np.ndarray:
+    """(2 ** units, units): every keep-mask, from none to all."""
+    return ((np.arange(2**units)[:, None] >> np.arange(units)) & 1).astype(bool)

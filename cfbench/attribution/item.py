@@ -96,15 +96,19 @@ class Probe:
 
 def score_all(items: Sequence[Item], keeps: Sequence[ArrayLike], strategy: str = "att-zero") -> list[np.ndarray]:
     """`Item.scores` for several items, batched across them."""
-    predictor = items[0].predictor
     masks = [np.asarray(keep).astype(bool) for keep in keeps]
+    parts = zip(_score_rows(items, replaced_rows(items, masks, strategy)), masks, strict=True)
+    return [part.reshape(*mask.shape[:-1], len(items[0].predictor.labels)) for part, mask in parts]
+
+
+def replaced_rows(items: Sequence[Item], masks: Sequence[np.ndarray], strategy: str) -> list[list[Row]]:
+    """For each item, a row for each of its keep-masks (..., units)."""
     rows = []
     for item, mask in zip(items, masks, strict=True):
         if mask.shape[-1:] != (units := len(item.units),):
             raise ValueError(f"keep needs a column for each of {units} units, not the shape {mask.shape}")
-        rows.append([predictor.variant(item.encoded, keep, strategy) for keep in mask.reshape(-1, units).tolist()])
-    parts = zip(_score_rows(items, rows), masks, strict=True)
-    return [part.reshape(*mask.shape[:-1], len(predictor.labels)) for part, mask in parts]
+        rows.append([item.predictor.variant(item.encoded, keep, strategy) for keep in mask.reshape(-1, units).tolist()])
+    return rows
 
 
 def target_probabilities(items: Sequence[Item], rows: Sequence[Sequence[Row]]) -> list[np.ndarray]:

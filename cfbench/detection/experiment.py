@@ -1,8 +1,7 @@
 """Distribution detection on a plan's task: a row for the reference, each method and each strategy."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -23,7 +22,7 @@ from cfbench.evaluation import environment, setup_of
 from cfbench.execution.starting import check_models, started
 from cfbench.pipeline import Run
 from cfbench.plan import Plan
-from cfbench.predictors.predictions import report_quality
+from cfbench.predictors.predictions import Prediction, report_quality
 from cfbench.results.detection import REFERENCE, Detection, DetectionRow, Protocol, save_detection
 from cfbench.text import Example
 
@@ -62,32 +61,34 @@ def _detect(run: Run, examples: list[Example], protocol: Protocol, output: Path)
     second = run.predictions[1::2]
     first = run.predictions[::2][: len(second)]
     originals = features.of_originals(run, first).features
-    rows: list[tuple[str, str, Callable[[], features.Embedded], Callable[[], dict[str, Any]]]]
-    rows = [(REFERENCE, REFERENCE, partial(features.of_originals, run, second), dict)]
-    for method in plan.methods:
-        identity = partial(_method_identity, run, method)
-        rows.append((method.label, "method", partial(features.of_method, run, first, method), identity))
-    for label in plan.strategies:
-        identity = partial(run.strategy_identity, label)
-        rows.append((label, "strategy", partial(features.of_strategy, run, first, label), identity))
     result = Detection(
         task=plan.task.task, pairs=len(first), protocol=protocol, setup=setup_of(run), environment=environment(run)
     )
-    for name, kind, embed, identify in rows:
-        others, unchanged = embed()
+    for name, kind, (others, unchanged), identity in _rows(run, first, second):
         verdicts = _verdicts(run, name, originals, others, protocol)
         row = DetectionRow(
             name=name,
             kind=kind,
             accuracies=[verdict.accuracy for verdict in verdicts],
             trees=[verdict.trees for verdict in verdicts],
-            unchanged=0 if kind == REFERENCE else unchanged,
-            identity=identify(),
+            unchanged=unchanged,
+            identity=identity,
         )
         note(f"{name}: {row.mean:.3f} ± {row.deviation:.3f}")
         result.rows.append(row)
         path = save_detection(output, result)
     return result, path
+
+
+def _rows(
+    run: Run, first: list[Prediction], second: list[Prediction]
+) -> Iterator[tuple[str, str, features.Embedded, dict[str, Any]]]:
+    """Each row's name, kind, features and identity, computed when its turn comes."""
+    yield REFERENCE, REFERENCE, features.of_originals(run, second)._replace(unchanged=0), {}
+    for method in run.plan.methods:
+        yield method.label, "method", features.of_method(run, first, method), _method_identity(run, method)
+    for label in run.plan.strategies:
+        yield label, "strategy", features.of_strategy(run, first, label), run.strategy_identity(label)
 
 
 def _method_identity(run: Run, method: ChosenMethod) -> dict[str, Any]:

@@ -8,9 +8,8 @@ from typing import Any
 from filelock import FileLock
 from pydantic import BaseModel, Field, computed_field
 
-from cfbench.console import warn
 from cfbench.errors import UserError
-from cfbench.results.files import setup_folder, unused_suffix
+from cfbench.results.files import set_aside, setup_folder
 from cfbench.results.schema import Setup
 from cfbench.storage import write_atomically
 
@@ -61,7 +60,7 @@ def save_detection(output: Path, result: Detection) -> Path:
         earlier = _earlier_rows(path)
         rows = {(row.kind, row.name): row for row in [*earlier, *result.rows]}
         if changed := [row.name for row in earlier if row.accuracies != rows[row.kind, row.name].accuracies]:
-            _set_aside(path, f"has other figures for {changed[0]}")
+            set_aside(path, f"has other figures for {changed[0]}")
         write_atomically(path, result.model_copy(update={"rows": list(rows.values())}).model_dump_json(indent=2) + "\n")
     return path
 
@@ -75,10 +74,5 @@ def _earlier_rows(path: Path) -> list[DetectionRow]:
             raise UserError(f"{path} was written by a newer cfbench. Upgrade cfbench, or give another --output.")
         return Detection.model_validate(content).rows
     except (ValueError, KeyError, TypeError):
-        _set_aside(path, "could not be read")
+        set_aside(path, "could not be read")
         return []
-
-
-def _set_aside(path: Path, reason: str) -> None:
-    aside = path.replace(path.with_name(path.name + unused_suffix(path)))
-    warn(f"The earlier {path.name} {reason}. It is now {aside}")

@@ -38,10 +38,6 @@ def summary_path(output: Path, summary: Summary) -> Path:
     return setup_folder(output, summary.task, summary.setup) / f"{file_name(summary.method)}.json"
 
 
-def unused_suffix(path: Path) -> str:
-    return next(f".replaced-{n}" for n in count(1) if not path.with_name(f"{path.name}.replaced-{n}").exists())
-
-
 def save_result(output: Path, result: Result) -> Result:
     """Write the result, with the strategies that an earlier run of this method and set-up left there, and return it."""
     path = summary_path(output, result.summary)
@@ -89,12 +85,17 @@ def _same_answer(record: Record, earlier: Record | None) -> bool:
 
 
 def _set_aside(result: Result, path: Path, reason: str) -> Result:
-    suffix = unused_suffix(path)
+    set_aside(path, reason)
+    return result
+
+
+def set_aside(path: Path, reason: str) -> None:
+    """Rename a result file, with its samples if it has any, and say so."""
+    suffix = next(f".replaced-{n}" for n in count(1) if not path.with_name(f"{path.name}.replaced-{n}").exists())
     for file in (path, _samples_path(path)):
         if file.exists():
             file.replace(file.with_name(file.name + suffix))
     warn(f"The earlier {path.name} {reason}. It is now {path}{suffix}")
-    return result
 
 
 def _samples_path(summary: Path) -> Path:
