@@ -19,7 +19,8 @@ from cfbench.plan import Plan
 from cfbench.predictors.predictions import report_quality
 from cfbench.results.files import outline, save_result
 from cfbench.results.metrics import summary_figures
-from cfbench.results.schema import Result, Setup, Summary
+from cfbench.results.schema import Result, RuleCheck, Setup, Summary
+from cfbench.shortcuts.following import check_rule
 
 LIBRARIES = ("torch", "transformers", "tokenizers", "peft", "datasets", "numpy", "scikit-learn", "icu4py")
 
@@ -46,9 +47,10 @@ def _evaluate(run: Run, split: Split, unfinished: list[str], output: Path) -> li
     if excluded:
         note(f"Left out: {describe_exclusions(excluded)}")
     report_quality(run.predictions, plan.task.labels)
+    rule = check_rule(plan.task.shortcut, split.examples, run.supply) if plan.task.shortcut else None
     run.attribute()
     run.search(unfinished)
-    return [outline(save_result(output, _result(run, method, excluded))) for method in plan.methods]
+    return [outline(save_result(output, _result(run, method, excluded, rule))) for method in plan.methods]
 
 
 def setup_of(run: Run) -> Setup:
@@ -72,14 +74,16 @@ def environment(run: Run) -> dict[str, Any]:
     }
 
 
-def _result(run: Run, method: ChosenMethod, excluded: Counter[str]) -> Result:
-    plan, records = run.plan, run.records(method)
+def _result(run: Run, method: ChosenMethod, excluded: Counter[str], rule: RuleCheck | None) -> Result:
+    plan, records, attributions = run.plan, run.records(method), run.attributions_of(method)
     summary = Summary(
         task=plan.task.task,
         method=method.label,
         **summary_figures(records, plan.task.labels),
         excluded=excluded,
-        cost=total_cost(run.attributions_of(method)),
+        cost=total_cost(attributions),
+        replacements=sorted({name for one in attributions for name in one.replacements}),
+        shortcut=rule,
         setup=setup_of(run),
         method_identity=run.roster.method_identity(method),
         strategies={label: run.strategy_identity(label) for label in records[0].strategies},
@@ -89,7 +93,7 @@ def _result(run: Run, method: ChosenMethod, excluded: Counter[str]) -> Result:
             "predictor": plan.predictor.model_dump(mode="json"),
             "calibration_offsets": run.roster.predictor["offsets"],
             "limit": plan.limit,
-            "all_levels": plan.settings.all_levels,
+            "all_levels": plan.all_levels,
             "batch_size": plan.settings.batch_size or "auto",
         },
         environment=environment(run),

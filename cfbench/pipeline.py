@@ -1,8 +1,8 @@
 """The one way through: examples, predictor, methods, strategies, records. Each stage runs over all examples."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -17,12 +17,16 @@ from cfbench.errors import UserError
 from cfbench.execution.roster import Roster
 from cfbench.execution.supply import Advance, Supply
 from cfbench.execution.workshop import Workshop
+from cfbench.names import ORACLE
 from cfbench.plan import Plan
 from cfbench.predictors.predictions import Prediction
-from cfbench.results.schema import LEVELS, Record
+from cfbench.results.schema import LEVELS, Planted, Record, Search, Walk
+from cfbench.shortcuts.planting import planted_spans
+from cfbench.strategies import trials
+from cfbench.strategies.greedy import seek
 from cfbench.strategies.search import Trial, search_flips
 from cfbench.strategies.selection import rank_units
-from cfbench.text import Example, Span
+from cfbench.text import Example, Span, units_touching
 
 
 class Run:
@@ -41,6 +45,7 @@ class Run:
         self.predictions: list[Prediction] = []
         self.excluded: Counter[str] = Counter()
         self.attributions: dict[tuple[str, str], Attribution] = {}  # by example and method
+        self._sought: dict[tuple[str, str], dict[str, Any]] = {}  # by greedy search and strategy, then by example
 
     def sample(self, examples: Sequence[Example], supply: Supply) -> Iterator[tuple[Example, Prediction | str | None]]:
         """Examples with their predictions, until `limit` of them were not turned away."""
@@ -97,19 +102,42 @@ class Run:
                 for part in self.parts(self.predictions, len(self.plan.methods) * len(together)):
                     a_level = partial(_scaled, advance, len(part) / len(self.predictions) / len(LEVELS))
                     attempt = partial(self.supply.outcomes, advance=a_level)
-                    search_flips(
-                        self._trials(part, self.plan.methods, together), attempt, self.plan.settings.all_levels
-                    )
+                    search_flips(self._trials(part, self.plan.methods, together), attempt, self.plan.all_levels)
+            for label in together:
+                for search in trials.greedy_searches(self.plan, label):
+                    self._greedy(search, label)
 
     def records(self, method: ChosenMethod) -> list[Record]:
         records = {prediction.example.id: self._record(prediction, method) for prediction in self.predictions}
         for label in sorted(self.plan.strategies, key=lambda label: self.plan.strategies[label] is not None):
+            walks: defaultdict[str, dict[str, Walk]] = defaultdict(dict)  # by example and control
             for part in self.parts(self.predictions):
-                trials = self._trials(part, [method], [label])
-                searches = search_flips(trials, self.supply.outcomes, self.plan.settings.all_levels)
-                for prediction, search in zip(part, searches, strict=True):
-                    records[prediction.example.id].strategies[label] = search
+                tried = self._trials(part, [method], [label])
+                for trial, walk in zip(
+                    tried, search_flips(tried, self.supply.outcomes, self.plan.all_levels), strict=True
+                ):
+                    walks[trial.prediction.example.id][trial.control] = walk
+            sought = {search: self._greedy(search, label) for search in trials.greedy_searches(self.plan, label)}
+            for id_, controls in walks.items():
+                own = controls.pop("")
+                controls |= {ORACLE: sought[ORACLE][id_]} if ORACLE in sought else {}
+                bounds = sought.get(trials.BOUNDS, {}).get(id_)
+                records[id_].strategies[label] = Search(**dict(own), controls=controls, bounds=bounds)
         return list(records.values())
+
+    def greedy(self, search: str, label: str, part: Sequence[Prediction], supply: Supply) -> list[Any]:
+        return seek([(one, label, trials.seeker(self.plan, one, search)) for one in part], supply.outcomes)
+
+    def _greedy(self, search: str, label: str) -> dict[str, Any]:
+        """It is the same for all methods, and small enough to keep."""
+        if (search, label) not in self._sought:
+            found = self._sought[search, label] = {}
+            with progress(f"Seeking the {search} under {label}") as advance:
+                for part in cut(self.predictions, lambda one: len(one.encoded.units) ** 2, self.supply.job_tokens // 4):
+                    answers = self.greedy(search, label, part, self.supply)
+                    found.update(zip((one.example.id for one in part), answers, strict=True))
+                    advance(len(part) / len(self.predictions))
+        return self._sought[search, label]
 
     def strategy_identity(self, label: str) -> dict[str, Any]:
         if self.plan.strategies[label]:
@@ -128,12 +156,34 @@ class Run:
 
     def _trials(self, part: list[Prediction], methods: Sequence[ChosenMethod], labels: Sequence[str]) -> list[Trial]:
         """An example's trials lie together, so that they meet in one job."""
-        ranked = [(p, self.ranking(p, self.attributions[p.example.id, m.label])) for p in part for m in methods]
-        return [Trial(prediction, ranking, label) for prediction, ranking in ranked for label in labels]
+        found: list[Trial] = []
+        for one in part:
+            rankings = [self.ranking(one, self.attributions[one.example.id, method.label]) for method in methods]
+            for label in labels:
+                found += [trial for own in rankings for trial in trials.method_trials(self.plan, one, own, label)]
+                if one.example.id in self._checked:
+                    found += trials.fitness_trials(self.plan, one, label, self.roster.has_likelihoods)
+        return found
+
+    @cached_property
+    def _checked(self) -> set[str]:
+        return {one.example.id for one in self.predictions[: trials.FITNESS_EXAMPLES]}
+
+    @cached_property
+    def _own_nlls(self) -> dict[str, float | None]:
+        settings = self.plan.settings
+        if not ((settings.ood or (settings.fitness and self.plan.editors)) and self.roster.has_likelihoods):
+            return {}
+        ids = [one.example.id for one in self.predictions]
+        return dict(zip(ids, self.supply.own_likelihoods(self.predictions), strict=True))
 
     def _record(self, prediction: Prediction, method: ChosenMethod) -> Record:
         example, labels = prediction.example, self.plan.task.labels
         attribution = self.attributions[example.id, method.label]
+        planted = None
+        if example.own_label is not None:
+            units = units_touching(prediction.encoded.units, planted_spans(example.fields))
+            planted = Planted(units=units, own_label=labels[example.own_label])
         return Record(
             id=example.id,
             fields=example.fields,
@@ -142,6 +192,9 @@ class Run:
             target=labels[prediction.target],
             foil=labels[prediction.foil],
             margin=prediction.margin,
+            probability=prediction.probability,
+            nll=self._own_nlls.get(example.id),
+            planted=planted,
             units=[Span(unit.field, unit.start, unit.end) for unit in prediction.encoded.units],
             scores=attribution.scores,
             error=attribution.error,

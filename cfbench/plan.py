@@ -1,18 +1,22 @@
 """What a command was asked to do, checked as far as that is possible without data or models."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from cfbench.attribution.choosing import ChosenMethod, choose_methods, generator_label
+from cfbench.attribution.choosing import ChosenMethod, choose_methods, chosen_method, generator_label
 from cfbench.attribution.registry import find_methods
 from cfbench.config.choices import choose_strategies, parse_choices
 from cfbench.config.files import validated
 from cfbench.config.profile import EditorSpec, GeneratorSpec, PredictorSpec, Profile, load_profile
 from cfbench.config.task import Task, TaskIndex
-from cfbench.errors import UserError
+from cfbench.console import note
+from cfbench.errors import UserError, unknown
+from cfbench.names import BASELINE, ORACLE, PLACEBO, REVERSED
+
+CONTROLS = (PLACEBO, REVERSED, ORACLE)
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,12 @@ class Settings:
     device_map: str | None = None
     data_dir: Path | None = None
     include_paths: Sequence[Path] = ()
+    ood: bool = False
+    aopc: bool = False
+    naopc: bool = False
+    beams: int = 2
+    controls: Sequence[str] = ()
+    fitness: bool = False
 
 
 @dataclass(frozen=True)
@@ -80,6 +90,14 @@ class Plan:
         return self.settings.limit or self.profile.limit
 
     @property
+    def wants_aopc(self) -> bool:
+        return self.settings.aopc or self.settings.naopc
+
+    @property
+    def all_levels(self) -> bool:
+        return self.settings.all_levels or self.settings.ood or self.wants_aopc
+
+    @property
     def method_seed(self) -> int:
         return self.settings.seed if self.settings.method_seed is None else self.settings.method_seed
 
@@ -94,6 +112,33 @@ def make_plan(task: Task, settings: Settings, with_defaults: bool = True) -> Pla
     choices = parse_choices(settings.strategies)
     strategies = choose_strategies(choices, profile, task) if choices or with_defaults else {}
     return Plan(task, profile, choose_predictor(profile, settings), methods, strategies, settings)
+
+
+def evaluation_plan(task: Task, settings: Settings) -> Plan:
+    """With the rankings that its analyses are measured against."""
+    controls = CONTROLS if "all" in settings.controls else settings.controls
+    for control in set(settings.controls) - {*CONTROLS, "all"}:
+        raise unknown("control", control, CONTROLS)
+    plan = make_plan(task, replace(settings, controls=controls))
+    if PLACEBO in settings.controls and not plan.editors:
+        raise UserError("The placebo steers an editor, and no strategy is one. Add one with --strategy.")
+    if task.shortcut and not (plan.predictor.training or settings.model or settings.adapter):
+        raise UserError(
+            f"A predictor must be trained to follow the rule of '{task.task}', and the profile "
+            f"'{plan.profile.profile}' trains none. Use --profile quick, or give the profile a 'planted_predictor'."
+        )
+    methods = list(plan.methods)
+    if (task.shortcut or ORACLE in controls) and BASELINE not in [method.label for method in methods]:
+        note(f"Adding the method {BASELINE}, which the {'true ranking' if task.shortcut else ORACLE} is set against.")
+        methods += choose_methods(parse_choices([BASELINE]), find_methods(), plan.profile, task)
+    if task.shortcut:
+        from cfbench.shortcuts.truth import NOISES, TRUTH
+
+        if any(method.method.name == TRUTH.name for method in methods):
+            raise UserError(f"On a planted task, '{TRUTH.name}' is the true ranking. Rename your method.")
+        labels = {noise: f"{TRUTH.name}:noise={noise:g}" if noise else TRUTH.name for noise in NOISES}
+        methods += [chosen_method(label, TRUTH, {"noise": noise}) for noise, label in labels.items()]
+    return replace(plan, methods=methods)
 
 
 def choose_predictor(profile: Profile, settings: Settings) -> PredictorSpec:

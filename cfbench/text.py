@@ -14,6 +14,7 @@ class Example:
     fields: Fields
     label: int | None = None
     row: int | None = None  # its number in the file, where the task is sampled by row
+    own_label: int | None = None  # the text's, where a planted rule decides `label`
 
     @cached_property
     def id(self) -> str:
@@ -43,6 +44,14 @@ def spans_in(field: str, units: Iterable[Span]) -> list[tuple[int, int]]:
         else:
             spans.append((start, end))
     return spans
+
+
+def units_touching(units: Iterable[Span], spans: Sequence[Span]) -> list[int]:
+    return [
+        i
+        for i, unit in enumerate(units)
+        if any(span.field == unit.field and span.start < unit.end and span.end > unit.start for span in spans)
+    ]
 
 
 def splice(text: str, spans: Sequence[tuple[int, int]], fills: Sequence[str]) -> str:

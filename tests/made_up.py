@@ -20,7 +20,7 @@ def records(flips, strategy="erase"):
     ]
 
 
-def result(method, flips, strategy="erase", identity=None, name="model", weights="1", source="a"):
+def result(method, flips, strategy="erase", identity=None, name="model", weights="1", source="a", **setup):
     rows = records(flips, strategy)
     predictor = {"name": name, "weights": weights, "dtype": "float32"}
     labels = ["no", "yes"]
@@ -31,7 +31,9 @@ def result(method, flips, strategy="erase", identity=None, name="model", weights
         excluded={},
         cost=Cost(forward_tokens=0, backward_tokens=0, seconds=0),
         setup=Setup(
-            task_version="1", labels=labels, examples="e", unit="token", seed=0, method_seed=0, predictor=predictor
+            **{"task_version": "1", "examples": "e", "unit": "token", "seed": 0, "method_seed": 0} | setup,
+            labels=labels,
+            predictor=predictor,
         ),
         method_identity={"source": source},
         strategies={strategy: identity or {"kind": strategy}},

@@ -56,7 +56,7 @@ class ChosenMethod:
         return passes.scores + 3 * passes.gradients + passes.fills if passes else units
 
 
-def _chosen(label: str, method: Method, options: dict[str, Any]) -> ChosenMethod:
+def chosen_method(label: str, method: Method, options: dict[str, Any]) -> ChosenMethod:
     source = read_source(method.file, *filter(None, [method.marked_in]))
     identity = {
         "name": method.name,
@@ -93,7 +93,7 @@ def choose_methods(
                 raise unknown("method", choice.name, known)
             method = known[choice.name]
             options = method.options(profile.method_options.get(choice.name, {}) | choice.options)
-            one = _chosen(choice.label, method, options)
+            one = chosen_method(choice.label, method, options)
             lack = _lack(one, profile, task)
             if choice is not asked and (reason := lack or method.only_by_name):
                 note(f"'all' leaves out {choice.name} on {task.task}: {reason}")

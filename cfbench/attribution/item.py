@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from cfbench.predictors.base import Predictor
     from cfbench.predictors.encoding import Encoded, Row
 
+REPLACED = "replaced by "  # in the ledger, before a token strategy's name
+
 
 @dataclass(frozen=True)
 class Item:
@@ -107,6 +109,7 @@ def replaced_rows(items: Sequence[Item], masks: Sequence[np.ndarray], strategy: 
     for item, mask in zip(items, masks, strict=True):
         if mask.shape[-1:] != (units := len(item.units),):
             raise ValueError(f"keep needs a column for each of {units} units, not the shape {mask.shape}")
+        item.predictor.ledger[id(item.encoded)][REPLACED + strategy] += 1
         rows.append([item.predictor.variant(item.encoded, keep, strategy) for keep in mask.reshape(-1, units).tolist()])
     return rows
 

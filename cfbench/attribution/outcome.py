@@ -14,6 +14,7 @@ class Attribution(NamedTuple):
     backward_tokens: int
     seconds: float
     generator_tokens: int = 0
+    replacements: Sequence[str] = ()  # the token strategies that the method itself used
 
 
 def total_cost(attributions: Sequence[Attribution]) -> Cost:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from cfbench.attribution.choosing import ChosenMethod
-from cfbench.attribution.item import Item
+from cfbench.attribution.item import REPLACED, Item
 from cfbench.attribution.outcome import Attribution
 from cfbench.digests import keyed_rng
 from cfbench.errors import brief
@@ -81,7 +81,7 @@ def _checked(item: Item, answer: Any) -> tuple[list[float] | None, str | None]:
     return scores.tolist(), None
 
 
-def _costs(items: list[Item], predictor: Predictor, seconds: float) -> list[tuple[int, int, float, int]]:
+def _costs(items: list[Item], predictor: Predictor, seconds: float) -> list[tuple[int, int, float, int, list[str]]]:
     """Each item's costs, in the order of `Attribution`. The call's time is shared in proportion to tokens."""
     own = [predictor.ledger.pop(id(item.encoded), Counter()) for item in items]
     unowned: Counter[str] = sum(predictor.ledger.values(), Counter())
@@ -94,6 +94,7 @@ def _costs(items: list[Item], predictor: Predictor, seconds: float) -> list[tupl
             asked["backward"],
             float(seconds * share + asked["microseconds saved"] / 1e6),
             asked["generator"],
+            sorted(kind.removeprefix(REPLACED) for kind in asked if kind.startswith(REPLACED)),
         )
         for asked, share in zip(own, weights / weights.sum(), strict=True)
     ]

@@ -11,7 +11,7 @@ from cfbench.digests import digest
 from cfbench.text import Fields, Span, spans_in
 
 # Raise these with any change to cfbench that gives other predictions and attributions, other edits, or other fills.
-PREDICTING_VERSION = 1
+PREDICTING_VERSION = 2
 EDITING_VERSION = 2
 GENERATING_VERSION = 1
 PREDICTOR_SETTINGS = {"family", "prompt", "num_fewshot", "calibration_texts"}

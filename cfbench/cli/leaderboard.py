@@ -4,9 +4,9 @@ from pathlib import Path
 
 import click
 
+from cfbench.analysis.boards import make_boards
 from cfbench.cli import options
 from cfbench.console import note
-from cfbench.reports.boards import make_boards
 from cfbench.reports.leaderboard import write_leaderboard
 from cfbench.results.files import read_results
 

@@ -15,6 +15,7 @@ from cfbench.models.allocator import reuse_freed_memory
 # Each is the function of that name in the file of that name, which is imported only when the command is called.
 COMMANDS = {
     "evaluate": "Score attribution methods on tasks, and write the results.",
+    "report": "Rank, test and check results; write tables and figures for a paper.",
     "explain": "Show one text's attributions, and the edits that test them.",
     "detect": "Measure how easily perturbed texts are told from real ones.",
     "train": "Train an editor or a predictor.",

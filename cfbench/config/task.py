@@ -10,7 +10,12 @@ from cfbench.config import templates
 from cfbench.config.files import Schema, builtin_folder, overlay, read_with_includes, read_yaml, validated, yaml_files
 from cfbench.errors import UserError, unknown
 
-NAME_PATTERN = r"^\w[\w.-]*$"
+NAME_PATTERN = r"^\w[\w.+-]*$"
+SHORTCUTS = {
+    "single": "a made-up word decides the label",
+    "context": "a made-up word decides the label only where a second one is present",
+    "ordered": "the first of two made-up words decides the label",
+}
 
 
 class Chat(Schema):
@@ -50,6 +55,7 @@ class Task(Schema):
     anonymise: bool = False
     max_words: PositiveInt | None = None
     min_editor_words: PositiveInt = 1
+    shortcut: Literal["single", "context", "ordered"] | None = None
     chat: Chat | None = None
     tuned_prompt: str | None = None
     cues: dict[str, str] = {}
@@ -96,6 +102,8 @@ class Task(Schema):
                 raise ValueError(f"{key} needs exactly one entry for each label: {', '.join(self.labels)}")
         if self.table and (self.training_split or "train", self.test_split) != ("train", "test"):
             raise ValueError("a table is split in two, so write 'training_split: train' and 'test_split: test'")
+        if self.shortcut and not self.training_split:
+            raise ValueError("a predictor must learn the shortcut, so add a 'training_split'")
         if not self.columns:
             raise ValueError("doc_to_text must name the text's column, as in 'Review: {{text}}'")
         for template in (self.doc_to_text, self.chat.user if self.chat else None, self.tuned_prompt):
@@ -140,14 +148,34 @@ class TaskIndex:
                 self.groups.setdefault(str(tag), []).append(name)
 
     def load(self, names: Sequence[str]) -> list[Task]:
-        """Each name is a task, a group, a tag or a YAML file."""
-        paths = []
+        """Each name is a task, a group, a tag or a YAML file. After it, `+RULE` plants a shortcut."""
+        wanted: list[tuple[Path, str | None]] = []
         for name in names:
-            if name.lower().endswith((".yaml", ".yml")):
-                paths.append(Path(name))
-                continue
-            for member in [name] if name in self.files else self.groups.get(name, [name]):
-                if member not in self.files:
-                    raise unknown("task", member, [*self.files, *self.groups])
-                paths.append(self.files[member])
-        return [load_task_file(path) for path in dict.fromkeys(paths)]
+            base, plus, rule = name.rpartition("+")
+            if not plus or name in self.files or name in self.groups or _is_yaml(name):
+                wanted += [(path, None) for path in self._paths(name)]
+            elif rule in SHORTCUTS or rule == "shortcuts":
+                wanted += [(path, one) for path in self._paths(base) for one in SHORTCUTS if rule in (one, "shortcuts")]
+            else:
+                raise unknown("shortcut", rule, [*SHORTCUTS, "shortcuts"])
+        return [_with_shortcut(load_task_file(path), rule) for path, rule in dict.fromkeys(wanted)]
+
+    def _paths(self, name: str) -> list[Path]:
+        if _is_yaml(name):
+            return [Path(name)]
+        members = [name] if name in self.files else self.groups.get(name, [name])
+        for member in members:
+            if member not in self.files:
+                raise unknown("task", member, [*self.files, *self.groups])
+        return [self.files[member] for member in members]
+
+
+def _is_yaml(name: str) -> bool:
+    return name.lower().endswith((".yaml", ".yml"))
+
+
+def _with_shortcut(task: Task, rule: str | None) -> Task:
+    if rule is None:
+        return task
+    name, description = f"{task.task}+{rule}", f"{task.description} Planted: {SHORTCUTS[rule]}.".strip()
+    return validated(Task, task.model_dump() | {"task": name, "description": description, "shortcut": rule}, name)

@@ -14,6 +14,7 @@ from cfbench.data.lines import Row
 from cfbench.data.sources import read_rows
 from cfbench.digests import digest
 from cfbench.errors import UserError, unknown
+from cfbench.shortcuts.planting import MADE_UP, planted
 from cfbench.text import Example, Fields
 
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can spell half a character; tokenizers can't take it
@@ -27,6 +28,11 @@ class Split:
 
 
 def load_split(task: Task, split: str, data_dir: Path | None = None) -> Split:
+    found = _read_split(task, split, data_dir)
+    return Split(planted(task, found.examples, for_training=False), found.excluded) if task.shortcut else found
+
+
+def _read_split(task: Task, split: str, data_dir: Path | None) -> Split:
     kept: dict[str, Example] = {}
     excluded: Counter[str] = Counter()
     columns = task.columns
@@ -59,11 +65,11 @@ def training_examples(task: Task, data_dir: Path | None = None) -> list[Example]
             f"Training, calibration and few-shot prompts need training data, and the task '{task.task}' has no "
             "'training_split'. Add one, or use a classifier with --profile quick, which needs none."
         )
-    held_out = {example.id for example in load_split(task, task.test_split, data_dir).examples}
-    examples = [e for e in load_split(task, task.training_split, data_dir).examples if e.id not in held_out]
+    held_out = {example.id for example in _read_split(task, task.test_split, data_dir).examples}
+    examples = [e for e in _read_split(task, task.training_split, data_dir).examples if e.id not in held_out]
     if not examples:
         raise UserError(f"Every training text of '{task.task}' is also in its test split. Keep the two apart.")
-    return in_seeded_order(examples, "training")
+    return in_seeded_order(planted(task, examples, for_training=True) if task.shortcut else examples, "training")
 
 
 def in_seeded_order(examples: Iterable[Example], seed: int | str) -> list[Example]:
@@ -132,4 +138,6 @@ def _reason_to_exclude(task: Task, example: Example) -> str | None:
         return "no label"
     if task.max_words and word_count(example.fields) > task.max_words:
         return f"over {task.max_words} words"
+    if task.shortcut and any(map(MADE_UP.search, example.fields.values())):
+        return "has a made-up word already"
     return None

@@ -25,7 +25,7 @@ def announce(run: Run, examples: Sequence[Example], dry_run: bool = False) -> li
         check_models(run.plan)
         for line in _estimate(run, missing, dry_run):
             say(line)
-    return [label for label in run.plan.strategies if label in missing.steps]
+    return [label for label in run.plan.strategies if label in missing.strategies]
 
 
 def _estimate(run: Run, missing: Survey, in_full: bool) -> list[str]:

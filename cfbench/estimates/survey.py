@@ -8,8 +8,9 @@ from cfbench.attribution.choosing import ChosenMethod
 from cfbench.execution.roster import PREDICTOR
 from cfbench.pipeline import Run
 from cfbench.predictors.predictions import Prediction
-from cfbench.results.schema import LEVELS
-from cfbench.strategies.search import Trial, search_flips
+from cfbench.results.schema import LEVELS, Walk
+from cfbench.strategies import trials
+from cfbench.strategies.search import Trial, passes_flips, search_flips
 from cfbench.text import Example
 from cfbench.training.recipes import Course
 
@@ -24,10 +25,21 @@ class Survey:
     unpredicted: list[str] = field(default_factory=list)
     unattributed: list[tuple[str, ChosenMethod]] = field(default_factory=list)
     steps: dict[str, dict[str, float]] = field(default_factory=dict)  # expected, by strategy and example
+    unsought: list[tuple[str, str, str]] = field(default_factory=list)  # a greedy search, its strategy, the example
+
+    def add_steps(self, strategy: str, example: str, count: float) -> None:
+        if count:
+            steps = self.steps.setdefault(strategy, {})
+            steps[example] = steps.get(example, 0) + count
+
+    @property
+    def strategies(self) -> set[str]:
+        """Those with work left."""
+        return {*self.steps, *(label for _, label, _ in self.unsought)}
 
     @property
     def is_done(self) -> bool:
-        return not (self.courses or self.unpredicted or self.unattributed or self.steps)
+        return not (self.courses or self.unpredicted or self.unattributed or self.strategies)
 
 
 def survey(run: Run, examples: Sequence[Example]) -> Survey:
@@ -40,19 +52,31 @@ def survey(run: Run, examples: Sequence[Example]) -> Survey:
     found.sample = {example.id: example for example, look in looks if not isinstance(look, str)}
     found.unpredicted = [example.id for example, look in looks if look is None]
     found.unattributed = [(id_, method) for id_ in found.unpredicted for method in plan.methods]
-    # Searches that have not ended, by strategy, example and the levels behind them.
-    going = Counter((label, id_, 0) for id_, _ in found.unattributed for label in plan.strategies)
-    for part in run.parts([look for _, look in looks if isinstance(look, Prediction)], len(plan.methods)):
-        _survey_part(run, part, found, going)
-    for (label, id_, done), searches in going.items():
-        levels = sum((1 if plan.settings.all_levels else GOES_ON) ** level for level in range(len(LEVELS) - done))
-        steps = found.steps.setdefault(label, {})
-        # Methods often agree: seven of them need about three quarters of their steps.
-        steps[id_] = steps.get(id_, 0) + levels * searches * len(plan.methods) ** -0.15
+    unknown = Counter(id_ for id_, _ in found.unattributed)  # rankings that are not known yet
+    predictions = [look for _, look in looks if isinstance(look, Prediction)]
+    checked = set(list(found.sample)[: trials.FITNESS_EXAMPLES])
+    for part in run.parts(predictions, len(plan.methods)):
+        ranked = _rankings(run, part, found, unknown)
+        for label in plan.strategies:
+            tried = [trial for one, ranking in ranked for trial in trials.method_trials(plan, one, ranking, label)]
+            for one in (one for one in part if one.example.id in checked):
+                tried += trials.fitness_trials(plan, one, label, roster.has_likelihoods)
+            _survey_searches(run, label, tried, found)
+            _survey_greedy(run, label, part, found)
+    for label in plan.strategies:
+        controls = ["", *trials.method_controls(plan, label)]
+        a_ranking = sum(_levels_to_come(len(LEVELS), passes_flips(one, plan.all_levels)) for one in controls)
+        for id_, rankings in unknown.items():
+            found.add_steps(label, id_, rankings * a_ranking * _distinct(run))
+        for id_ in found.unpredicted:
+            found.add_steps(label, id_, 2 * (id_ in checked and trials.checks_fitness(plan, label)))
+            found.unsought += [(search, label, id_) for search in trials.greedy_searches(plan, label)]
     return found
 
 
-def _survey_part(run: Run, part: list[Prediction], found: Survey, going: Counter[tuple[str, str, int]]) -> None:
+def _rankings(
+    run: Run, part: list[Prediction], found: Survey, unknown: Counter[str]
+) -> list[tuple[Prediction, list[int]]]:
     wanted = [(prediction, method) for prediction in part for method in run.plan.methods]
     ranked = []
     # Without its generator an attribution has no key.
@@ -60,15 +84,33 @@ def _survey_part(run: Run, part: list[Prediction], found: Survey, going: Counter
     for prediction, method in wanted:
         if method.aid in found.courses or (attribution := next(known)) is None:
             found.unattributed.append((prediction.example.id, method))
-            going.update((label, prediction.example.id, 0) for label in run.plan.strategies)
+            unknown[prediction.example.id] += 1
         elif ranking := run.ranking(prediction, attribution):
             ranked.append((prediction, ranking))
-    all_levels = run.plan.settings.all_levels
-    for label in run.plan.strategies:
-        if label in found.courses:
-            going.update((label, prediction.example.id, 0) for prediction, _ in ranked)
-            continue
-        trials = [Trial(prediction, ranking, label) for prediction, ranking in ranked]
-        for trial, search in zip(trials, search_flips(trials, run.stored.outcomes, all_levels), strict=True):
-            if len(search.steps) < len(LEVELS) and (all_levels or search.flipped_at is None):
-                going[label, trial.prediction.example.id, len(search.steps)] += 1
+    return ranked
+
+
+def _survey_searches(run: Run, label: str, tried: list[Trial], found: Survey) -> None:
+    all_levels = run.plan.all_levels
+    walks = [Walk()] * len(tried) if label in found.courses else search_flips(tried, run.stored.outcomes, all_levels)
+    for trial, walk in zip(tried, walks, strict=True):
+        goes_on = passes_flips(trial.control, all_levels)
+        if goes_on or walk.flipped_at is None:
+            levels = _levels_to_come(len(trial.levels) - len(walk.steps), goes_on)
+            found.add_steps(label, trial.prediction.example.id, levels * _distinct(run))
+
+
+def _survey_greedy(run: Run, label: str, part: list[Prediction], found: Survey) -> None:
+    for search in trials.greedy_searches(run.plan, label):
+        for one in part:
+            if label in found.courses or run.greedy(search, label, [one], run.stored) == [None]:
+                found.unsought.append((search, label, one.example.id))
+
+
+def _levels_to_come(levels: int, passes_flips: bool) -> float:
+    return sum((1 if passes_flips else GOES_ON) ** level for level in range(levels))
+
+
+def _distinct(run: Run) -> float:
+    """Methods often agree: seven of them need about three quarters of their steps."""
+    return len(run.plan.methods) ** -0.15

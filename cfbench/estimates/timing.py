@@ -12,12 +12,14 @@ from cfbench.estimates.rates import LAYER_SECONDS, Speed, speed_of
 from cfbench.estimates.survey import Survey
 from cfbench.execution.supply import EDIT_PASSES
 from cfbench.models.loading import load_tokenizer
+from cfbench.names import ORACLE
 from cfbench.pipeline import Run
 from cfbench.predictors.encoding import ClassifierEncoder, Encoder, PromptEncoder
 from cfbench.predictors.prompts import build_prompt
 from cfbench.predictors.segments import with_units
 from cfbench.predictors.source import resolve_source
-from cfbench.results.schema import LEVELS
+from cfbench.results.schema import LEVELS, RULE_CASES
+from cfbench.strategies.greedy import tries
 from cfbench.text import Example
 from cfbench.training.checkpoints import steps_done
 from cfbench.training.recipes import Course, step_count
@@ -49,7 +51,7 @@ class Size(NamedTuple):
 class Timing:
     def __init__(self, run: Run, missing: Survey) -> None:
         self._run, self._missing = run, missing
-        needed = {*missing.steps, *missing.courses, *(method.aid for _, method in missing.unattributed)}
+        needed = {*missing.strategies, *missing.courses, *(method.aid for _, method in missing.unattributed)}
         self.writers = {
             label: speed_of(spec.model, spec.family, run.hardware)
             for label, spec in run.plan.writers.items()
@@ -73,6 +75,8 @@ class Timing:
         if missing.unpredicted:
             rows = 1 + self._run.plan.predictor.calibration_texts / len(missing.sample)
             seconds = sum(self._scores(self._sizes[id_], rows, 0) for id_ in missing.unpredicted)
+            if shortcut := self._run.plan.task.shortcut:
+                seconds *= 1 + RULE_CASES * (1 if shortcut == "single" else 3) / len(missing.sample)
             yield Line("predict", f"{len(missing.unpredicted):,} examples", seconds)
         differentiated: set[str] = set()
         for method in self._run.plan.methods:
@@ -82,13 +86,21 @@ class Timing:
                 yield Line(f"attribute with {method.label}", f"{len(ids):,} examples", total)
         for label in self._run.plan.strategies:
             if steps_by_id := missing.steps.get(label):
-                amount = f"about {float(f'{sum(steps_by_id.values()):.2g}'):,.0f} steps"
                 sizes = [(self._sizes[id_], steps) for id_, steps in steps_by_id.items()]
                 is_editor = label in self.writers
                 tokens = sum(steps * (EDIT_PASSES * size.text if is_editor else size.row) for size, steps in sizes)
                 together = 1 if is_editor else len(missing.steps.keys() - self.writers.keys())
                 busy = self._busy(together * tokens / len(LEVELS))
-                yield Line(f"search with {label}", amount, self._search(label, steps_by_id) / busy)
+                seconds = self._search(label, steps_by_id, self._run.plan.settings.ood) / busy
+                yield Line(f"search with {label}", _about(steps_by_id), seconds)
+        for search, label in dict.fromkeys(one[:2] for one in missing.unsought):
+            steps_by_id = {id_: self._tries(search, id_) for *own, id_ in missing.unsought if own == [search, label]}
+            yield Line(f"seek the {search} under {label}", _about(steps_by_id), self._search(label, steps_by_id))
+
+    def _tries(self, search: str, id_: str) -> float:
+        """An oracle mostly ends within its first level. The four beam searches share their first rounds."""
+        units = self._sizes[id_].units
+        return tries(units, 1) if search == ORACLE else 3.2 * self._run.plan.settings.beams * tries(units)
 
     def _busy(self, tokens: float) -> int:
         """How many processes get a job where so many tokens are asked for at once."""
@@ -134,7 +146,7 @@ class Timing:
             scoring += passes.scores * size.text * AN_EDITED_UNIT / 3
         return scoring + AN_ATTRIBUTION * (1 + gradients)
 
-    def _search(self, label: str, steps_by_id: Mapping[str, float]) -> float:
+    def _search(self, label: str, steps_by_id: Mapping[str, float], with_nll: bool = False) -> float:
         spec = self._run.plan.strategies[label]
         seconds = 0.0
         for id_, steps in steps_by_id.items():
@@ -143,6 +155,9 @@ class Timing:
             alike = min(0.3, 5 / max(1, size.units))
             gone = SELECTED * (label in ("erase", "att-zero"))
             seconds += self._scores(size, steps, alike + gone * (1 - alike)) + steps * A_STEP
+            if with_nll:
+                read = steps * (size.opening + size.text if label == "att-zero" else size.text * (1 - gone))
+                seconds += self.predictor.seconds(read, size.row, steps * size.text)
             seconds += steps * _edit(spec, self.writers[label], size) if spec else 0
         return seconds
 
@@ -162,6 +177,10 @@ class Timing:
         learning = 0 if course.training.lora else speed.body if course.training.freeze_embeddings else speed.parameters
         update = learning * AN_UPDATED_PARAMETER[speed.hardware.device.type]
         return passes + update + 4 * speed.layers * LAYER_SECONDS
+
+
+def _about(steps_by_id: Mapping[str, float]) -> str:
+    return f"about {float(f'{sum(steps_by_id.values()):.2g}'):,.0f} steps"
 
 
 def _edit(spec: EditorSpec, speed: Speed, size: Size) -> float:

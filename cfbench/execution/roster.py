@@ -94,6 +94,10 @@ class Roster:
         identity = known[key]["identity"] | {"name": (spec.adapter or spec.model) + "-ft" * bool(spec.training)}
         return known[key] | {"identity": identity}
 
+    @cached_property
+    def has_likelihoods(self) -> bool:
+        return resolve_source(self._plan.predictor).family == "causal"
+
     def writer_identity(self, label: str) -> dict[str, Any]:
         spec, key, folder = self._plan.writers[label], self.key(label), self.folder(label)
         weights = self._work.get([key]).get(key) or self._load_writer(label)

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from cfbench import __version__
 from cfbench.cache import keys
 from cfbench.cache.work import Work
+from cfbench.errors import UserError
 from cfbench.execution.team import join_team
 from cfbench.execution.workshop import Workshop
 from cfbench.models.hardware import check_memory, choose_hardware
@@ -32,7 +33,7 @@ def started(plans: Sequence[Plan]) -> Iterator[list[Run]]:
             "methods": [[(one.label, one.identity, one.depends_on) for one in plan.methods] for plan in plans],
             "generators": [plan.generators for plan in plans],
             "batch size": settings.batch_size,
-            "seed": plans[0].method_seed,
+            "seed": [plan.method_seed for plan in plans],
         }
     )
     workshop = Workshop(plans, hardware, team)
@@ -51,6 +52,11 @@ def check_models(plan: Plan) -> None:
     from cfbench.predictors.loading import check_predictor
 
     if plan.uses_predictor:
-        check_predictor(plan.predictor, resolve_source(plan.predictor), plan.task)
+        check_predictor(plan.predictor, source := resolve_source(plan.predictor), plan.task)
+        if plan.settings.ood and source.family != "causal":
+            raise UserError(
+                f"--ood needs a language model's likelihoods, and {source.model} is a classifier here. Leave it out: "
+                f"'cfbench detect --task {plan.task.task} --strategy all' measures the same for a classifier."
+            )
     for spec in plan.writers.values():
         check_editor(spec)

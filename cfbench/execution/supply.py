@@ -89,20 +89,33 @@ class Supply:
         edits = self.edits(selections, advance)
         asks = {}
         for i, selection in enumerate(selections):
-            prediction, units, strategy = selection
+            prediction, units, strategy, *_ = selection
             id_, tokens = self._name(prediction), len(prediction.encoded.row.ids)
             if not self._plan.strategies[strategy]:
                 asks[i] = Ask(keys.token_verdict_key(predictor, id_, strategy, units), strategy, selection, tokens)
             elif i in edits:
                 asks[i] = Ask(keys.text_verdict_key(predictor, edits[i]), strategy, edits[i], tokens)
         verdicts = self.obtain("verdict", list(asks.values()), PREDICTOR, Workshop.judge, None if edits else advance)
+        measured = [i for i in asks if selections[i].wants_nll]
+        nlls = dict(zip(measured, self._likelihoods([asks[i] for i in measured]), strict=True))
         found: list[Outcome | None] = [None] * len(selections)
         for i, scores in zip(asks, verdicts, strict=True):
-            if scores is not None:
+            if scores is not None and (nll := nlls.get(i, [])) is not None:
                 spellings = self._roster.predictor["spellings"] if self._computes else {}
                 fields = edits[i] if i in edits else shown_fields(selections[i], spellings)
-                found[i] = outcome(selections[i], fields, scores, is_edit=i in edits)
+                found[i] = outcome(selections[i], fields, scores, is_edit=i in edits, nll=nll[0] if nll else None)
         return found
+
+    def own_likelihoods(self, predictions: Sequence[Prediction]) -> list[float | None]:
+        """Of the unedited texts."""
+        predictor = self._roster.key(PREDICTOR)
+        texts = [(one.encoded.fields, len(one.encoded.row.ids)) for one in predictions]
+        asks = [Ask(keys.text_verdict_key(predictor, fields), "", fields, tokens) for fields, tokens in texts]
+        return [nll[0] if nll else None for nll in self._likelihoods(asks)]
+
+    def _likelihoods(self, verdicts: list[Ask]) -> list[list[float] | None]:
+        asks = [ask._replace(key=keys.key("likelihood", ask.key)) for ask in verdicts]
+        return self.obtain("likelihood", asks, PREDICTOR, Workshop.likelihoods)
 
     def edits(self, selections: Sequence[Selection], advance: Advance | None) -> dict[int, Fields]:
         """By the selection's number. The editors take turns, so that only one is in memory."""
@@ -116,12 +129,11 @@ class Supply:
         return edits
 
     def _edit_ask(self, selection: Selection) -> Ask:
-        (_, encoded, target, foil, _), units, label = selection
+        (_, encoded, target, foil, _), units, label, is_placebo, _ = selection
         selected = [encoded.units[unit] for unit in units]
-        key = keys.edit_key(self._roster.key(label), encoded.fields, selected, foil, target)
-        return Ask(
-            key, label, EditRequest(encoded.fields, selected, foil, target), EDIT_PASSES * len(encoded.text_tokens)
-        )
+        labels = (target, foil) if is_placebo else (foil, target)
+        key = keys.edit_key(self._roster.key(label), encoded.fields, selected, *labels)
+        return Ask(key, label, EditRequest(encoded.fields, selected, *labels), EDIT_PASSES * len(encoded.text_tokens))
 
     def obtain(
         self, kind: str, asks: list[Ask], model: str, function: Callable[..., Any], advance: Advance | None = None

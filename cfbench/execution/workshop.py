@@ -1,6 +1,7 @@
 """One process's models, and the jobs that it does with them. Arguments and answers travel between processes."""
 
 import gc
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -128,6 +129,23 @@ class Workshop:
         # An edit can outgrow the window. Cutting it short would hide words that nobody selected.
         scores = iter(predictor.scores([row for row in rows if len(row.ids) <= predictor.window]).tolist())
         return [next(scores) if len(row.ids) <= predictor.window else [] for row in rows]
+
+    def likelihoods(self, changes: Sequence[Fields | Selection]) -> list[list[float]]:
+        """The mean negative log-likelihood of each one's text tokens, in a list that is empty where it has none."""
+        from cfbench.predictors.causal import CausalPredictor
+        from cfbench.predictors.likelihood import mean_nll
+
+        assert isinstance(self.predictor, CausalPredictor)
+        texts = []
+        for change in changes:
+            if isinstance(change, Selection):
+                texts.append((self._row(change, False), change.text_tokens))
+            else:
+                encoded = self.predictor.encode(change)
+                texts.append(
+                    (encoded.row, encoded.text_tokens if len(encoded.row.ids) <= self.predictor.window else [])
+                )
+        return [[nll] if nll is not None and math.isfinite(nll) else [] for nll in mean_nll(self.predictor, texts)]
 
     def _row(self, change: Fields | Selection | Row, fitted: bool) -> Row:
         if isinstance(change, Selection):

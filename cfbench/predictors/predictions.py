@@ -24,7 +24,20 @@ class Prediction(NamedTuple):
     encoded: Encoded
     target: int
     foil: int
-    margin: float
+    scores: Sequence[float]  # of the labels
+
+    @property
+    def margin(self) -> float:
+        return self.scores[self.target] - self.scores[self.foil]
+
+    @property
+    def probability(self) -> float:
+        return probability_of(self.target, self.scores)
+
+
+def probability_of(label: int, scores: Sequence[float]) -> float:
+    highest = max(scores)
+    return math.exp(scores[label] - highest) / math.fsum(math.exp(score - highest) for score in scores)
 
 
 def first_look(predictor: Predictor, examples: Sequence[Example]) -> list[dict[str, Any]]:
@@ -55,7 +68,7 @@ def read_look(example: Example, look: dict[str, Any], unit: str = "token") -> Pr
     encoded = Encoded(example.fields, look["prompt"], Row(*map(tuple, look["row"])), units, look["tokens"])
     scores = look["scores"]
     target, foil = sorted(range(len(scores)), key=lambda label: -scores[label])[:2]
-    return Prediction(example, with_units(encoded, unit), target, foil, scores[target] - scores[foil])
+    return Prediction(example, with_units(encoded, unit), target, foil, scores)
 
 
 def report_quality(predictions: Sequence[Prediction], labels: Sequence[str]) -> None:

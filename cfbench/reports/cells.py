@@ -1,5 +1,7 @@
 """A table as plain cells, and printing one. Every string goes in as `Text`, so none is read as markup."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,6 +10,8 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from cfbench.console import printable, stdout
+
+ABSENT = "–"
 
 
 class Cell(NamedTuple):
@@ -22,6 +26,34 @@ class Table:
     header: list[str]
     rows: list[list[Cell]]
     name_columns: int = 1  # these come first and align left; figures align right
+    notes: Sequence[str] = ()
+
+
+def of_columns(title: str, rows: list[dict[str, Cell]], name_columns: int = 1, notes: Sequence[str] = ()) -> Table:
+    """Columns that say nothing are left out, and so is a first cell that repeats the one above where others follow."""
+    names = dict.fromkeys(name for row in rows for name in row)
+    header = [name for name in names if any(row.get(name, Cell("")).text not in ("", ABSENT) for row in rows)]
+    cells = [[row.get(name, Cell(ABSENT)) for name in header] for row in rows]
+    for row, above in reversed(list(zip(cells[1:], cells, strict=False))):
+        if name_columns > 1 and row[0] == above[0]:
+            row[0] = Cell("")
+    return Table(title, header, cells, name_columns, notes)
+
+
+def figure(value: float | None, form: str = ".1f", interval: Sequence[float] = (), mark: str = "") -> Cell:
+    if value is None:
+        return Cell(ABSENT)
+    form = re.sub(r"^\+?(?=.*f$)", r"\g<0>z", form)  # no -0.0
+    bounds = ", ".join(format(bound, form.lstrip("+")) for bound in interval)
+    return Cell(format(value, form) + mark, f"[{bounds}]" if bounds else "")
+
+
+def p_value(value: float | None) -> Cell:
+    return Cell("<0.001") if value is not None and value < 0.001 else figure(value, ".3f")
+
+
+def band(best: int, worst: int) -> Cell:
+    return Cell(str(best) if best == worst else f"{best}–{worst}")
 
 
 def print_table(table: Table) -> None:
@@ -30,7 +62,10 @@ def print_table(table: Table) -> None:
         shown.add_column(Text(printable(name)), justify="left" if i < table.name_columns else "right", overflow="fold")
     for row in table.rows:
         shown.add_row(*map(_cell, row))
-    stdout.print(shown)
+    if table.rows:
+        stdout.print(shown)
+    for note in table.notes:
+        stdout.print(printable(note), style="dim")
 
 
 def _cell(cell: Cell) -> Text:

@@ -1,26 +1,18 @@
 """The leaderboard as a Markdown file and a plain HTML page."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
 
-from cfbench.console import printable
+from cfbench.analysis.boards import Board
 from cfbench.errors import UserError
 from cfbench.reports import tables
-from cfbench.reports.boards import Board
+from cfbench.reports.markdown import markdown_table, markdown_text
 from cfbench.storage import ensure_writable, write_atomically
 
 PAGES = {"index.html": "leaderboard.html", "README.md": "leaderboard.md"}
 SIGNATURE = "<!-- Made by cfbench leaderboard. -->"
-# An underscore inside a word, as in ag_news, is plain text already.
-_MARKDOWN_SYNTAX = re.compile(r"[\\`*\[\]|#~$!]|(?<![^\W_])_|_(?![^\W_])")
-
-
-def markdown_text(text: str) -> str:
-    escaped = _MARKDOWN_SYNTAX.sub(r"\\\g<0>", " ".join(printable(text).split()))
-    return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 
 
 def write_leaderboard(boards: Sequence[Board], output: Path) -> list[Path]:
@@ -36,8 +28,8 @@ def write_leaderboard(boards: Sequence[Board], output: Path) -> list[Path]:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters["md"] = markdown_text
-    sections = [(board, [tables.overview(board), tables.details(board), tables.costs(board)]) for board in boards]
+    environment.filters |= {"md": markdown_text, "md_table": markdown_table}
+    sections = [(b, [tables.overview(b), tables.details(b), *tables.checks(b), tables.costs(b)]) for b in boards]
     for page, template in PAGES.items():
         text = environment.get_template(template).render(sections=sections, legend=tables.LEGEND, signature=SIGNATURE)
         write_atomically(output / page, text)

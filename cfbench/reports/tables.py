@@ -1,14 +1,20 @@
-"""A board's tables as plain cells, so that the terminal, Markdown and HTML all show the same."""
+"""A board's tables as plain cells, so that the terminal, Markdown, LaTeX and HTML all show the same."""
 
-from cfbench.reports.boards import BASELINE, Board, Entry, Ranking
-from cfbench.reports.cells import Cell, Table
+from cfbench.analysis import findings
+from cfbench.analysis.boards import Board, Entry, Ranking
+from cfbench.names import BASELINE
+from cfbench.reports import control_tables
+from cfbench.reports.cells import ABSENT, Cell, Table, band, figure, of_columns
 from cfbench.results.schema import LEVELS
 
 LEGEND = (
     "Mask % is the mean share of a text's units that had to be replaced to flip the prediction: lower is more "
     f"faithful. An example that never flips counts as {LEVELS[-1]}. Gain is {BASELINE}'s mask % minus the method's. "
-    "Brackets are 95% bootstrap intervals over examples."
+    "Brackets are 95% intervals over examples, and * is p < 0.05 in a paired permutation test with Holm's correction. "
+    "A rank such as 1–3 spans the places that these examples can't rule out."
 )
+OWN_PERTURBATION = "† The method itself uses this perturbation, which favours it."
+UNINFORMATIVE = f"‡ Uninformative: even the oracle can't beat {BASELINE} here, so the ranking says nothing."
 
 
 def overview(board: Board) -> Table:
@@ -17,60 +23,79 @@ def overview(board: Board) -> Table:
     for summary in board.summaries:
         cells = [_overview_cell(ranking, summary.method) for ranking in board.rankings]
         rows.append([Cell(summary.method), *cells])
-    return Table("Mask % by strategy", ["method", *(ranking.strategy for ranking in board.rankings)], rows)
+    notes = ["Bold: no method is significantly better.", *_marks(board)]
+    return Table("Mask % by strategy", ["method", *map(_title, board.rankings)], rows, notes=notes)
 
 
 def _overview_cell(ranking: Ranking, method: str) -> Cell:
-    entry = ranking.entry(method)
-    return Cell(f"{entry.figures.mask_percent:.1f}", best=_leads(ranking, entry)) if entry else Cell("–")
+    if not (entry := ranking.entry(method)):
+        return Cell(ABSENT)
+    return figure(entry.figures.mask_percent, mark="†" * entry.is_own_perturbation)._replace(
+        best=_leads(ranking, entry)
+    )
 
 
 def details(board: Board) -> Table:
-    """Every strategy's ranking, one below the other. Columns that would say nothing are left out."""
-    entries = [entry for ranking in board.rankings for entry in ranking.entries]
-    shown = {
-        "gain": any(entry.gain for entry in entries),
-        "changed other text %": any(entry.figures.changed_other_text for entry in entries),
-        "unscored edits": any(entry.figures.unscored_steps for entry in entries),
-    }
+    """Every strategy's ranking, one below the other."""
     rows = [_details(ranking, entry) for ranking in board.rankings for entry in ranking.entries]
-    header = [name for name in rows[0] if shown.get(name, True)]
-    return Table("Rankings", header, [[row[name] for name in header] for row in rows], name_columns=2)
+    doubts = [ranking.title for ranking in board.rankings if _is_in_doubt(ranking)]
+    advice = f"No method beats {BASELINE} under {', '.join(doubts)}. --control oracle shows whether any could."
+    return of_columns("Rankings", rows, 2, [*_marks(board), *[advice] * bool(doubts)])
 
 
 def _details(ranking: Ranking, entry: Entry) -> dict[str, Cell]:
-    figures = entry.figures
+    figures, versus, leads = entry.figures, entry.against_baseline, _leads(ranking, entry)
+    gain = versus and versus.gain
     return {
-        "strategy": Cell(ranking.strategy if entry is ranking.entries[0] else ""),
-        "method": Cell(entry.method, best=_leads(ranking, entry)),
-        "mask %": Cell(f"{figures.mask_percent:.1f}", _interval(figures.mask_percent_ci), _leads(ranking, entry)),
-        "flip %": Cell(f"{figures.flip_rate:.1f}"),
-        "gain": Cell(f"{entry.gain.mean:+.1f}", _interval(entry.gain.interval)) if entry.gain else Cell(""),
-        "changed other text %": Cell(f"{figures.changed_other_text:.1f}"),
-        "unscored edits": Cell(str(figures.unscored_steps)),
+        "strategy": Cell(_title(ranking)),
+        "method": Cell(entry.method + "†" * entry.is_own_perturbation, best=leads),
+        "rank": band(entry.rank, entry.worst_rank) if len(ranking.entries) > 1 else Cell(""),
+        "mask %": figure(figures.mask_percent, interval=figures.mask_percent_ci)._replace(best=leads),
+        "flip %": figure(figures.flip_rate),
+        "gain": figure(gain.mean, "+.1f", gain.interval, "*" * versus.significant) if versus and gain else Cell(""),
+        "changed other text %": figure(figures.changed_other_text or None),
+        "unscored edits": figure(figures.unscored_steps or None, "d"),
     }
 
 
 def costs(board: Board) -> Table:
-    generates = any(summary.cost.generator_tokens for summary in board.summaries)
     rows = [
-        [
-            Cell(summary.method),
-            Cell(f"{summary.cost.forward_tokens / summary.n:,.0f}"),
-            Cell(f"{summary.cost.backward_tokens / summary.n:,.0f}"),
-            *[Cell(f"{summary.cost.generator_tokens / summary.n:,.0f}")] * generates,
-            Cell(f"{summary.cost.seconds / summary.n:.2f}"),
-            Cell(f"{summary.failures} of {summary.n}"),
-        ]
+        {
+            "method": Cell(summary.method),
+            "tokens forward": figure(summary.cost.forward_tokens / summary.n, ",.0f"),
+            "tokens backward": figure(summary.cost.backward_tokens / summary.n, ",.0f"),
+            "generator tokens": figure(summary.cost.generator_tokens / summary.n or None, ",.0f"),
+            "seconds": figure(summary.cost.seconds / summary.n, ".2f"),
+            "failures": Cell(f"{summary.failures} of {summary.n}"),
+        }
         for summary in board.summaries
     ]
-    tokens = ["tokens forward", "tokens backward", *["generator tokens"] * generates]
-    return Table("Cost per example", ["method", *tokens, "seconds", "failures"], rows)
+    return of_columns("Cost per example", rows)
+
+
+def checks(board: Board) -> list[Table]:
+    """What goes with every ranking: the editors' fitness, and whatever controls and other metrics were run."""
+    return [
+        *control_tables.fitness(findings.of_rankings(board, findings.fitness)),
+        *control_tables.controls(findings.of_rankings(board, findings.controls)),
+        *control_tables.out_of_distribution(findings.of_rankings(board, findings.out_of_distribution)),
+        *control_tables.classic(findings.of_rankings(board, findings.classic)),
+    ]
+
+
+def _title(ranking: Ranking) -> str:
+    return ranking.title + "‡" * bool(ranking.uninformative)
+
+
+def _marks(board: Board) -> list[str]:
+    is_own = any(entry.is_own_perturbation for ranking in board.rankings for entry in ranking.entries)
+    return [OWN_PERTURBATION] * is_own + [UNINFORMATIVE] * any(ranking.uninformative for ranking in board.rankings)
+
+
+def _is_in_doubt(ranking: Ranking) -> bool:
+    gains = [entry.against_baseline for entry in ranking.entries if entry.against_baseline]
+    return bool(gains) and ranking.uninformative is None and not any(gain.is_better for gain in gains)
 
 
 def _leads(ranking: Ranking, entry: Entry) -> bool:
-    return entry.rank == 1 and ranking.entries[-1].rank > 1
-
-
-def _interval(bounds: tuple[float, float]) -> str:
-    return f"[{bounds[0]:.1f}, {bounds[1]:.1f}]"
+    return entry.rank == 1 and any(other.rank > 1 for other in ranking.entries)

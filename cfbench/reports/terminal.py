@@ -1,15 +1,17 @@
-"""Boards and explanations in the terminal. Every string goes in as `Text`, so none is read as markup."""
+"""Boards, reports and explanations in the terminal. Every string goes in as `Text`, so none is read as markup."""
 
 import re
+from collections.abc import Sequence
 from difflib import SequenceMatcher
 
 from rich.table import Table as RichTable
 from rich.text import Text
 
+from cfbench.analysis.boards import Board
 from cfbench.console import printable, stdout
 from cfbench.reports import tables
-from cfbench.reports.boards import Board
-from cfbench.reports.cells import print_table
+from cfbench.reports.cells import Table, print_table
+from cfbench.reports.sections import Section
 from cfbench.results.schema import Record, Step
 from cfbench.text import spans_in, splice
 
@@ -18,11 +20,25 @@ TOP_UNITS = 5
 
 
 def print_board(board: Board) -> None:
+    found = [tables.details(board), *tables.checks(board), tables.costs(board)]
+    _print_section(board.title, board.caption, found)
+
+
+def print_report(sections: Sequence[Section]) -> None:
+    for section in sections:
+        _print_section(section.title, section.caption, section.tables)
     stdout.print()
-    stdout.print(printable(board.title), style="bold")
-    stdout.print(printable(board.caption))
-    print_table(tables.details(board))
-    print_table(tables.costs(board))
+    stdout.print(tables.LEGEND, style="dim")
+
+
+def _print_section(title: str, caption: str, found: Sequence[Table]) -> None:
+    stdout.print()
+    stdout.print(printable(title), style="bold")
+    stdout.print(printable(caption))
+    for table in found:
+        stdout.print()
+        stdout.print(printable(table.title), style="underline")
+        print_table(table)
 
 
 def print_explanation(method: str, record: Record) -> None:

@@ -8,25 +8,23 @@ from itertools import count
 from pathlib import Path
 from typing import Any, NoReturn
 
-import numpy as np
 from filelock import FileLock
 
 from cfbench.config.files import validated
 from cfbench.console import warn
 from cfbench.digests import digest
 from cfbench.errors import UserError, brief
+from cfbench.results.merging import conflict, joined
 from cfbench.results.metrics import summary_figures
-from cfbench.results.schema import FORMAT_VERSION, Record, Result, Search, Setup, Summary
+from cfbench.results.schema import FORMAT_VERSION, Record, Result, Search, Setup, Summary, Walk
 from cfbench.storage import file_name, write_atomically
 
 SAMPLES_SUFFIX = ".samples.jsonl"
 
 
 def setup_id(task: str, setup: Setup) -> str:
-    """Equal for results that may share a ranking. A model is its weights, whatever it was called."""
-    facts = setup.model_dump()
-    facts["predictor"] = {key: value for key, value in setup.predictor.items() if key not in ("name", "trained")}
-    return digest(task, facts)[:8]
+    """Equal for results that may share a ranking."""
+    return digest(task, setup.model_dump() | {"predictor": setup.model})[:8]
 
 
 def setup_folder(output: Path, task: str, setup: Setup) -> Path:
@@ -39,12 +37,12 @@ def summary_path(output: Path, summary: Summary) -> Path:
 
 
 def save_result(output: Path, result: Result) -> Result:
-    """Write the result, with the strategies that an earlier run of this method and set-up left there, and return it."""
+    """Write the result, with what else an earlier run of this method and set-up measured, and return it."""
     path = summary_path(output, result.summary)
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_name(".lock")):
         if path.exists():
-            result = _with_earlier_strategies(result, path)
+            result = _with_earlier(result, path)
         # The summary goes last: it is what readers look for.
         write_atomically(_samples_path(path), (f"{record_json(record)}\n" for record in result.records))
         write_atomically(path, f"{result.summary.model_dump_json(indent=2)}\n")
@@ -56,35 +54,13 @@ def record_json(record: Record) -> str:
     return json.dumps(record.model_dump(mode="json"))
 
 
-def _with_earlier_strategies(result: Result, path: Path) -> Result:
+def _with_earlier(result: Result, path: Path) -> Result:
     try:
-        earlier = read_result(path)
+        reason = conflict(result, earlier := read_result(path))
     except UserError as error:
-        return _set_aside(result, path, f"could not be read ({error})")
-    summary = result.summary
-    if earlier.summary.method_identity != summary.method_identity:
-        return _set_aside(result, path, "came from other code or options")
-    by_id = {record.id: record for record in earlier.records}
-    if not all(_same_answer(record, by_id.get(record.id)) for record in result.records):
-        return _set_aside(result, path, "has other scores")
-    records = [
-        record.model_copy(update={"strategies": by_id[record.id].strategies | record.strategies})
-        for record in result.records
-    ]
-    changes = summary_figures(records, summary.setup.labels)
-    changes["strategies"] = earlier.summary.strategies | summary.strategies
-    return Result(summary.model_copy(update=changes), records)
-
-
-def _same_answer(record: Record, earlier: Record | None) -> bool:
-    """Up to rounding. A method can change without its own file changing, through a file that it imports."""
-    if earlier is None or (earlier.target, earlier.foil) != (record.target, record.foil):
-        return False
-    new, old = np.array(record.scores or []), np.array(earlier.scores or [])
-    return new.shape == old.shape and np.allclose(new, old, rtol=0, atol=1e-3 * np.abs(new).max(initial=0))
-
-
-def _set_aside(result: Result, path: Path, reason: str) -> Result:
+        reason = f"could not be read ({error})"
+    if not reason:
+        return joined(result, earlier)
     set_aside(path, reason)
     return result
 
@@ -140,13 +116,20 @@ def _recomputed(summary: Summary, records: list[Record], path: Path) -> Summary:
 
 
 def outline(result: Result) -> Result:
-    """Without the texts, scores and steps, which are nearly all of its memory and which no table needs."""
+    """Without the texts, scores and steps, which are nearly all of its memory and which a board does without."""
     bare: dict[str, Any] = {"fields": None, "prompt": None, "units": [], "scores": None}
-    flip = cache(lambda level: Search(flipped_at=level))
-    records = [
-        record.model_copy(update=bare | {"strategies": {k: flip(v.flipped_at) for k, v in record.strategies.items()}})
-        for record in result.records
-    ]
+
+    @cache
+    def flips(level: int | None, *controls: tuple[str, int | None]) -> Search:
+        return Search(flipped_at=level, controls={name: Walk(flipped_at=own) for name, own in controls})
+
+    records = []
+    for record in result.records:
+        searches = {
+            strategy: flips(search.flipped_at, *((name, walk.flipped_at) for name, walk in search.controls.items()))
+            for strategy, search in record.strategies.items()
+        }
+        records.append(record.model_copy(update=bare | {"strategies": searches}))
     return Result(result.summary, records)
 
 

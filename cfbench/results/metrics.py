@@ -3,40 +3,34 @@
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from math import fsum
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from cfbench.digests import keyed_rng
-from cfbench.results.schema import LEVELS, Figures, Record
-
-RESAMPLES = 2000
-
-
-class Estimate(NamedTuple):
-    mean: float
-    interval: tuple[float, float]
+from cfbench.results import edits
+from cfbench.results.classic import METRICS, Metric
+from cfbench.results.schema import LEVELS, Classic, Figures, Record
+from cfbench.results.statistics import estimate, share
 
 
-def estimate(values: Sequence[float]) -> Estimate:
-    """The mean, with a 95% percentile bootstrap interval over examples that doesn't depend on their order."""
-    distinct, counts = np.unique(values, return_counts=True)
-    # A resample is only how often each value was drawn, which keeps this fast for any number of examples.
-    drawn = keyed_rng("bootstrap").multinomial(len(values), counts / len(values), size=RESAMPLES)
-    low, high = np.percentile(drawn @ distinct / len(values), [2.5, 97.5])
-    return Estimate(float(np.mean(values)), (float(low), float(high)))
+def in_id_order(records: Sequence[Record]) -> list[Record]:
+    """The order in which runs are paired."""
+    return sorted(records, key=lambda record: record.id)
 
 
-def first_flip_level(record: Record, strategy: str) -> int:
-    return record.strategies[strategy].flipped_at or LEVELS[-1]
+def first_flip_levels(records: Sequence[Record], strategy: str, control: str = "") -> np.ndarray:
+    """In the order of the examples' ids."""
+    searches = (record.strategies[strategy] for record in in_id_order(records))
+    return np.array([(one.controls[control] if control else one).flipped_at or LEVELS[-1] for one in searches])
 
 
 def figures(records: Sequence[Record], strategy: str) -> Figures:
     searches = [record.strategies[strategy] for record in records]
     flips = [search.flipped_at for search in searches]
     steps = [step for search in searches for step in search.steps]
-    mask_percent = estimate([first_flip_level(record, strategy) for record in records])
-    flip_rate = estimate([100 * (flip is not None) for flip in flips])
+    mask_percent = estimate(first_flip_levels(records, strategy))
+    flip_rate = share(sum(flip is not None for flip in flips), len(flips))
+    classic = {name: _classic(metric, records, strategy) for name, metric in METRICS.items() if steps}
     return Figures(
         mask_percent=mask_percent.mean,
         mask_percent_ci=mask_percent.interval,
@@ -44,14 +38,23 @@ def figures(records: Sequence[Record], strategy: str) -> Figures:
         flip_rate_ci=flip_rate.interval,
         flip_curve={level: 100 * sum(flip <= level for flip in flips if flip) / len(flips) for level in LEVELS},
         changed_other_text=100 * sum(not step.kept_unselected for step in steps) / max(1, len(steps)),
+        changed_nothing=100 * sum(step.unchanged for step in steps) / max(1, len(steps)),
         unscored_steps=sum(step.margin is None for step in steps),
+        fitness=edits.fitness(records, strategy),
+        out_of_distribution=edits.out_of_distribution(records, strategy),
+        classic={name: found for name, found in classic.items() if found},
     )
 
 
-def gain(records: Sequence[Record], baseline: Sequence[Record], strategy: str) -> Estimate:
-    """The baseline's mask_percent minus the method's, paired by example."""
-    levels = {record.id: first_flip_level(record, strategy) for record in baseline}
-    return estimate([levels[record.id] - first_flip_level(record, strategy) for record in records])
+def _classic(metric: Metric, records: Sequence[Record], strategy: str) -> Classic | None:
+    """Only where all examples have it: those whose search happened to go through all levels are the hard ones."""
+    curves = [metric.by_level(record, strategy) for record in records]
+    if None in curves:
+        return None
+    if not (values := [value for record in records if (value := metric.of(record, strategy)) is not None]):
+        return None
+    by_level = {} if metric.normalised else dict(zip(LEVELS, np.array(curves).mean(0).tolist(), strict=True))
+    return Classic(**estimate(values)._asdict(), examples=len(values), by_level=by_level)
 
 
 def macro_f1(gold: Sequence[Hashable], predicted: Sequence[Hashable]) -> float:

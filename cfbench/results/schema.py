@@ -5,10 +5,13 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
+from cfbench.names import TRUTH
+from cfbench.results.statistics import ALPHA
 from cfbench.text import Fields, Span
 
 FORMAT_VERSION = 1
 LEVELS = (10, 20, 30, 40, 50)
+RULE_CASES, RULE_THRESHOLD = 500, 99  # a planted rule must hold on this percent of so many held-out texts
 
 
 @dataclass(slots=True, kw_only=True)  # as a pydantic model it takes five times the memory, and a run has very many
@@ -17,14 +20,17 @@ class Step:
     selected: list[int]
     fields: Fields | None = None
     margin: float | None  # None where the predictor could give none
+    probability: float | None = None  # the target's, among the labels
     kept_unselected: bool = True
+    unchanged: bool = False  # an editor gave the text back as it was
+    nll: float | None = None
 
     @property
     def flipped(self) -> bool:
         return self.margin is not None and self.margin < 0
 
 
-class Search(BaseModel):
+class Walk(BaseModel):
     flipped_at: int | None = None
     steps: list[Step] = []
 
@@ -32,6 +38,23 @@ class Search(BaseModel):
         self.steps.append(step)
         if self.flipped_at is None and step.flipped:
             self.flipped_at = step.percent
+
+
+class Bounds(BaseModel):
+    """The lowest and the highest AOPC of any order of an example's units."""
+
+    comprehensiveness: tuple[float, float]
+    sufficiency: tuple[float, float]
+
+
+class Search(Walk):
+    controls: dict[str, Walk] = {}
+    bounds: Bounds | None = None
+
+
+class Planted(BaseModel):
+    units: list[int]
+    own_label: str
 
 
 class Record(BaseModel):
@@ -44,10 +67,42 @@ class Record(BaseModel):
     target: str
     foil: str
     margin: float
+    probability: float | None = None
+    nll: float | None = None
+    planted: Planted | None = None
     units: list[Span]
     scores: list[float] | None
     error: str | None = None
     strategies: dict[str, Search] = {}
+
+
+class OutOfDistribution(BaseModel):
+    percent: float
+    edits: int
+    threshold: float  # nats a token, as is the unedited texts' median
+    median_nll: float
+    meaningful: bool
+
+
+class Fitness(BaseModel):
+    """Percent of random edits that flip the prediction, when the editor is steered each way."""
+
+    examples: int
+    toward_foil: float
+    toward_target: float
+    p_value: float
+    out_of_distribution: OutOfDistribution | None
+
+    @property
+    def steers(self) -> bool:
+        return self.toward_foil > self.toward_target and self.p_value < ALPHA
+
+
+class Classic(BaseModel):
+    mean: float
+    interval: tuple[float, float]
+    examples: int
+    by_level: dict[int, float] = {}
 
 
 class Figures(BaseModel):
@@ -57,7 +112,11 @@ class Figures(BaseModel):
     flip_rate_ci: tuple[float, float]
     flip_curve: dict[int, float]
     changed_other_text: float
+    changed_nothing: float = 0
     unscored_steps: int
+    fitness: Fitness | None = None
+    out_of_distribution: OutOfDistribution | None = None
+    classic: dict[str, Classic] = {}
 
 
 class Cost(BaseModel):
@@ -65,6 +124,13 @@ class Cost(BaseModel):
     backward_tokens: int
     generator_tokens: int = 0
     seconds: float
+
+
+class RuleCheck(BaseModel):
+    rule: str
+    cases: int
+    followed: float  # percent, as is the next
+    lone_ignored: float | None
 
 
 class Setup(BaseModel):
@@ -77,6 +143,11 @@ class Setup(BaseModel):
     seed: int
     method_seed: int
     predictor: dict[str, Any]
+
+    @property
+    def model(self) -> dict[str, Any]:
+        """A model is its weights, whatever it was called."""
+        return {key: value for key, value in self.predictor.items() if key not in ("name", "trained")}
 
 
 class Summary(BaseModel):
@@ -91,11 +162,18 @@ class Summary(BaseModel):
     label_balance: dict[str, dict[str, int]]
     excluded: dict[str, int]
     cost: Cost
+    replacements: list[str] = []  # the token strategies that the method itself used
+    shortcut: RuleCheck | None = None
     setup: Setup
     method_identity: dict[str, Any]
     strategies: dict[str, dict[str, Any]]
     config: dict[str, Any]
     environment: dict[str, Any]
+
+    @property
+    def is_truth(self) -> bool:
+        """A planted task's true ranking, or a noisy copy of it."""
+        return self.shortcut is not None and self.method.partition(":")[0] == TRUTH
 
 
 @dataclass

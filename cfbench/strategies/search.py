@@ -3,39 +3,57 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from cfbench.names import ALONE, PLACEBO, REVERSED, TOWARD_FOIL, TOWARD_TARGET
 from cfbench.predictors.predictions import Prediction
-from cfbench.results.schema import LEVELS, Search, Step
+from cfbench.results.schema import LEVELS, Step, Walk
 from cfbench.strategies.replacing import Outcome, Selection
 from cfbench.strategies.selection import select
 
+Attempt = Callable[[list[Selection]], Sequence[Outcome | None]]
+
 
 class Trial(NamedTuple):
-    """One method's answer on one example, under one strategy."""
+    """One ranking of one example's units, under one strategy."""
 
     prediction: Prediction
     ranking: list[int] | None  # None where the method failed
     strategy: str
+    control: str = ""
+    wants_nll: bool = False
+
+    @property
+    def levels(self) -> Sequence[int]:
+        return LEVELS[-1:] if self.control in (TOWARD_FOIL, TOWARD_TARGET) else LEVELS
+
+    def selection(self, percent: int) -> Selection:
+        ranking = self.ranking or []
+        units = select(ranking[::-1] if self.control == REVERSED else ranking, percent)
+        if self.control == ALONE:
+            units = tuple(sorted(set(ranking) - set(units)))
+        return Selection(
+            self.prediction, units, self.strategy, self.control in (PLACEBO, TOWARD_TARGET), self.wants_nll
+        )
 
 
-def search_flips(
-    trials: Sequence[Trial], attempt: Callable[[list[Selection]], Sequence[Outcome | None]], all_levels: bool
-) -> list[Search]:
+def passes_flips(control: str, all_levels: bool) -> bool:
+    return control == ALONE or (all_levels and not control)
+
+
+def search_flips(trials: Sequence[Trial], attempt: Attempt, all_levels: bool) -> list[Walk]:
     """One call of `attempt` for each level. A search that gets no outcome stops short."""
-    searches = [Search() for _ in trials]
+    walks = [Walk() for _ in trials]
     going = [i for i, trial in enumerate(trials) if trial.ranking is not None]
     # Methods often agree on the top units, and so do the levels of a short text.
-    known: dict[tuple[str, tuple[int, ...], str], Outcome | None] = {}
+    known: dict[tuple[object, ...], Outcome | None] = {}
     for percent in LEVELS:
-        names, new = [], {}
-        for prediction, ranking, strategy in (trials[i] for i in going):
-            units = select(ranking or [], percent)
-            names.append((prediction.example.id, units, strategy))
-            if names[-1] not in known:
-                new[names[-1]] = Selection(prediction, units, strategy)
+        due = {i: trials[i].selection(percent) for i in going if percent in trials[i].levels}
+        new = {selection.name: selection for selection in due.values() if selection.name not in known}
         known.update(zip(new, attempt(list(new.values())), strict=True))
-        answered, going = going, []
-        for i, name in zip(answered, names, strict=True):
-            if found := known[name]:
-                searches[i].add(Step(percent=percent, selected=list(name[1]), **found._asdict()))
-                going += [i] if all_levels or searches[i].flipped_at is None else []
-    return searches
+        ended = set()
+        for i, selection in due.items():
+            if found := known[selection.name]:
+                walks[i].add(Step(percent=percent, selected=list(selection.units), **found._asdict()))
+            if not found or (walks[i].flipped_at and not passes_flips(trials[i].control, all_levels)):
+                ended.add(i)
+        going = [i for i in going if i not in ended]
+    return walks

@@ -11,6 +11,11 @@ def rank_units(scores: np.ndarray, seed: int, example_id: str) -> list[int]:
     return np.lexsort((shuffle, -scores)).tolist()
 
 
+def level_size(units: int, percent: int) -> int:
+    """ceil(percent * units / 100). In integers, since 0.1 * 30 is above 3 in floats."""
+    return -(-percent * units // 100)
+
+
 def select(ranking: list[int], percent: int) -> tuple[int, ...]:
-    """The top ceil(percent * units / 100), in text order. In integers, since 0.1 * 30 is above 3 in floats."""
-    return tuple(sorted(ranking[: -(-percent * len(ranking) // 100)]))
+    """The level's top units, in text order."""
+    return tuple(sorted(ranking[: level_size(len(ranking), percent)]))

@@ -19,6 +19,7 @@ from cfbench.text import Example
 from cfbench.training.lessons import Lesson, continuation
 from cfbench.training.loop import fit, weights_dtype
 from cfbench.training.lora import with_lora
+from cfbench.training.new_words import add_words, make_room
 from cfbench.training.recipes import Course
 
 EDITOR_SHARE = (0.05, 0.5)  # of the tokens that are masked
@@ -32,6 +33,7 @@ def train_editor(course: Course, task: Task, hardware: Hardware, team: Team, fol
     torch.manual_seed(training.seed)
     tokenizer = load_tokenizer(spec.model)
     model = load_model(spec.model, spec.family, weights_dtype(training, hardware))
+    add_words(model, tokenizer, course.recipe.get("new_words", ()))
     if spec.kind == "causal":
         add_editing_tokens(model, tokenizer)
         lesson = partial(causal_lesson, CausalFormat(model, tokenizer, cues_for(spec, task), spec.window))
@@ -53,9 +55,7 @@ def add_editing_tokens(model: Any, tokenizer: Any) -> None:
     starts = {MASK: " ___", SEPARATOR: "\n\n"}
     start_ids = {token: tokenizer.encode(text, add_special_tokens=False) for token, text in starts.items()}
     tokenizer.add_tokens(list(starts), special_tokens=True)
-    if len(tokenizer) > len(model.get_input_embeddings().weight):
-        model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
-    embeddings = model.get_input_embeddings().weight
+    embeddings = make_room(model, tokenizer)
     for token, ids in start_ids.items():
         embeddings[tokenizer.convert_tokens_to_ids(token)] = embeddings[ids or slice(None)].mean(0)
 

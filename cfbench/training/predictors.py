@@ -21,11 +21,12 @@ from cfbench.text import Example
 from cfbench.training.lessons import Lesson, continuation
 from cfbench.training.loop import fit, weights_dtype
 from cfbench.training.lora import with_lora
+from cfbench.training.new_words import add_words
 from cfbench.training.recipes import Course
 
 
 def train_predictor(course: Course, task: Task, hardware: Hardware, team: Team, folder: Path) -> dict[str, Any]:
-    """It is saved as an adapter where it is a causal model under LoRA, and otherwise as a whole model."""
+    """A causal model under LoRA with no new words is saved as an adapter, and any other whole."""
     training, base, is_causal = course.training, course.recipe["model"], course.recipe["family"] == "causal"
     torch.manual_seed(training.seed)
     tokenizer = load_tokenizer(base)
@@ -34,6 +35,7 @@ def train_predictor(course: Course, task: Task, hardware: Hardware, team: Team, 
         model, lesson = _causal(base, encoder, task, training, hardware)
     else:
         model, lesson = _classifier(base, tokenizer, task)
+    add_words(model, tokenizer, new_words := course.recipe.get("new_words", ()))
     lessons = _that_fit({e.id: lesson(e) for e in course.examples}, context_window(model, tokenizer))
     if training.lora:
         head = set(model.parameters()) - set(model.base_model.parameters())
@@ -43,8 +45,8 @@ def train_predictor(course: Course, task: Task, hardware: Hardware, team: Team, 
     course = replace(course, examples=[example for example in course.examples if example.id in lessons])
     log = fit(model, course, lambda example, _: lessons[example.id], hardware, team)
     if team.leads:
-        # A classifier's adapter alone would lose the new head.
-        (model.merge_and_unload() if training.lora and not is_causal else model).save_pretrained(folder)
+        # A classifier's adapter alone would lose the new head, and any adapter the new words.
+        (model.merge_and_unload() if training.lora and (new_words or not is_causal) else model).save_pretrained(folder)
         tokenizer.save_pretrained(folder)
     return log
 

@@ -14,6 +14,7 @@ from cfbench.errors import UserError
 from cfbench.models.files import revision
 from cfbench.predictors.prompts import question_and_answer
 from cfbench.predictors.source import resolve_source
+from cfbench.shortcuts.planting import made_up_words
 from cfbench.storage import trained_dir
 from cfbench.text import Example
 
@@ -78,4 +79,4 @@ def _recipe(model: str, training: Training, task: Task, examples: list[Example],
         "precision": "bfloat16" if dtype == "bfloat16" else "float32",
         "labels": task.labels,
         "examples": examples_digest(examples),
-    }
+    } | ({"new_words": made_up_words(task)} if task.shortcut else {})

@@ -6,6 +6,10 @@ predictor:
   parameters: 135.0e+6
   prompt: chat
   calibration_texts: 64
+planted_predictor:
+  model: sentence-transformers/all-MiniLM-L6-v2
+  parameters: 23.0e+6
+  training: {steps: 300, batch_size: 32, learning_rate: 2.0e-4, freeze_embeddings: true}
 editors:
   causal:
     kind: causal

@@ -18,7 +18,7 @@ def hashed(spelled):
 def test_the_models_keys():
     task = Task(task="t", dataset_path="d", test_split="s", doc_to_text="{{text}}", doc_to_choice=["a", "b"])
     assert keys.predictor_key(PredictorSpec(model="m"), ["r"], task, "e", {}) == hashed(
-        '["predictor", 1, {"calibration_texts": 0, "family": "auto", "num_fewshot": 0, "prompt": "auto"}, ["r"], '
+        '["predictor", 2, {"calibration_texts": 0, "family": "auto", "num_fewshot": 0, "prompt": "auto"}, ["r"], '
         '{"chat": null, "doc_to_choice": ["a", "b"], "doc_to_text": "{{text}}", "tuned_prompt": null}, '
         '[["text", "text"]], "e", {}]'
     )

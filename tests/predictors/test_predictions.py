@@ -29,7 +29,7 @@ def test_a_text_that_the_model_cannot_take_gets_a_reason():
 
 @pytest.mark.parametrize(("correct", "warned"), [(55, True), (70, False)])
 def test_a_predictor_near_chance_is_warned_of(correct, warned, capsys):
-    answers = [Prediction(Example({}, i % 2), None, (i + (i >= correct)) % 2, 0, 1.0) for i in range(100)]
+    answers = [Prediction(Example({}, i % 2), None, (i + (i >= correct)) % 2, 0, ()) for i in range(100)]
     report_quality(answers, ["no", "yes"])
     said = capsys.readouterr().err
     assert f"Accuracy {correct}.0% on 100" in said and "(gold 50)" in said
@@ -40,7 +40,7 @@ def test_a_predictor_near_chance_is_warned_of(correct, warned, capsys):
 def test_with_one_dominant_label_the_rare_one_decides_the_warning(finds_rare, capsys):
     """Both are right 80 times in 100, as often as the commonest label."""
     targets = [int(finds_rare and 5 <= i < 35) for i in range(100)]
-    report_quality([Prediction(Example({}, int(i < 20)), None, targets[i], 0, 1.0) for i in range(100)], ["no", "yes"])
+    report_quality([Prediction(Example({}, int(i < 20)), None, targets[i], 0, ()) for i in range(100)], ["no", "yes"])
     said = capsys.readouterr().err
     assert "Accuracy 80.0%" in said and ("near chance" in said) != finds_rare
 

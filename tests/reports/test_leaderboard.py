@@ -6,18 +6,11 @@ import made_up
 import pytest
 from markdown_it import MarkdownIt
 
+from cfbench.analysis.boards import make_boards
 from cfbench.errors import UserError
-from cfbench.reports.boards import make_boards
 from cfbench.reports.leaderboard import write_leaderboard
 from cfbench.reports.terminal import print_board
 from cfbench.results.files import save_result
-
-
-def test_methods_are_ranked_with_their_gain_and_ties_share_a_rank():
-    flips = {"random": [40, None], "b": [10, 30], "a": [20, 20]}
-    (board,) = make_boards([made_up.result(name, own) for name, own in flips.items()])
-    found = [(entry.rank, entry.method, entry.gain and entry.gain.mean) for entry in board.rankings[0].entries]
-    assert found == [(1, "a", 25), (1, "b", 25), (3, "random", None)]
 
 
 def test_different_predictors_and_editors_never_share_a_ranking():
@@ -54,7 +47,7 @@ def test_somebody_elses_readme_is_not_overwritten():
     assert Path("README.md").read_text() == "mine"
 
 
-@pytest.mark.parametrize("arguments", [["leaderboard", "out"], ["ls"]])
+@pytest.mark.parametrize("arguments", [["leaderboard", "out"], ["report", "out"], ["ls"]])
 def test_light_commands_import_no_torch(arguments):
     save_result(Path("out"), made_up.result("a", [10]))
     command = [sys.executable, "-X", "importtime", "-m", "cfbench", *arguments]

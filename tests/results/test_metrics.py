@@ -1,10 +1,9 @@
 import made_up
 import numpy as np
 import pytest
-from scipy import stats
 from sklearn.metrics import f1_score
 
-from cfbench.results.metrics import estimate, gain, macro_f1, summary_figures
+from cfbench.results.metrics import macro_f1, summary_figures
 
 
 def test_figures_by_hand():
@@ -16,18 +15,6 @@ def test_figures_by_hand():
     assert figures.flip_curve == {10: 25, 20: 25, 30: 50, 40: 50, 50: 75}
     assert (summary["n"], summary["failures"], summary["accuracy"]) == (4, 1, 0.75)
     assert summary["label_balance"] == {"no": {"gold": 1, "predicted": 0}, "yes": {"gold": 3, "predicted": 4}}
-
-
-def test_gain_is_paired_by_example():
-    baseline = made_up.records([20, 30, None])[::-1]
-    assert gain(made_up.records([10, 20, 40]), baseline, "erase") == (10, (10, 10))
-
-
-def test_the_interval_is_scipys_and_ignores_order():
-    values = np.random.default_rng(0).choice([10, 20, 30, 40, 50], 200, p=[0.4, 0.2, 0.1, 0.1, 0.2])
-    theirs = stats.bootstrap([values], np.mean, method="percentile", rng=0).confidence_interval
-    assert estimate(values).interval == pytest.approx(tuple(theirs), abs=0.2)
-    assert estimate(values) == estimate(values[::-1])
 
 
 def test_macro_f1_is_scikit_learns():

@@ -109,3 +109,26 @@ def test_methods_that_select_the_same_units_share_an_edit(counter):
     rankings = [list(range(10)), [1, 0, *range(2, 10)]]  # the same from the second level on
     search_flips([Trial(prediction, ranking, "prompted") for ranking in rankings], counter.outcomes, False)
     assert [len(request.selected) for request in asked] == [1, 1, 2, 3, 4, 5]
+
+
+def test_controls_by_hand(counter):
+    (prediction,) = tiny.predictions(counter, [TEXT])
+    trials = [Trial(prediction, list(range(10)), "erase", control) for control in ("reversed", "alone")]
+    backwards, alone = search_flips(trials, counter.outcomes, False)
+    assert [step.selected for step in backwards.steps[:2]] == [[9], [8, 9]]
+    assert alone.steps[0].selected == list(range(1, 10))
+    assert [step.margin for step in alone.steps] == [0, 1, 2, 2, 2]
+    assert [step.probability for step in alone.steps[:2]] == pytest.approx([0.5, 1 / (1 + math.exp(-1))])
+
+
+def test_the_placebo_steers_the_same_units_toward_the_target(counter):
+    def edit(requests):
+        return [{"text": TEXT if request.toward == 1 else "film"} for request in requests]
+
+    counter.workshop.editor = Mock(edit=edit)
+    (prediction,) = tiny.predictions(counter, [TEXT])
+    controls = ("", "placebo", "toward_foil", "toward_target")
+    walks = search_flips([Trial(prediction, list(range(10)), "prompted", c) for c in controls], counter.outcomes, False)
+    assert [(walk.flipped_at, len(walk.steps)) for walk in walks] == [(10, 1), (None, 5), (50, 1), (None, 1)]
+    assert [walk.steps[0].unchanged for walk in walks] == [False, True, False, True]
+    assert walks[0].steps[0].selected == walks[1].steps[0].selected

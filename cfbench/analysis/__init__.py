@@ -1,0 +1,1 @@
+"""What follows from several results together: rankings, significance, agreement and validity."""

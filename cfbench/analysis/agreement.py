@@ -1,0 +1,73 @@
+"""Rank agreement: whether two strategies put the methods in the same order, example by example."""
+
+from collections.abc import Iterator, Sequence
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+
+from cfbench.analysis.boards import Board, Ranking
+from cfbench.analysis.rows import Row, place, with_interval
+from cfbench.digests import keyed_rng
+from cfbench.results.statistics import RESAMPLES, estimate, percentile_interval, spearman
+
+
+def agreement(board: Board) -> Iterator[Row]:
+    for one, other in combinations(board.rankings, 2):
+        if len(methods := _in_all(one, other)) > 1:
+            each = _by_example(one, other, methods)
+            defined = each[~np.isnan(each)]
+            yield {
+                "strategy": one.title,
+                "other": other.title,
+                **with_interval("rho", estimate(defined) if len(defined) else None),
+                "methods": len(methods),
+                "examples": len(defined),
+                "undefined": len(each) - len(defined),
+            }
+
+
+def agreement_differences(boards: Sequence[Board]) -> Iterator[Row]:
+    """For each two predictors that were asked about the same examples, under the strategies that they share."""
+    for first, second in combinations(boards, 2):
+        if _all_but_the_predictor(first) != _all_but_the_predictor(second):
+            continue
+        shared = [(one, twin) for one in first.rankings for twin in second.rankings if _is_same_strategy(one, twin)]
+        for (one, one_twin), (other, other_twin) in combinations(shared, 2):
+            if len(methods := _in_all(one, other, one_twin, other_twin)) > 1:
+                yield place(first) | {
+                    "minus_predictor": second.predictor,
+                    "minus_setup": second.id,
+                    "strategy": one.title,
+                    "other": other.title,
+                    **_difference(_by_example(one, other, methods), _by_example(one_twin, other_twin, methods)),
+                    "methods": len(methods),
+                }
+
+
+def _all_but_the_predictor(board: Board) -> Any:
+    return board.task, board.summaries[0].setup.model_dump(exclude={"predictor"})
+
+
+def _is_same_strategy(one: Ranking, other: Ranking) -> bool:
+    """A token strategy's stand-in is the predictor's own affair."""
+    return one.strategy == other.strategy and (not one.is_editor or one.identity == other.identity)
+
+
+def _in_all(*rankings: Ranking) -> list[str]:
+    return [method for method in rankings[0].levels if all(method in ranking.levels for ranking in rankings)]
+
+
+def _by_example(one: Ranking, other: Ranking, methods: list[str]) -> np.ndarray:
+    return spearman(*(np.stack([ranking.levels[method] for method in methods], axis=1) for ranking in (one, other)))
+
+
+def _difference(first: np.ndarray, second: np.ndarray) -> Row:
+    """Of the two means, each over the examples where it is defined. Both sides are resampled together."""
+    n = len(first)
+    weights = np.vstack([np.ones(n), keyed_rng("bootstrap").multinomial(n, np.ones(n) / n, size=RESAMPLES)])
+    with np.errstate(invalid="ignore"):
+        ours, theirs = (weights @ np.nan_to_num(side) / (weights @ ~np.isnan(side)) for side in (first, second))
+    if np.isnan((differences := ours - theirs)[0]):
+        return with_interval("rho", None)
+    return with_interval("rho", (float(differences[0]), percentile_interval(differences[~np.isnan(differences)], n)))

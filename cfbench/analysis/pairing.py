@@ -1,0 +1,70 @@
+"""Which runs can't be set against each other, and why."""
+
+from collections.abc import Iterator, Sequence
+from itertools import combinations
+from typing import Any, NamedTuple
+
+from cfbench.analysis.boards import Board, Ranking
+from cfbench.errors import UserError
+from cfbench.names import BASELINE
+from cfbench.results.schema import Summary
+
+LONGEST_VALUE = 60  # characters. Of a prompt or a recipe, only its name is given
+
+
+class Unpaired(NamedTuple):
+    task: str
+    methods: str
+    others: str
+    difference: str
+
+    def __str__(self) -> str:
+        return f"On {self.task}, {self.methods} can't be paired with {self.others}: {self.difference}."
+
+
+def unpaired(boards: Sequence[Board]) -> list[Unpaired]:
+    """Rankings that seem meant for each other: they share no method, or only one of them has the baseline."""
+    columns = [(board, ranking) for board in boards for ranking in board.rankings]
+    found = []
+    for (board, one), (other_board, other) in combinations(columns, 2):
+        ours, theirs = one.results.keys(), other.results.keys()
+        is_alike = board.task == other_board.task and _kind(one) == _kind(other)
+        if is_alike and (not ours & theirs or (BASELINE in ours) != (BASELINE in theirs)):
+            differences = [*setup_differences(board.summaries[0], other_board.summaries[0])]
+            if one.is_editor and (changed := _changed(one.identity, other.identity)):
+                differences.append(f"their {_kind(one)} editors differ in {changed}")
+            if differences:
+                found.append(Unpaired(board.task, ", ".join(ours), ", ".join(theirs), "; ".join(differences)))
+    return list(dict.fromkeys(found))
+
+
+def require_pairs(boards: Sequence[Board]) -> None:
+    """Refuse where runs were brought together and not one comparison can be made."""
+    if all(len(ranking.results) < 2 for board in boards for ranking in board.rankings) and (found := unpaired(boards)):
+        raise UserError(f"{found[0]} Run both in one 'cfbench evaluate', or report on each alone.")
+
+
+def setup_differences(first: Summary, second: Summary) -> Iterator[str]:
+    ours, theirs = first.setup, second.setup
+    if ours.examples != theirs.examples:
+        yield f"their examples differ ({first.n} with seed {ours.seed}, against {second.n} with seed {theirs.seed})"
+    elif ours.seed != theirs.seed or ours.method_seed != theirs.method_seed:
+        yield f"their seeds differ ({ours.seed} and {ours.method_seed}, against {theirs.seed} and {theirs.method_seed})"
+    if ours.model != theirs.model:
+        named = [one.model | {"name": one.predictor["name"]} for one in (ours, theirs)]
+        yield f"their predictors differ in {_changed(*named)}"
+    if changed := _changed(*(one.model_dump(include={"task_version", "labels", "unit"}) for one in (ours, theirs))):
+        yield f"their runs differ in {changed}"
+
+
+def _kind(ranking: Ranking) -> str:
+    return ranking.strategy.partition(":")[0]
+
+
+def _changed(first: dict[str, Any], second: dict[str, Any]) -> str:
+    named = []
+    for key in first | second:
+        if (values := (first.get(key), second.get(key)))[0] != values[1]:
+            is_short = all(isinstance(one, str | int | float) and len(str(one)) <= LONGEST_VALUE for one in values)
+            named.append(key.replace("_", " ") + (" ({} against {})".format(*values) if is_short else ""))
+    return ", ".join(named)

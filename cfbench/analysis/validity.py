@@ -1,0 +1,94 @@
+"""On a planted task: how well each method finds the planted words, and how well each score knows that."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from cfbench.analysis.boards import Board, Ranking
+from cfbench.analysis.rows import Row, number, with_interval
+from cfbench.names import BASELINE, TRUTH
+from cfbench.results.classic import METRICS
+from cfbench.results.metrics import first_flip_levels, in_id_order
+from cfbench.results.schema import Record, Result
+from cfbench.results.statistics import estimate, spearman
+from cfbench.strategies.selection import rank_units
+
+FEWEST_METHODS = 3  # for a rank correlation across them
+
+
+def ground_truth(board: Board) -> Iterator[Row]:
+    results = {method: result for ranking in board.rankings for method, result in ranking.results.items()}
+    found = {method: _truth_scores(result) for method, result in results.items()}
+    for method in sorted(found, key=lambda method: (-found[method][:, 0].mean(), found[method][:, 1].mean())):
+        precision, rank = found[method].T
+        yield (
+            {"method": method}
+            | with_interval("precision", estimate(precision))
+            | with_interval("mean_rank", estimate(rank))
+        )
+
+
+def validity(board: Board) -> Iterator[Row]:
+    for ranking in board.rankings:
+        truths = np.array([_truth_scores(result).mean(0) for result in ranking.results.values()])
+        for metric in ("mask_percent", "flip_rate", *METRICS):
+            merits = {
+                m: _merits(one, ranking.strategy, metric) for m, one in (ranking.results | ranking.truths).items()
+            }
+            means = {method: np.nanmean(own) for method, own in merits.items() if not np.isnan(own).all()}
+            scored = np.array([method in means for method in ranking.results])
+            if means:
+                scores = np.array([means[method] for method in ranking.results if method in means])
+                yield {
+                    "strategy": ranking.title,
+                    "metric": metric,
+                    "methods": len(scores),
+                    "rho_precision": _correlation(scores, truths[scored, 0]),
+                    "rho_mean_rank": _correlation(scores, -truths[scored, 1]),
+                    **_preferences(ranking, merits),
+                }
+
+
+def _truth_scores(result: Result) -> np.ndarray:
+    """(examples, 2): precision at k, and how far down the ranking the last planted unit stands."""
+    return np.array([_found(record, result.summary.setup.seed) for record in result.records])
+
+
+def _found(record: Record, seed: int) -> tuple[float, int]:
+    if record.scores is None or not (record.planted and record.planted.units):
+        return 0.0, len(record.units)
+    ranking, planted = rank_units(np.array(record.scores), seed, record.id), record.planted.units
+    places = [ranking.index(unit) + 1 for unit in planted]
+    return sum(place <= len(planted) for place in places) / len(planted), max(places)
+
+
+def _merits(result: Result, strategy: str, metric: str) -> np.ndarray:
+    """For each example, turned so that higher is better. NaN where it has none."""
+    records = in_id_order(result.records)
+    if metric == "mask_percent":
+        return -first_flip_levels(records, strategy).astype(float)
+    if metric == "flip_rate":
+        return np.array([bool(record.strategies[strategy].flipped_at) for record in records], float)
+    if metric not in result.summary.results[strategy].classic:
+        return np.full(len(records), np.nan)
+    values = np.array([METRICS[metric].of(record, strategy) for record in records], float)
+    return values if METRICS[metric].higher_is_better else -values
+
+
+def _correlation(scores: np.ndarray, truths: np.ndarray) -> float | None:
+    return number(spearman(scores, truths)) if len(scores) >= FEWEST_METHODS else None
+
+
+def _preferences(ranking: Ranking, merits: dict[str, np.ndarray]) -> Row:
+    """The percent of examples in which the true ranking scores better than each copy, ties counting half."""
+    if TRUTH not in ranking.truths:
+        return {}
+    copies = [method for method in (*ranking.truths, BASELINE) if method in merits and method != TRUTH]
+    wins = {method.removeprefix(f"{TRUTH}:"): 50 + 50 * np.sign(merits[TRUTH] - merits[method]) for method in copies}
+    if BASELINE in wins:
+        # Elsewhere the real words give the same label, so taking the planted ones out can't flip it.
+        records = in_id_order(ranking.truths[TRUTH].records)
+        overruled = [bool(one.planted and one.planted.own_label != one.gold) for one in records]
+        wins[f"{BASELINE}_overruled"] = wins[BASELINE][overruled]
+    defined = {name.replace("=", "_"): own[~np.isnan(own)] for name, own in wins.items()}
+    return {f"over_{name}": float(own.mean()) if len(own) else None for name, own in defined.items()}

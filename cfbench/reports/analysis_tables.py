@@ -1,0 +1,122 @@
+"""Tables that compare methods, strategies, seeds and scores. Each function yields none where it has no rows."""
+
+from collections.abc import Callable, Iterator
+
+from cfbench.analysis.rows import Row
+from cfbench.names import BASELINE
+from cfbench.reports.cells import Cell, Table, band, figure, of_columns, p_value
+from cfbench.reports.control_tables import METRIC_NAMES
+from cfbench.reports.from_rows import gain, pivot, ranged
+from cfbench.results.schema import RULE_THRESHOLD
+
+
+def between_methods(rows: list[Row], all_pairs: bool) -> Iterator[Table]:
+    lines = [
+        {
+            "strategy": Cell(row["strategy"]),
+            "pair": Cell(f"{row['method']} > {row['other']}"),
+            "gain": gain(row),
+            "p": p_value(row["p_value"]),
+            "n for this": figure(row["examples_needed"], ",d"),
+            f"n for {row['difference']:g}": figure(row["examples_for_difference"], ",d"),
+        }
+        for row in rows
+        if all_pairs or row["neighbours"]
+    ]
+    if rows:
+        note = (
+            "p is corrected for all pairs of a strategy. n is the number of examples that gives an 80% chance of "
+            f"finding this gain, or one of {rows[0]['difference']:g} points."
+        )
+        yield of_columns("Between methods" if all_pairs else "Each method against the next", lines, 2, [note])
+
+
+def agreement(rows: list[Row]) -> Iterator[Table]:
+    if rows:
+        fewest, most = (pick(row["undefined"] for row in rows) for pick in (min, max))
+        note = (
+            "Spearman's ρ between the methods' first-flip levels, averaged over the examples. It is undefined, and "
+            f"left out, where all methods tie: {fewest} to {most} of {rows[0]['examples'] + rows[0]['undefined']}."
+        )
+        yield _matrix("Rank agreement", rows, lambda row: figure(row["rho"], ".2f"), note)
+
+
+def agreement_difference(rows: list[Row]) -> Iterator[Table]:
+    def cell(row: Row) -> Cell:
+        return figure(row["rho"], "+.2f", mark="*" * (row["rho"] is not None and row["rho_low"] * row["rho_high"] > 0))
+
+    for setup in dict.fromkeys(row["minus_setup"] for row in rows):
+        own = [row for row in rows if row["minus_setup"] == setup]
+        title = f"Rank agreement, minus that of {own[0]['minus_predictor']} (set-up {setup})"
+        yield _matrix(title, own, cell, "* The 95% interval leaves out 0. That is not corrected for the many cells.")
+
+
+def _matrix(title: str, rows: list[Row], cell: Callable[[Row], Cell], note: str) -> Table:
+    """The lower triangle."""
+    lines = pivot(
+        [row | {"strategy": row["other"], "other": row["strategy"]} for row in rows], ["strategy"], "other", cell
+    )
+    header = list(dict.fromkeys(name for line in lines for name in line))
+    return Table(title, header, [[line.get(name, Cell("")) for name in header] for line in lines], notes=[note])
+
+
+def seeds(rows: list[Row]) -> Iterator[Table]:
+    lines = [
+        {
+            "strategy": Cell(row["strategy"]),
+            "method": Cell(row["method"]),
+            "rank": band(row["rank"], row["worst_rank"]),
+            "mask %": figure(row["mask_percent"])._replace(detail=f"± {row['deviation']:.1f}"),
+            "gain": gain(row),
+            "seeds": figure(row["seeds"], "d"),
+            "texts": figure(row["examples"], "d"),
+        }
+        for row in rows
+    ]
+    note = "± is the standard deviation between the seeds. A text that several seeds drew counts once, with its mean."
+    if rows:
+        yield of_columns("All seeds together", lines, 2, [note])
+
+
+def ground_truth(rows: list[Row], checks: list[Row]) -> Iterator[Table]:
+    lines = [
+        {
+            "method": Cell(row["method"]),
+            "precision at k": ranged(row, "precision", ".2f"),
+            "mean rank": ranged(row, "mean_rank"),
+        }
+        for row in rows
+    ]
+    for check in checks:
+        notes = [f"The predictor follows the rule on {check['followed']:.1f}% of {check['cases']} held-out texts."]
+        if check["lone_ignored"] is not None:
+            notes[0] += (
+                f" One word of the pair alone leaves {check['lone_ignored']:.1f}% of its predictions as they were."
+            )
+        if not check["is_followed"]:
+            notes.append(f"That is below {RULE_THRESHOLD}%: the planted words are not known to be the important ones.")
+        yield of_columns("Ground truth", lines, notes=notes)
+
+
+def validity(rows: list[Row]) -> Iterator[Table]:
+    lines = [
+        {
+            "strategy": Cell(row["strategy"]),
+            "metric": Cell(METRIC_NAMES[row["metric"]]),
+            "ρ prec.": figure(row["rho_precision"], ".2f"),
+            "ρ rank": figure(row["rho_mean_rank"], ".2f"),
+        }
+        | {_copy_name(key): figure(value, ".0f") for key, value in row.items() if key.startswith("over_")}
+        for row in rows
+    ]
+    notes = [
+        "ρ: Spearman's, across methods, between the metric and precision at k or mean rank. It takes three methods.",
+        "Then the percent of examples in which the metric prefers the true ranking to a copy with noise σ, or to "
+        f"{BASELINE}; ties count half. Overruled: the last, on the texts whose own label is not the planted one.",
+    ]
+    if rows:
+        yield of_columns("Validity", lines, 2, notes)
+
+
+def _copy_name(key: str) -> str:
+    return key.removeprefix("over_").replace("noise_", "σ ").removeprefix(f"{BASELINE}_")

@@ -1,0 +1,38 @@
+"""Tables as Markdown. Every string is escaped, so none is read as markup."""
+
+import re
+from collections.abc import Sequence
+
+from cfbench.console import printable
+from cfbench.reports.cells import Cell, Table
+from cfbench.reports.sections import Section
+from cfbench.reports.tables import LEGEND
+
+# An underscore inside a word, as in ag_news, is plain text already.
+_SYNTAX = re.compile(r"[\\`*\[\]|#~$!]|(?<![^\W_])_|_(?![^\W_])")
+
+
+def markdown_text(text: str) -> str:
+    escaped = _SYNTAX.sub(r"\\\g<0>", " ".join(printable(text).split()))
+    return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+
+
+def markdown_table(table: Table) -> str:
+    rule = ["---" if i < table.name_columns else "---:" for i in range(len(table.header))]
+    lines = [map(markdown_text, table.header), rule, *(map(_cell, row) for row in table.rows)]
+    body = ["\n".join(f"| {' | '.join(line)} |" for line in lines)] if table.rows else []
+    return "\n\n".join([f"### {markdown_text(table.title)}", *body, *map(markdown_text, table.notes)])
+
+
+def markdown_report(sections: Sequence[Section]) -> str:
+    parts = ["# cfbench report", markdown_text(LEGEND)]
+    for section in sections:
+        parts += [f"## {markdown_text(section.title)}", markdown_text(section.caption)]
+        parts += map(markdown_table, section.tables)
+    return "\n\n".join(parts) + "\n"
+
+
+def _cell(cell: Cell) -> str:
+    """A detail is a number or an interval of cfbench's own."""
+    text = markdown_text(cell.text)
+    return f"{f'**{text}**' if cell.best else text} {cell.detail}".rstrip()

@@ -1,0 +1,1 @@
+"""Planted shortcuts: tasks whose truly important words are known."""

@@ -1,0 +1,60 @@
+import json
+
+import pytest
+import reading
+
+
+def report(cli):
+    return json.loads(cli("report --format json").stdout)
+
+
+def test_every_control_and_metric_in_one_run(cli, profile):
+    line = f"evaluate --task demo --profile {profile} --method erasure,kernelshap --strategy prompted,att-zero,mask"
+    line += " --limit 3 --unit word --ood --naopc --beams 1 --control all"
+    assert "seek the oracle under prompted" in cli(f"{line} --dry-run").stdout
+    shown = cli(line).stdout
+    assert all(title in shown for title in ("Editors' fitness", "Controls", "Out of distribution", "Classic metrics"))
+    for row in reading.read("results", "erasure")[1]:
+        searches = row["strategies"]
+        assert set(searches["prompted"]["controls"]) == {
+            "placebo",
+            "reversed",
+            "oracle",
+            "toward_foil",
+            "toward_target",
+        }
+        assert set(searches["mask"]["controls"]) == {"reversed", "oracle", "alone"}
+        assert all([step["nll"] > 0 for step in search["steps"]] == [True] * 5 for search in searches.values())
+    found = report(cli)
+    # This model has no pad or mask token, so KernelSHAP's pad is the mask's stand-in.
+    own = {(row["method"], row["strategy"]) for row in found["rankings"] if row["own_perturbation"]}
+    assert own == {("erasure", "att-zero"), ("kernelshap", "mask")}
+    assert {row["uninformative"] for row in found["rankings"]} == {True}  # three examples can show nothing
+    assert len(found["out_of_distribution"]) == 9 and len(found["classic"]) == 3 * (2 + 5 + 5)
+    assert "Nothing is left to compute" in cli(line).stderr
+    cli(line.partition(" --ood")[0])
+    assert report(cli) == found
+
+
+def test_fitness_is_in_every_report_and_seeds_are_pooled(cli, profile):
+    line = f"evaluate --task demo --profile {profile} --method gradnorm2,random --strategy prompted"
+    cli(f"{line} --seeds 1,2")
+    found = report(cli)
+    assert [(row["examples"], row["ood_meaningful"]) for row in found["fitness"]] == [(6, True)] * 2
+    assert [row["seeds"] for row in found["seeds"]] == [2, 2] and found["unpaired"] == []
+    assert "Not checked against the placebo" in cli(f"{line} --no-fitness").stdout
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("--ood", "cfbench detect"),
+        ("--control placebo", "no strategy is one"),
+        ("--control oracel", "Did you mean 'oracle'?"),
+        ("--seeds 1,x", "whole numbers"),
+        ("--seeds 1,2 --seed 3", "not both"),
+    ],
+)
+def test_an_analysis_that_cant_run_is_refused(cli, saved, line, words):
+    line = f"evaluate --task demo --method random --strategy erase {line} --model"
+    assert words in cli(line, saved("bert"), status=2).stderr

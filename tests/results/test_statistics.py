@@ -1,0 +1,73 @@
+from itertools import product
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+from benchmarks.calibration import MIDDLING, coverage, false_findings, simulated
+from cfbench.results.schema import LEVELS
+from cfbench.results.statistics import estimate, examples_needed, holm, share, sign_flip_p, spearman
+
+levels = st.sampled_from(LEVELS)
+
+
+def test_the_interval_is_scipys_and_ignores_order():
+    (values,) = simulated(np.random.default_rng(0), 200, MIDDLING)
+    theirs = stats.bootstrap([values], np.mean, method="percentile", rng=0).confidence_interval
+    assert estimate(values).interval == pytest.approx(tuple(theirs), abs=0.2)
+    assert estimate(values) == estimate(values[::-1])
+
+
+@pytest.mark.parametrize(("hits", "n"), [(0, 7), (7, 7), (99, 100), (13, 50)])
+def test_a_shares_interval_is_scipys(hits, n):
+    theirs = stats.binomtest(hits, n).proportion_ci(method="wilson")
+    assert share(hits, n).interval == pytest.approx((100 * theirs.low, 100 * theirs.high))
+
+
+@given(st.lists(st.tuples(levels, levels), min_size=2, max_size=9))
+def test_the_permutation_test_is_scipys_with_ties(pairs):
+    a, b = np.array(pairs).T
+    theirs = stats.permutation_test([a - b], np.sum, permutation_type="samples", n_resamples=np.inf)
+    assert sign_flip_p(a - b) == pytest.approx(theirs.pvalue)
+
+
+def test_the_permutation_test_stays_exact_on_many_examples():
+    assert sign_flip_p([10] * 1100 + [-10] * 900 + [0] * 500) == pytest.approx(stats.binomtest(1100, 2000).pvalue)
+    a, b = simulated(np.random.default_rng(1), 300, MIDDLING, MIDDLING)
+    theirs = stats.permutation_test([a - b], np.sum, permutation_type="samples", n_resamples=5000, rng=0)
+    assert sign_flip_p(a - b) == pytest.approx(theirs.pvalue, abs=0.03)
+
+
+@pytest.mark.filterwarnings("ignore::scipy.stats.ConstantInputWarning")
+@given(st.lists(st.tuples(levels, levels), min_size=2, max_size=9))
+def test_spearman_is_scipys_with_ties(pairs):
+    a, b = np.array(pairs).T
+    assert spearman(a, b) == pytest.approx(stats.spearmanr(a, b).statistic, nan_ok=True)
+
+
+def test_holm_by_hand():
+    assert holm([0.04, 0.01, 0.03, 0.6]) == pytest.approx([0.09, 0.04, 0.09, 0.6])
+    assert (holm([0.6, 0.7]), holm([])) == ([1, 1], [])
+
+
+def test_intervals_cover_95_percent():
+    assert all(93 <= percent <= 97 for percent in coverage(100, 2000).values())
+
+
+def test_equal_methods_are_seldom_called_different():
+    sizes = np.array([10, 10, 10, 20, 20, 30, 30, 40, 40, 10, 20, 0])
+    assert 0.03 < np.mean([sign_flip_p(sizes * signs) < 0.05 for signs in product((-1, 1), repeat=12)]) <= 0.05
+    # Without the correction it would be a third. The margin is two standard errors of this many runs.
+    assert all(1 < percent <= 5 + 2 for percent in false_findings(7, 500).values())
+
+
+def test_the_examples_needed_find_the_difference_four_times_in_five():
+    rng, better = np.random.default_rng(0), [0.4, 0.2, 0.15, 0.1, 0.15]
+    differences = np.subtract(*simulated(rng, 50_000, MIDDLING, better))
+    n = examples_needed(4, differences.std())
+    found = [sign_flip_p(rng.choice(differences, n)) < 0.05 for _ in range(500)]
+    assert np.mean(found) == pytest.approx(0.8, abs=0.06)
+    assert (examples_needed(0, 10), examples_needed(10, 0)) == (None, 6)
+    assert sign_flip_p([10] * 5) > 0.05 > sign_flip_p([10] * 6)
