@@ -159,10 +159,9 @@ class Run:
         found: list[Trial] = []
         for one in part:
             rankings = [self.ranking(one, self.attributions[one.example.id, method.label]) for method in methods]
+            is_checked, nll = one.example.id in self._checked, self.roster.has_likelihoods
             for label in labels:
-                found += [trial for own in rankings for trial in trials.method_trials(self.plan, one, own, label)]
-                if one.example.id in self._checked:
-                    found += trials.fitness_trials(self.plan, one, label, self.roster.has_likelihoods)
+                found += trials.example_trials(self.plan, one, rankings, label, is_checked, nll)
         return found
 
     @cached_property

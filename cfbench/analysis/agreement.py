@@ -11,6 +11,8 @@ from cfbench.analysis.rows import Row, place, with_interval
 from cfbench.digests import keyed_rng
 from cfbench.results.statistics import RESAMPLES, estimate, percentile_interval, spearman
 
+FEWEST_DEFINED = 6  # examples, for an interval
+
 
 def agreement(board: Board) -> Iterator[Row]:
     for one, other in combinations(board.rankings, 2):
@@ -20,7 +22,7 @@ def agreement(board: Board) -> Iterator[Row]:
             yield {
                 "strategy": one.title,
                 "other": other.title,
-                **with_interval("rho", estimate(defined) if len(defined) else None),
+                **(_rho(*estimate(defined), len(defined)) if len(defined) else with_interval("rho", None)),
                 "methods": len(methods),
                 "examples": len(defined),
                 "undefined": len(each) - len(defined),
@@ -70,4 +72,13 @@ def _difference(first: np.ndarray, second: np.ndarray) -> Row:
         ours, theirs = (weights @ np.nan_to_num(side) / (weights @ ~np.isnan(side)) for side in (first, second))
     if np.isnan((differences := ours - theirs)[0]):
         return with_interval("rho", None)
-    return with_interval("rho", (float(differences[0]), percentile_interval(differences[~np.isnan(differences)], n)))
+    defined = int(min((~np.isnan(side)).sum() for side in (first, second)))
+    return _rho(float(differences[0]), percentile_interval(differences[~np.isnan(differences)], defined), defined)
+
+
+def _rho(mean: float, interval: tuple[float, float], defined: int) -> Row:
+    return (
+        with_interval("rho", (mean, interval))
+        if defined >= FEWEST_DEFINED
+        else with_interval("rho", None) | {"rho": mean}
+    )

@@ -13,6 +13,7 @@ from cfbench.digests import digest
 from cfbench.errors import UserError
 from cfbench.names import BASELINE, ORACLE
 from cfbench.results.files import setup_id
+from cfbench.results.merging import conflict, joined
 from cfbench.results.metrics import first_flip_levels
 from cfbench.results.schema import Figures, Fitness, Record, Result, Summary
 
@@ -160,26 +161,21 @@ def _board(id_: str, results: list[Result]) -> Board:
 
 def _ranking(title: str, strategy: str, results: list[Result]) -> Ranking:
     by_method: dict[str, Result] = {}
-    # Of two runs that agree, the one that measured more is kept.
-    for result in sorted(results, key=lambda result: -_extent(result, strategy)):
+    for result in results:
         first = by_method.setdefault(result.summary.method, result)
         if first is not result and _flips(first, strategy) != _flips(result, strategy):
             raise UserError(
                 f"There are two different results of '{result.summary.method}' on {result.summary.task} under "
                 f"{strategy} with the same set-up. Leave one out, or rename one method."
             )
+        if first is not result and not conflict(first, result):  # each may have measured something else
+            by_method[result.summary.method] = joined(first, result)
     truths = {method: result for method, result in sorted(by_method.items()) if result.summary.is_truth}
     return Ranking(title, strategy, {m: result for m, result in sorted(by_method.items()) if m not in truths}, truths)
 
 
 def _flips(result: Result, strategy: str) -> dict[str, int | None]:
     return {record.id: record.strategies[strategy].flipped_at for record in result.records}
-
-
-def _extent(result: Result, strategy: str) -> int:
-    figures = result.summary.results[strategy]
-    controls = result.records[0].strategies[strategy].controls
-    return len(figures.classic) + len(controls) + bool(figures.out_of_distribution)
 
 
 def _uses(summary: Summary, strategy: str) -> bool:

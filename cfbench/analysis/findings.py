@@ -118,9 +118,11 @@ def fitness(ranking: Ranking) -> Iterator[Row]:
     if ranking.is_editor:
         found = ranking.fitness
         ood = found and found.out_of_distribution
+        figures = [entry.figures for entry in ranking.entries]
+        unchanged = [(one.changed_nothing, one.steps) for one in figures if one.changed_nothing is not None]
         keys = ("examples", "toward_foil", "toward_target", "p_value", "steers")
         yield {key: getattr(found, key, None) for key in keys} | {
-            "changed_nothing": fmean(entry.figures.changed_nothing for entry in ranking.entries),
+            "changed_nothing": fmean(*zip(*unchanged, strict=True)) if unchanged else None,
             "out_of_distribution": ood.percent if ood else None,
             "ood_meaningful": ood.meaningful if ood else None,
         }

@@ -23,19 +23,29 @@ class Unpaired(NamedTuple):
 
 
 def unpaired(boards: Sequence[Board]) -> list[Unpaired]:
-    """Rankings that seem meant for each other: they share no method, or only one of them has the baseline."""
+    """Rankings that seem meant for each other: each has a method that the other lacks, or one lacks the baseline."""
     columns = [(board, ranking) for board in boards for ranking in board.rankings]
     found = []
     for (board, one), (other_board, other) in combinations(columns, 2):
         ours, theirs = one.results.keys(), other.results.keys()
         is_alike = board.task == other_board.task and _kind(one) == _kind(other)
-        if is_alike and (not ours & theirs or (BASELINE in ours) != (BASELINE in theirs)):
+        if is_alike and ((ours - theirs and theirs - ours) or (BASELINE in ours) != (BASELINE in theirs)):
             differences = [*setup_differences(board.summaries[0], other_board.summaries[0])]
             if one.is_editor and (changed := _changed(one.identity, other.identity)):
                 differences.append(f"their {_kind(one)} editors differ in {changed}")
             if differences:
                 found.append(Unpaired(board.task, ", ".join(ours), ", ".join(theirs), "; ".join(differences)))
-    return list(dict.fromkeys(found))
+    return [*dict.fromkeys(found), *_without_agreement_difference(boards)]
+
+
+def _without_agreement_difference(boards: Sequence[Board]) -> Iterator[Unpaired]:
+    with_matrices = [board for board in boards if len(board.rankings) > 1 and len(board.summaries) > 1]
+    for one, other in combinations(with_matrices, 2):
+        first, second = one.summaries[0], other.summaries[0]
+        is_alike = one.task == other.task and first.setup.seed == second.setup.seed
+        if is_alike and first.setup.model != second.setup.model and first.setup.examples != second.setup.examples:
+            difference = next(setup_differences(first, second))
+            yield Unpaired(one.task, f"the rank agreement of {one.predictor}", f"that of {other.predictor}", difference)
 
 
 def require_pairs(boards: Sequence[Board]) -> None:

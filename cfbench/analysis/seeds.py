@@ -9,24 +9,33 @@ import numpy as np
 from cfbench.analysis.boards import Board, Ranking
 from cfbench.analysis.comparisons import against, between, rank_bands
 from cfbench.analysis.rows import Row, place, tested
+from cfbench.console import warn
 from cfbench.digests import digest
 from cfbench.names import BASELINE
 
 
 def across_seeds(boards: Sequence[Board]) -> Iterator[Row]:
-    groups: dict[str, dict[tuple[int, int], tuple[Board, Ranking]]] = defaultdict(dict)
+    groups: dict[str, list[tuple[Board, Ranking]]] = defaultdict(list)
     for board in boards:
         summary, setup = board.summaries[0], board.summaries[0].setup
         alike = [board.task, summary.n, setup.model, setup.model_dump(include={"task_version", "labels", "unit"})]
         for ranking in board.rankings:
-            groups[digest(alike, ranking.strategy, ranking.identity)][setup.seed, setup.method_seed] = board, ranking
-    for runs in (list(group.values()) for group in groups.values() if len(group) > 1):
-        where = place(runs[0][0]) | {"setup": "+".join(board.id for board, _ in runs)}
-        yield from (where | row for row in _pooled([ranking for _, ranking in runs]))
+            groups[digest(alike, ranking.strategy, ranking.identity)].append((board, ranking))
+    for runs in groups.values():
+        setups = [board.summaries[0].setup for board, _ in runs]
+        # Equal seeds that drew other examples had other data.
+        if 1 < len(runs) == len({(setup.seed, setup.method_seed) for setup in setups}):
+            where = place(runs[0][0]) | {"setup": "+".join(board.id for board, _ in runs)}
+            yield from (where | row for row in _pooled([ranking for _, ranking in runs]))
 
 
 def _pooled(rankings: list[Ranking]) -> Iterator[Row]:
-    methods = [method for method in rankings[0].levels if all(method in one.levels for one in rankings)]
+    methods = []
+    for method in (method for method in rankings[0].levels if all(method in one.levels for one in rankings)):
+        if len({digest(one.results[method].summary.method_identity) for one in rankings}) == 1:
+            methods.append(method)
+        else:
+            warn(f"The seeds of {method} under {rankings[0].title} are not pooled: they ran other code or options.")
     levels = {method: _by_example(rankings, method) for method in methods}
     gains, bands = against(levels, BASELINE), rank_bands(methods, between(levels))
     for method in sorted(methods, key=lambda method: levels[method].mean()):

@@ -17,8 +17,7 @@ FEWEST_METHODS = 3  # for a rank correlation across them
 
 
 def ground_truth(board: Board) -> Iterator[Row]:
-    results = {method: result for ranking in board.rankings for method, result in ranking.results.items()}
-    found = {method: _truth_scores(result) for method, result in results.items()}
+    found = _by_method(board)
     for method in sorted(found, key=lambda method: (-found[method][:, 0].mean(), found[method][:, 1].mean())):
         precision, rank = found[method].T
         yield (
@@ -29,8 +28,9 @@ def ground_truth(board: Board) -> Iterator[Row]:
 
 
 def validity(board: Board) -> Iterator[Row]:
+    found = _by_method(board)
     for ranking in board.rankings:
-        truths = np.array([_truth_scores(result).mean(0) for result in ranking.results.values()])
+        truths = np.array([found[method].mean(0) for method in ranking.results])
         for metric in ("mask_percent", "flip_rate", *METRICS):
             merits = {
                 m: _merits(one, ranking.strategy, metric) for m, one in (ranking.results | ranking.truths).items()
@@ -49,9 +49,11 @@ def validity(board: Board) -> Iterator[Row]:
                 }
 
 
-def _truth_scores(result: Result) -> np.ndarray:
+def _by_method(board: Board) -> dict[str, np.ndarray]:
     """(examples, 2): precision at k, and how far down the ranking the last planted unit stands."""
-    return np.array([_found(record, result.summary.setup.seed) for record in result.records])
+    results = {method: result for ranking in board.rankings for method, result in ranking.results.items()}
+    seed = board.summaries[0].setup.seed
+    return {method: np.array([_found(record, seed) for record in one.records]) for method, one in results.items()}
 
 
 def _found(record: Record, seed: int) -> tuple[float, int]:

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -41,13 +42,15 @@ def _seeds(_context: click.Context, _option: click.Parameter, value: str | None)
 def evaluate(
     tasks: tuple[str, ...], output: Path, dry_run: bool, seeds: list[int], controls: tuple[str, ...], **chosen: Any
 ) -> None:
-    """Score attribution methods on tasks, and write the results."""
+    """Score attribution methods on tasks, and write the results. Several profiles go by commas."""
     started = time.monotonic()
     settings = Settings(**chosen, controls=split_names(controls))
     if seeds and settings.seed not in (Settings.seed, *seeds):
         raise click.UsageError("Give --seed or --seeds, not both.")
     named = options.named_tasks(tasks, settings)
-    plans = [evaluation_plan(task, replace(settings, seed=seed)) for task in named for seed in seeds or [settings.seed]]
+    profiles = [settings.profile] if Path(settings.profile).is_file() else split_names([settings.profile])
+    runs = product(named, dict.fromkeys(profiles or [settings.profile]), seeds or [settings.seed])
+    plans = [evaluation_plan(task, replace(settings, profile=profile, seed=seed)) for task, profile, seed in runs]
     if not dry_run:
         options.check_output(output)
 

@@ -130,7 +130,7 @@ class Profile(Schema):
     limit: PositiveInt = 200
     encoder: ModelSpec | None = None  # the model of whatever names none
     predictor: PredictorSpec
-    planted_predictor: PredictorSpec | None = None  # takes its place on a task with a shortcut, which must be learnt
+    planted_predictor: PredictorSpec | None = None  # learns a task's shortcut where `predictor` is not trained
     editors: dict[str, EditorSpec] = {}
     generators: dict[str, GeneratorSpec] = {}
     strategies: list[str] = Field(min_length=1)  # those that run unless others are asked for
@@ -178,6 +178,6 @@ def load_profile(name: str, task: Task | None = None, include_paths: Sequence[Pa
             source = f"{path}, as the task '{task.task}' changes it"
     profile = validated(Profile, content, source)
     if task and task.shortcut:
-        predictor = (profile.planted_predictor or profile.predictor).model_copy(update={"trained_on": None})
-        return profile.model_copy(update={"predictor": predictor})
+        learner = profile.predictor if profile.predictor.training else profile.planted_predictor or profile.predictor
+        return profile.model_copy(update={"predictor": learner.model_copy(update={"trained_on": None})})
     return profile

@@ -58,9 +58,9 @@ def survey(run: Run, examples: Sequence[Example]) -> Survey:
     for part in run.parts(predictions, len(plan.methods)):
         ranked = _rankings(run, part, found, unknown)
         for label in plan.strategies:
-            tried = [trial for one, ranking in ranked for trial in trials.method_trials(plan, one, ranking, label)]
-            for one in (one for one in part if one.example.id in checked):
-                tried += trials.fitness_trials(plan, one, label, roster.has_likelihoods)
+            tried: list[Trial] = []
+            for one, own in ranked:
+                tried += trials.example_trials(plan, one, own, label, one.example.id in checked, roster.has_likelihoods)
             _survey_searches(run, label, tried, found)
             _survey_greedy(run, label, part, found)
     for label in plan.strategies:
@@ -76,9 +76,9 @@ def survey(run: Run, examples: Sequence[Example]) -> Survey:
 
 def _rankings(
     run: Run, part: list[Prediction], found: Survey, unknown: Counter[str]
-) -> list[tuple[Prediction, list[int]]]:
+) -> list[tuple[Prediction, list[list[int]]]]:
     wanted = [(prediction, method) for prediction in part for method in run.plan.methods]
-    ranked = []
+    rankings: dict[str, list[list[int]]] = {prediction.example.id: [] for prediction in part}
     # Without its generator an attribution has no key.
     known = iter(run.stored.attributions([pair for pair in wanted if pair[1].aid not in found.courses]))
     for prediction, method in wanted:
@@ -86,8 +86,8 @@ def _rankings(
             found.unattributed.append((prediction.example.id, method))
             unknown[prediction.example.id] += 1
         elif ranking := run.ranking(prediction, attribution):
-            ranked.append((prediction, ranking))
-    return ranked
+            rankings[prediction.example.id].append(ranking)
+    return list(zip(part, rankings.values(), strict=True))
 
 
 def _survey_searches(run: Run, label: str, tried: list[Trial], found: Survey) -> None:

@@ -43,7 +43,9 @@ def agreement(rows: list[Row]) -> Iterator[Table]:
 
 def agreement_difference(rows: list[Row]) -> Iterator[Table]:
     def cell(row: Row) -> Cell:
-        return figure(row["rho"], "+.2f", mark="*" * (row["rho"] is not None and row["rho_low"] * row["rho_high"] > 0))
+        return figure(
+            row["rho"], "+.2f", mark="*" * (row["rho_low"] is not None and row["rho_low"] * row["rho_high"] > 0)
+        )
 
     for setup in dict.fromkeys(row["minus_setup"] for row in rows):
         own = [row for row in rows if row["minus_setup"] == setup]

@@ -34,7 +34,10 @@ def fitness(rows: list[Row]) -> Iterator[Table]:
         }
         for row in rows
     ]
-    notes = ["Half of a text's units, picked at random, are rewritten toward the foil and, as a placebo, the target."]
+    notes = [
+        "Half of a text's units, picked at random, are rewritten toward the foil and, as a placebo, the target. "
+        "How often an editor changes nothing is counted over the methods' own edits."
+    ]
     if weak := [row["strategy"] for row in rows if row["steers"] is False]:
         notes.append(
             f"Not shown to steer: {', '.join(weak)}. Its flips may come from any change at all. "

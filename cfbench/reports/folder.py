@@ -49,7 +49,11 @@ def write_report(
             raise UserError(
                 f"{output / foreign[0]} exists and is not from a report. Give another folder with --output."
             )
-        write_atomically(output / LISTING, (f"{name}\n" for name in sorted({*ours, *files})))
+        folders = {"figures", *formats}  # where an earlier report's leftovers would pass for this one's
+        stale = {name for name in ours - files.keys() if Path(name).parent.as_posix() in folders}
+        for name in stale:
+            (output / name).unlink(missing_ok=True)
+        write_atomically(output / LISTING, (f"{name}\n" for name in sorted(ours - stale | files.keys())))
         for name, content in files.items():
             with written_atomically(output / name) as file:
                 file.write(content)

@@ -1,6 +1,5 @@
 """Tables as booktabs LaTeX in plain ASCII, which pdflatex compiles whatever a name holds."""
 
-import re
 import unicodedata
 from collections.abc import Sequence
 
@@ -27,6 +26,7 @@ _SPELLINGS = {character: f"\\{character}" for character in "&%#{}"} | {
     "<": "$<$",
     ">": "$>$",
     "|": "$|$",
+    "-": "-{}",  # two would make a dash
     "–": "--",
     "·": r"$\cdot$",
     "±": r"$\pm$",
@@ -91,7 +91,7 @@ def _body(table: Table, start: int) -> list[str]:
 def _cell(cell: Cell, is_figure: bool) -> str:
     text, detail = (latex_text(part) for part in (cell.text, cell.detail))
     if is_figure:
-        text, detail = (re.sub(r"(?<!-)-(?=\d)", "$-$", part) for part in (text, detail))
+        text, detail = (part.replace("-{}", "$-$") for part in (text, detail))
     return (rf"\textbf{{{text}}}" if cell.best else text) + (rf" {{\scriptsize {detail}}}" if detail else "")
 
 

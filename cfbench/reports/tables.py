@@ -2,9 +2,11 @@
 
 from cfbench.analysis import findings
 from cfbench.analysis.boards import Board, Entry, Ranking
+from cfbench.analysis.rows import tested
 from cfbench.names import BASELINE
 from cfbench.reports import control_tables
 from cfbench.reports.cells import ABSENT, Cell, Table, band, figure, of_columns
+from cfbench.reports.from_rows import gain
 from cfbench.results.schema import LEVELS
 
 LEGEND = (
@@ -14,7 +16,7 @@ LEGEND = (
     "A rank such as 1–3 spans the places that these examples can't rule out."
 )
 OWN_PERTURBATION = "† The method itself uses this perturbation, which favours it."
-UNINFORMATIVE = f"‡ Uninformative: even the oracle can't beat {BASELINE} here, so the ranking says nothing."
+UNINFORMATIVE = f"‡ Uninformative: on these examples, not even the oracle beats {BASELINE} significantly."
 
 
 def overview(board: Board) -> Table:
@@ -45,14 +47,13 @@ def details(board: Board) -> Table:
 
 def _details(ranking: Ranking, entry: Entry) -> dict[str, Cell]:
     figures, versus, leads = entry.figures, entry.against_baseline, _leads(ranking, entry)
-    gain = versus and versus.gain
     return {
         "strategy": Cell(_title(ranking)),
         "method": Cell(entry.method + "†" * entry.is_own_perturbation, best=leads),
         "rank": band(entry.rank, entry.worst_rank) if len(ranking.entries) > 1 else Cell(""),
         "mask %": figure(figures.mask_percent, interval=figures.mask_percent_ci)._replace(best=leads),
         "flip %": figure(figures.flip_rate),
-        "gain": figure(gain.mean, "+.1f", gain.interval, "*" * versus.significant) if versus and gain else Cell(""),
+        "gain": gain(tested(versus)) if versus else Cell(""),
         "changed other text %": figure(figures.changed_other_text or None),
         "unscored edits": figure(figures.unscored_steps or None, "d"),
     }
@@ -94,7 +95,7 @@ def _marks(board: Board) -> list[str]:
 
 def _is_in_doubt(ranking: Ranking) -> bool:
     gains = [entry.against_baseline for entry in ranking.entries if entry.against_baseline]
-    return bool(gains) and ranking.uninformative is None and not any(gain.is_better for gain in gains)
+    return bool(gains) and ranking.uninformative is None and not any(one.is_better for one in gains)
 
 
 def _leads(ranking: Ranking, entry: Entry) -> bool:

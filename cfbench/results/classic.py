@@ -54,7 +54,9 @@ def margin_change(record: Record, strategy: str) -> list[float] | None:
     return [0 if step.margin is None else step.margin - record.margin for step in steps] or [0] * len(LEVELS)
 
 
-def _falls(before: float, steps: Sequence[Step], unscored: float) -> list[float]:
+def _falls(before: float, steps: Sequence[Step], unscored: float) -> list[float] | None:
+    if any(step.probability is None and step.margin is not None for step in steps):
+        return None  # the file has margins alone
     falls = [unscored if step.probability is None else before - step.probability for step in steps]
     return falls or [unscored] * len(LEVELS)
 

@@ -14,7 +14,7 @@ from cfbench.config.files import validated
 from cfbench.console import warn
 from cfbench.digests import digest
 from cfbench.errors import UserError, brief
-from cfbench.results.merging import conflict, joined
+from cfbench.results.merging import conflict, joined, superseded
 from cfbench.results.metrics import summary_figures
 from cfbench.results.schema import FORMAT_VERSION, Record, Result, Search, Setup, Summary, Walk
 from cfbench.storage import file_name, write_atomically
@@ -59,10 +59,12 @@ def _with_earlier(result: Result, path: Path) -> Result:
         reason = conflict(result, earlier := read_result(path))
     except UserError as error:
         reason = f"could not be read ({error})"
-    if not reason:
-        return joined(result, earlier)
-    set_aside(path, reason)
-    return result
+    if reason:
+        set_aside(path, reason)
+        return result
+    if editors := superseded(result, earlier):
+        set_aside(path, f"was scored by another {editors[0]} editor")
+    return joined(result, earlier)
 
 
 def set_aside(path: Path, reason: str) -> None:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from cfbench.results.metrics import summary_figures
-from cfbench.results.schema import Record, Result, Search
+from cfbench.results.schema import Record, Result, Search, Step
 
 
 def conflict(result: Result, earlier: Result) -> str:
@@ -12,6 +12,12 @@ def conflict(result: Result, earlier: Result) -> str:
         return "came from other code or options"
     by_id = {record.id: record for record in earlier.records}
     return "" if all(_same_answer(record, by_id.get(record.id)) for record in result.records) else "has other scores"
+
+
+def superseded(result: Result, earlier: Result) -> list[str]:
+    """The strategies whose name now stands for another editor."""
+    old = earlier.summary.strategies
+    return [name for name, identity in result.summary.strategies.items() if old.get(name, identity) != identity]
 
 
 def joined(result: Result, earlier: Result) -> Result:
@@ -40,8 +46,12 @@ def _same_answer(record: Record, earlier: Record | None) -> bool:
 
 def _fuller(new: Search, old: Search) -> Search:
     """A plain run keeps the levels, likelihoods and controls of an earlier one."""
-    steps = max(new.steps, old.steps, key=lambda own: (len(own), any(step.nll is not None for step in own)))
+    steps = max(new.steps, old.steps, key=_extent)
     flipped_at = new.flipped_at if steps is new.steps else old.flipped_at
     return Search(
         flipped_at=flipped_at, steps=steps, controls=old.controls | new.controls, bounds=new.bounds or old.bounds
     )
+
+
+def _extent(steps: list[Step]) -> tuple[int, bool]:
+    return len(steps), any(step.nll is not None for step in steps)

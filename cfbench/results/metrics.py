@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from math import fsum
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,7 @@ def figures(records: Sequence[Record], strategy: str) -> Figures:
     steps = [step for search in searches for step in search.steps]
     mask_percent = estimate(first_flip_levels(records, strategy))
     flip_rate = share(sum(flip is not None for flip in flips), len(flips))
+    unchanged = [step.unchanged for step in steps if step.unchanged is not None]
     classic = {name: _classic(metric, records, strategy) for name, metric in METRICS.items() if steps}
     return Figures(
         mask_percent=mask_percent.mean,
@@ -38,7 +40,8 @@ def figures(records: Sequence[Record], strategy: str) -> Figures:
         flip_rate_ci=flip_rate.interval,
         flip_curve={level: 100 * sum(flip <= level for flip in flips if flip) / len(flips) for level in LEVELS},
         changed_other_text=100 * sum(not step.kept_unselected for step in steps) / max(1, len(steps)),
-        changed_nothing=100 * sum(step.unchanged for step in steps) / max(1, len(steps)),
+        changed_nothing=100 * fmean(unchanged) if unchanged else None,
+        steps=len(steps),
         unscored_steps=sum(step.margin is None for step in steps),
         fitness=edits.fitness(records, strategy),
         out_of_distribution=edits.out_of_distribution(records, strategy),

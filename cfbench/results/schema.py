@@ -22,7 +22,7 @@ class Step:
     margin: float | None  # None where the predictor could give none
     probability: float | None = None  # the target's, among the labels
     kept_unselected: bool = True
-    unchanged: bool = False  # an editor gave the text back as it was
+    unchanged: bool | None = None  # an editor gave the text back as it was
     nll: float | None = None
 
     @property
@@ -112,7 +112,8 @@ class Figures(BaseModel):
     flip_rate_ci: tuple[float, float]
     flip_curve: dict[int, float]
     changed_other_text: float
-    changed_nothing: float = 0
+    changed_nothing: float | None = None
+    steps: int = 0
     unscored_steps: int
     fitness: Fitness | None = None
     out_of_distribution: OutOfDistribution | None = None

@@ -19,7 +19,7 @@ def check_rule(rule: str, examples: Sequence[Example], supply: Supply) -> RuleCh
     if followed < RULE_THRESHOLD:
         warn(
             f"That is below {RULE_THRESHOLD}%, so the planted words are not known to be the important ones. "
-            "Give the profile's 'planted_predictor' more steps."
+            "Train it for more steps, in a profile of your own."
         )
     return check
 

@@ -13,10 +13,19 @@ FITNESS_EXAMPLES = 50  # the first of the sample
 BOUNDS = "bounds"
 
 
-def method_trials(plan: Plan, prediction: Prediction, ranking: list[int] | None, strategy: str) -> Iterator[Trial]:
-    yield Trial(prediction, ranking, strategy, wants_nll=plan.settings.ood)
-    for control in method_controls(plan, strategy):
-        yield Trial(prediction, ranking, strategy, control)
+def example_trials(
+    plan: Plan, prediction: Prediction, rankings: Sequence[list[int] | None], strategy: str, is_checked: bool, nll: bool
+) -> Iterator[Trial]:
+    """`is_checked` says whether it is one of the first examples, and `nll` whether the predictor has likelihoods."""
+    for ranking in rankings:
+        yield Trial(prediction, ranking, strategy, wants_nll=plan.settings.ood)
+        yield from (Trial(prediction, ranking, strategy, control) for control in method_controls(plan, strategy))
+    if is_checked and checks_fitness(plan, strategy):
+        # The same random units, rewritten toward each label. No method has a say in them, so all share these.
+        rng = keyed_rng(plan.settings.seed, prediction.example.id, "fitness")
+        shuffled = rng.permutation(len(prediction.encoded.units)).tolist()
+        yield Trial(prediction, shuffled, strategy, TOWARD_FOIL, nll)
+        yield Trial(prediction, shuffled, strategy, TOWARD_TARGET)
 
 
 def method_controls(plan: Plan, strategy: str) -> list[str]:
@@ -28,18 +37,6 @@ def method_controls(plan: Plan, strategy: str) -> list[str]:
 
 def checks_fitness(plan: Plan, strategy: str) -> bool:
     return plan.settings.fitness and plan.strategies[strategy] is not None
-
-
-def fitness_trials(plan: Plan, prediction: Prediction, strategy: str, has_likelihoods: bool) -> Sequence[Trial]:
-    """The same random units, rewritten toward each label. No method has a say in them, so all methods share these."""
-    if not checks_fitness(plan, strategy):
-        return []
-    rng = keyed_rng(plan.settings.seed, prediction.example.id, "fitness")
-    ranking = rng.permutation(len(prediction.encoded.units)).tolist()
-    return [
-        Trial(prediction, ranking, strategy, TOWARD_FOIL, has_likelihoods),
-        Trial(prediction, ranking, strategy, TOWARD_TARGET),
-    ]
 
 
 def greedy_searches(plan: Plan, strategy: str) -> list[str]:

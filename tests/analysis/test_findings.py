@@ -96,6 +96,15 @@ def test_rank_agreement_and_its_difference_between_predictors():
     for result in second:
         result.summary.setup.examples = "others"
     assert found(first + second, "agreement_difference") == []
+    assert "examples differ" in found(first + second, "unpaired")[0]["difference"]
+
+
+def test_two_runs_of_a_method_bring_their_controls_together():
+    runs = {control: made_up.result("a", [10, 20]) for control in ("oracle", "reversed")}
+    for control, result in runs.items():
+        for record in result.records:
+            record.strategies["erase"].controls = {control: Walk()}
+    assert picked(found(list(runs.values()), "controls"), "control") == [("oracle",), ("reversed",)]
 
 
 def test_seeds_that_repeat_the_examples_add_no_evidence():
@@ -105,6 +114,8 @@ def test_seeds_that_repeat_the_examples_add_no_evidence():
     row = found(results, "seeds")[0]
     assert picked([row], "method", "seeds", "examples", "mask_percent", "gain") == [("a", 2, 4, 20, 30)]
     assert (row["deviation"], row["p_value"]) == pytest.approx((200**0.5, 2 / 2**4))
+    results[0].summary.method_identity = {"source": "changed"}
+    assert picked(found(results, "seeds"), "method") == [("random",)]
 
 
 def test_validity_by_hand():

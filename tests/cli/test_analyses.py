@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 import reading
@@ -43,6 +44,13 @@ def test_fitness_is_in_every_report_and_seeds_are_pooled(cli, profile):
     assert [(row["examples"], row["ood_meaningful"]) for row in found["fitness"]] == [(6, True)] * 2
     assert [row["seeds"] for row in found["seeds"]] == [2, 2] and found["unpaired"] == []
     assert "Not checked against the placebo" in cli(f"{line} --no-fitness").stdout
+
+
+def test_two_profiles_give_the_difference_between_their_predictors(cli, profile, saved):
+    Path("other.yaml").write_text(f"include: {profile}\npredictor: {{model: {saved('gpt2')}}}\n")
+    cli(f"evaluate --task demo --profile {profile},other.yaml --method gradinp,random --strategy erase,prompted")
+    (row,) = report(cli)["agreement_difference"]
+    assert (Path(row["predictor"]).name, Path(row["minus_predictor"]).name) == ("gpt2-model", "llama-model")
 
 
 @pytest.mark.parametrize(

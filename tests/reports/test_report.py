@@ -31,7 +31,7 @@ def test_names_stay_text_in_every_format(cli):
     assert (len(rows), rows[0]["method"][:5], rows[0]["gain"]) == (6, "'=<b>", "30.0")
     assert json.loads(cli("report --format json").stdout)["against_random"][0]["method"] == NAME
     assert cli("report --format latex").stdout.isascii()
-    assert latex_text("a_b & 5% č\\x") == r"a\_b \& 5\% \v{c}$\backslash$x"
+    assert latex_text("a_b & 5% č\\x") == r"a\_b \& 5\% \v{c}$\backslash$x" and latex_text("--a") == "-{}-{}a"
 
 
 def test_a_folder_gets_all_formats_and_vector_figures(cli):
@@ -45,6 +45,9 @@ def test_a_folder_gets_all_formats_and_vector_figures(cli):
     before = {name: path.read_bytes() for name, path in files.items()}
     cli("report --output paper")
     assert {name: path.read_bytes() for name, path in files.items()} == before
+    save_result(Path("fewer"), made_up.result("a", [10]))
+    cli("report fewer --output paper")
+    assert not list(Path("paper").rglob("*agreement*"))
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")

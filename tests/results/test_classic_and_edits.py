@@ -87,3 +87,11 @@ def test_a_plain_run_keeps_what_an_earlier_one_measured_with_the_same_editor(ide
     save_result(Path("out"), plain)
     (result,) = read_results([Path("out")])
     assert ("sufficiency" in result.summary.results["erase"].classic) == kept
+    assert len(list(Path("out").rglob("*.replaced-1"))) == (0 if kept else 2)
+
+
+def test_steps_with_margins_alone_give_no_comprehensiveness():
+    record = measured()
+    record.strategies["erase"] = Search(steps=steps([None] * 5))
+    assert means([record]).keys() == {"margin_change"}
+    assert figures([record], "erase").changed_nothing is None
