@@ -18,7 +18,8 @@ FEWEST_METHODS = 3  # for a rank correlation across them
 
 def ground_truth(board: Board) -> Iterator[Row]:
     found = _by_method(board)
-    for method in sorted(found, key=lambda method: (-found[method][:, 0].mean(), found[method][:, 1].mean())):
+    methods = [summary.method for summary in board.summaries]
+    for method in sorted(sorted(methods), key=lambda method: (-found[method][:, 0].mean(), found[method][:, 1].mean())):
         precision, rank = found[method].T
         yield (
             {"method": method}
@@ -28,32 +29,31 @@ def ground_truth(board: Board) -> Iterator[Row]:
 
 
 def validity(board: Board) -> Iterator[Row]:
-    found = _by_method(board)
+    found = {method: own.mean(0) for method, own in _by_method(board).items()}
+    precision, rank = ({method: sign * own[i] for method, own in found.items()} for i, sign in enumerate((1, -1)))
     for ranking in board.rankings:
-        truths = np.array([found[method].mean(0) for method in ranking.results])
         for metric in ("mask_percent", "flip_rate", *METRICS):
-            merits = {
-                m: _merits(one, ranking.strategy, metric) for m, one in (ranking.results | ranking.truths).items()
-            }
-            means = {method: np.nanmean(own) for method, own in merits.items() if not np.isnan(own).all()}
-            scored = np.array([method in means for method in ranking.results])
-            if means:
-                scores = np.array([means[method] for method in ranking.results if method in means])
+            runs = ranking.results | ranking.truths
+            merits = {method: _merits(result, ranking.strategy, metric) for method, result in runs.items()}
+            means = {method: float(np.nanmean(own)) for method, own in merits.items() if not np.isnan(own).all()}
+            if ranked := {method: mean for method, mean in means.items() if method in ranking.results}:
                 yield {
                     "strategy": ranking.title,
                     "metric": metric,
-                    "methods": len(scores),
-                    "rho_precision": _correlation(scores, truths[scored, 0]),
-                    "rho_mean_rank": _correlation(scores, -truths[scored, 1]),
+                    "methods": len(ranked),
+                    "rho_precision": _correlation(ranked, precision),
+                    "rho_mean_rank": _correlation(ranked, rank),
+                    # Good methods all find the planted words, and ρ among equals is chance. The copies fill the range.
+                    "rho_with_copies": _correlation(means, precision),
                     **_preferences(ranking, merits),
                 }
 
 
 def _by_method(board: Board) -> dict[str, np.ndarray]:
     """(examples, 2): precision at k, and how far down the ranking the last planted unit stands."""
-    results = {method: result for ranking in board.rankings for method, result in ranking.results.items()}
+    runs = {method: one for ranking in board.rankings for method, one in (ranking.results | ranking.truths).items()}
     seed = board.summaries[0].setup.seed
-    return {method: np.array([_found(record, seed) for record in one.records]) for method, one in results.items()}
+    return {method: np.array([_found(record, seed) for record in one.records]) for method, one in runs.items()}
 
 
 def _found(record: Record, seed: int) -> tuple[float, int]:
@@ -77,8 +77,11 @@ def _merits(result: Result, strategy: str, metric: str) -> np.ndarray:
     return values if METRICS[metric].higher_is_better else -values
 
 
-def _correlation(scores: np.ndarray, truths: np.ndarray) -> float | None:
-    return number(spearman(scores, truths)) if len(scores) >= FEWEST_METHODS else None
+def _correlation(scores: dict[str, float], truths: dict[str, float]) -> float | None:
+    if len(scores) < FEWEST_METHODS:
+        return None
+    # Rounded, or the order of a sum would decide between equal means.
+    return number(spearman(*np.round([[score, truths[method]] for method, score in scores.items()], 12).T))
 
 
 def _preferences(ranking: Ranking, merits: dict[str, np.ndarray]) -> Row:

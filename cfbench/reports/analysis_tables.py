@@ -14,10 +14,10 @@ def between_methods(rows: list[Row], all_pairs: bool) -> Iterator[Table]:
     lines = [
         {
             "strategy": Cell(row["strategy"]),
-            "pair": Cell(f"{row['method']} > {row['other']}"),
+            "pair": Cell(f"{row['method']} vs {row['other']}"),
             "gain": gain(row),
             "p": p_value(row["p_value"]),
-            "n for this": figure(row["examples_needed"], ",d"),
+            "n": figure(row["examples_needed"], ",d"),
             f"n for {row['difference']:g}": figure(row["examples_for_difference"], ",d"),
         }
         for row in rows
@@ -107,12 +107,14 @@ def validity(rows: list[Row]) -> Iterator[Table]:
             "metric": Cell(METRIC_NAMES[row["metric"]]),
             "ρ prec.": figure(row["rho_precision"], ".2f"),
             "ρ rank": figure(row["rho_mean_rank"], ".2f"),
+            "ρ all": figure(row["rho_with_copies"], ".2f"),
         }
         | {_copy_name(key): figure(value, ".0f") for key, value in row.items() if key.startswith("over_")}
         for row in rows
     ]
     notes = [
-        "ρ: Spearman's, across methods, between the metric and precision at k or mean rank. It takes three methods.",
+        "ρ: Spearman's, across methods, between the metric and precision at k or mean rank. It takes three methods. "
+        "All: with precision, counting the true ranking and its noisy copies as methods too.",
         "Then the percent of examples in which the metric prefers the true ranking to a copy with noise σ, or to "
         f"{BASELINE}; ties count half. Overruled: the last, on the texts whose own label is not the planted one.",
     ]

@@ -77,7 +77,7 @@ def _flip_curves(rows: list[Row], styles: Styles) -> Figure:
 
 def _score_against_cost(rows: list[Row], styles: Styles) -> Figure:
     """A method that asks the predictor nothing has no place on the axis, and is a line."""
-    figure, panels = _panels(rows, styles, "tokens for one example", "mask % (lower is better)")
+    figure, panels = _panels(rows, styles, "tokens for one example", "mask %")
     powers = [math.log10(row["tokens"]) for row in rows if row["tokens"]] or [1]
     ticks = [10.0**power for power in range(math.floor(min(powers)), math.floor(max(powers)) + 2)]
     for axes, own in panels:
@@ -89,7 +89,7 @@ def _score_against_cost(rows: list[Row], styles: Styles) -> Figure:
             else:
                 axes.axhspan(low, high, color=style["color"], alpha=0.12, linewidth=0)
                 axes.axhline(score, linewidth=1, **style | {"marker": ""})
-        axes.set(xscale="log", xlim=(ticks[0] / 1.3, ticks[-1]), ylim=(LEVELS[0] - 1, LEVELS[-1] + 1))
+        axes.set(xscale="log", xlim=(ticks[0] / 1.3, ticks[-1]), ylim=(LEVELS[0] - 1, LEVELS[-1] + 1), yticks=LEVELS)
         axes.set_xticks(ticks, [f"{tick / 1000:g}k" if tick >= 1000 else f"{tick:g}" for tick in ticks])
         axes.xaxis.set_minor_locator(NullLocator())
     return figure

@@ -55,6 +55,7 @@ def latex_table(table: Table, about: str) -> str:
             r"\begin{table}[htbp]",
             r"\centering\small",
             rf"\caption{{{latex_text(table.title) + ', continued.' if start else caption}}}",
+            r"\smallskip",
             r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
             rf"\begin{{tabular}}{{{columns}}}",
             r"\toprule",
