@@ -26,7 +26,7 @@ def main(runs: tuple[str, ...]) -> None:
     rows = []
     for options in runs or RUNS:
         with TemporaryDirectory() as temporary:
-            first, again = (finish(f"evaluate {options}", Path(temporary)) for _ in range(2))
+            first, again = (finish(f"evaluate --no-fitness {options}", Path(temporary)) for _ in range(2))
         click.echo(first.said, err=True)
         hours, minutes, seconds = map(int, re.findall(r"Estimate .* about (\d+):(\d+):(\d+)", first.said)[0])
         estimate = 3600 * hours + 60 * minutes + seconds

@@ -22,7 +22,9 @@ def main() -> None:
         rows, runs = [], []
         for size in SIZES:
             finish("cache clear", folder)
-            runs.append(one := finish(f"evaluate {options} --method {PAPER_METHODS} --limit {size}", folder))
+            runs.append(
+                one := finish(f"evaluate --no-fitness {options} --method {PAPER_METHODS} --limit {size}", folder)
+            )
             growth = [f"{one.seconds / runs[0].seconds:.1f}", f"{one.peak_bytes / runs[0].peak_bytes:.2f}"]
             rows.append([f"{size:,}", f"{one.seconds:.0f}", growth[0], megabytes(one.peak_bytes), growth[1]])
         print_table("All methods under all strategies", ["examples", "s", "times", "peak memory", "times"], rows)

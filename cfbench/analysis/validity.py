@@ -32,11 +32,13 @@ def validity(board: Board) -> Iterator[Row]:
     found = {method: own.mean(0) for method, own in _by_method(board).items()}
     precision, rank = ({method: sign * own[i] for method, own in found.items()} for i, sign in enumerate((1, -1)))
     for ranking in board.rankings:
+        runs = ranking.results | ranking.truths
+        # Elsewhere the real words give the same label, so taking the planted ones out can't flip it.
+        records = in_id_order(next(iter(runs.values())).records)
+        overruled = np.array([bool(one.planted and one.planted.own_label != one.gold) for one in records])
         for metric in ("mask_percent", "flip_rate", *METRICS):
-            runs = ranking.results | ranking.truths
             merits = {method: _merits(result, ranking.strategy, metric) for method, result in runs.items()}
-            means = {method: float(np.nanmean(own)) for method, own in merits.items() if not np.isnan(own).all()}
-            if ranked := {method: mean for method, mean in means.items() if method in ranking.results}:
+            if ranked := _means({method: merits[method] for method in ranking.results}):
                 yield {
                     "strategy": ranking.title,
                     "metric": metric,
@@ -44,9 +46,14 @@ def validity(board: Board) -> Iterator[Row]:
                     "rho_precision": _correlation(ranked, precision),
                     "rho_mean_rank": _correlation(ranked, rank),
                     # Good methods all find the planted words, and ρ among equals is chance. The copies fill the range.
-                    "rho_with_copies": _correlation(means, precision),
-                    **_preferences(ranking, merits),
+                    "rho_with_copies": _correlation(_means(merits), precision),
+                    "rho_overruled": _correlation(_means({m: merits[m][overruled] for m in ranked}), precision),
+                    **_preferences(ranking, merits, overruled),
                 }
+
+
+def _means(merits: dict[str, np.ndarray]) -> dict[str, float]:
+    return {method: float(np.nanmean(own)) for method, own in merits.items() if not np.isnan(own).all()}
 
 
 def _by_method(board: Board) -> dict[str, np.ndarray]:
@@ -84,16 +91,13 @@ def _correlation(scores: dict[str, float], truths: dict[str, float]) -> float | 
     return number(spearman(*np.round([[score, truths[method]] for method, score in scores.items()], 12).T))
 
 
-def _preferences(ranking: Ranking, merits: dict[str, np.ndarray]) -> Row:
+def _preferences(ranking: Ranking, merits: dict[str, np.ndarray], overruled: np.ndarray) -> Row:
     """The percent of examples in which the true ranking scores better than each copy, ties counting half."""
     if TRUTH not in ranking.truths:
         return {}
     copies = [method for method in (*ranking.truths, BASELINE) if method in merits and method != TRUTH]
     wins = {method.removeprefix(f"{TRUTH}:"): 50 + 50 * np.sign(merits[TRUTH] - merits[method]) for method in copies}
     if BASELINE in wins:
-        # Elsewhere the real words give the same label, so taking the planted ones out can't flip it.
-        records = in_id_order(ranking.truths[TRUTH].records)
-        overruled = [bool(one.planted and one.planted.own_label != one.gold) for one in records]
         wins[f"{BASELINE}_overruled"] = wins[BASELINE][overruled]
     defined = {name.replace("=", "_"): own[~np.isnan(own)] for name, own in wins.items()}
     return {f"over_{name}": float(own.mean()) if len(own) else None for name, own in defined.items()}

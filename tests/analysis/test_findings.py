@@ -142,6 +142,7 @@ def test_validity_by_hand():
         ("mask_percent", 75, 50, 100)
     ]
     assert row["rho_precision"] == pytest.approx(stats.spearmanr([-20, -10, -20], [1, 0.5, 0]).statistic)
+    assert row["rho_overruled"] == pytest.approx(0.5)  # the levels 20, 10 and 30
     with_copies = stats.spearmanr([-20, -10, -20, -15, -25], [1, 0.5, 0, 1, 0.5])
     assert row["rho_with_copies"] == pytest.approx(with_copies.statistic)
     assert {method for (method,) in picked(found(results, "rankings"), "method")} == {"best", "half", "random"}
