@@ -10,7 +10,7 @@ from cfbench.cli.main import COMMANDS
 
 def test_explain_prints_the_row_that_evaluate_writes(cli, profile):
     options = f"--task demo --method random --strategy prompted,erase --profile {profile}"
-    cli(f"evaluate {options} --limit 1")
+    cli(f"evaluate {options} --limit 1 --no-fitness")
     written = json.loads(next(Path("results").rglob("*.jsonl")).read_text())
     explained = json.loads(cli(f"explain {options} --json --text", written["fields"]["text"]).stdout)
     assert explained == written | {"gold": None}
