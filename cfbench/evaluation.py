@@ -11,7 +11,7 @@ from cfbench import __version__
 from cfbench.attribution.choosing import ChosenMethod
 from cfbench.attribution.outcome import total_cost
 from cfbench.console import note
-from cfbench.data.examples import Split, describe_exclusions, examples_digest, in_seeded_order, load_split
+from cfbench.data.examples import Split, describe_exclusions, examples_digest, load_sample
 from cfbench.estimates.announcing import announce
 from cfbench.execution.starting import started
 from cfbench.pipeline import Run
@@ -19,7 +19,7 @@ from cfbench.plan import Plan
 from cfbench.predictors.predictions import report_quality
 from cfbench.results.files import outline, save_result
 from cfbench.results.metrics import summary_figures
-from cfbench.results.schema import Result, RuleCheck, Setup, Summary
+from cfbench.results.schema import About, Result, RuleCheck, Setup, Summary
 from cfbench.shortcuts.following import check_rule
 
 LIBRARIES = ("torch", "transformers", "tokenizers", "peft", "datasets", "numpy", "scikit-learn", "icu4py")
@@ -30,9 +30,7 @@ def evaluate_plans(plans: Sequence[Plan], output: Path, dry_run: bool = False) -
     with started(plans) as runs:
         waiting = []
         for run in runs:
-            task, settings = run.plan.task, run.plan.settings
-            split = load_split(task, task.test_split, settings.data_dir)
-            split.examples = in_seeded_order(split.examples, settings.seed)
+            split = load_sample(run.plan.task, run.plan.settings.seed, run.plan.settings.data_dir)
             waiting.append((run, split, announce(run, split.examples, dry_run)))
         runs.clear()
         while waiting and not dry_run:
@@ -76,12 +74,14 @@ def environment(run: Run) -> dict[str, Any]:
 
 def _result(run: Run, method: ChosenMethod, excluded: Counter[str], rule: RuleCheck | None) -> Result:
     plan, records, attributions = run.plan, run.records(method), run.attributions_of(method)
+    declared = method.method
     summary = Summary(
         task=plan.task.task,
         method=method.label,
         **summary_figures(records, plan.task.labels),
         excluded=excluded,
-        cost=total_cost(attributions),
+        cost=None if method.file else total_cost(attributions),
+        about=About(description=declared.summary, citation=declared.citation, notice=declared.notice),
         replacements=sorted({name for one in attributions for name in one.replacements}),
         shortcut=rule,
         setup=setup_of(run),

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from cfbench.attribution.choosing import ChosenMethod, choose_methods, chosen_method, generator_label
-from cfbench.attribution.registry import find_methods
+from cfbench.attribution.finding import find_methods
+from cfbench.attribution.outside import outside_methods
 from cfbench.config.choices import choose_strategies, parse_choices
 from cfbench.config.files import validated
 from cfbench.config.profile import EditorSpec, GeneratorSpec, PredictorSpec, Profile, load_profile
@@ -45,6 +46,7 @@ class Settings:
     beams: int = 2
     controls: Sequence[str] = ()
     fitness: bool = False
+    attributions: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -106,12 +108,13 @@ def make_plan(task: Task, settings: Settings, with_defaults: bool = True) -> Pla
     """Without defaults a plan may have no methods, or no strategies."""
     profile = load_profile(settings.profile, task, settings.include_paths)
     known, asked = find_methods(settings.include_paths), parse_choices(settings.methods)
-    if with_defaults and not asked:
+    if with_defaults and not (asked or settings.attributions):
         raise UserError(f"No method was named. Give --method with some of: {', '.join(sorted(known))}.")
-    methods = choose_methods(asked, known, profile, task)
+    predictor = choose_predictor(profile, settings)
+    methods = choose_methods(asked, known, profile, task, predictor) + outside_methods(settings.attributions, known)
     choices = parse_choices(settings.strategies)
     strategies = choose_strategies(choices, profile, task) if choices or with_defaults else {}
-    return Plan(task, profile, choose_predictor(profile, settings), methods, strategies, settings)
+    return Plan(task, profile, predictor, methods, strategies, settings)
 
 
 def evaluation_plan(task: Task, settings: Settings) -> Plan:

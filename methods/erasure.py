@@ -7,7 +7,9 @@ from cfbench.attribution.contrast import log_probabilities
 from cfbench.attribution.item import score_all
 
 
-@method("erasure", batched=True, passes=lambda units: Passes(scores=units + 1, alike=0.5))
+@method(
+    "erasure", batched=True, passes=lambda units: Passes(scores=units + 1, alike=0.5), citation="Yin and Neubig 2022"
+)
 def erasure(items: list[Item]) -> list[np.ndarray]:
     """How far p(target) - p(foil) falls when the unit's attention mask is zero."""
     # Row 0 keeps every unit; row i + 1 hides unit i.

@@ -1,30 +1,33 @@
-"""Methods that read the margin's gradient at each token's input embedding (Yin and Neubig 2022)."""
+"""Methods that read the margin's gradient at each token's input embedding."""
 
 import numpy as np
 
 from cfbench import Item, Passes, method
 from cfbench.attribution.item import shared_margin_gradients
+from cfbench.attribution.registry import MODELS
+
+CITATION = "Yin and Neubig 2022"
 
 
 def _passes(_units: int) -> Passes:
     return Passes(gradients=1, is_shared=True)
 
 
-@method("gradnorm1", batched=True, passes=_passes)
+@method("gradnorm1", batched=True, passes=_passes, citation=CITATION, predictors=MODELS)
 def gradnorm1(items: list[Item]) -> list[np.ndarray]:
     """L1 norm of the margin's gradient."""
     pairs = zip(items, shared_margin_gradients(items), strict=True)
     return [item.to_units(gradient.abs().sum(-1)) for item, gradient in pairs]
 
 
-@method("gradnorm2", batched=True, passes=_passes)
+@method("gradnorm2", batched=True, passes=_passes, citation=CITATION, predictors=MODELS)
 def gradnorm2(items: list[Item]) -> list[np.ndarray]:
     """L2 norm of the margin's gradient."""
     pairs = zip(items, shared_margin_gradients(items), strict=True)
     return [item.to_units(gradient.norm(dim=-1)) for item, gradient in pairs]
 
 
-@method("gradinp", batched=True, passes=_passes)
+@method("gradinp", batched=True, passes=_passes, citation=CITATION, predictors=MODELS)
 def gradinp(items: list[Item]) -> list[np.ndarray]:
     """The margin's gradient, dotted with the embedding."""
     pairs = zip(items, shared_margin_gradients(items), strict=True)

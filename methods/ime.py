@@ -1,4 +1,4 @@
-"""IME (Štrumbelj and Kononenko 2010): sampled Shapley values. The three differ in what replaces a unit."""
+"""IME: sampled Shapley values. The three differ in what replaces a unit."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,6 +9,7 @@ from pydantic import Field
 
 from cfbench import Item, Passes, method
 from cfbench.attribution.item import target_probabilities
+from cfbench.attribution.registry import MODELS
 
 if TYPE_CHECKING:
     from cfbench.perturbing.generator import Variant
@@ -60,7 +61,15 @@ def _passes(units: int, samples: int, extra: int, generator: str = "", variants:
     return Passes(scores=2 * drawn, alike=0.25, fills=variants * units or drawn * units // 2 * bool(generator))
 
 
-@method("ime", batched=True, passes=_passes, uses="donors", perturbs=partial(_one_sample, replacer=_from_donors))
+@method(
+    "ime",
+    batched=True,
+    passes=_passes,
+    uses="donors",
+    perturbs=partial(_one_sample, replacer=_from_donors),
+    citation="Štrumbelj and Kononenko 2010",
+    predictors=MODELS,
+)
 def ime(items: list[Item], samples: Samples = 10, extra: Extra = 10) -> list[np.ndarray]:
     """Sampled Shapley values of the target's probability, with tokens from training texts."""
     return estimate(items, _from_donors, samples, extra)
@@ -71,6 +80,8 @@ def ime(items: list[Item], samples: Samples = 10, extra: Extra = 10) -> list[np.
     batched=True,
     passes=_passes,
     uses="generator",
+    citation="Klemen 2021",
+    predictors=MODELS,
     perturbs=partial(_one_sample, replacer=partial(_from_generator, 0, True)),
 )
 def ime_ilm(
@@ -90,6 +101,8 @@ def ime_ilm(
     batched=True,
     passes=_passes,
     uses="generator",
+    citation="Klemen 2021",
+    predictors=MODELS,
     perturbs=lambda items: _one_sample(items, _from_variants(items, 1, 0, True)),
 )
 def ime_elm(

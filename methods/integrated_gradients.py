@@ -1,51 +1,82 @@
-"""Integrated gradients (Sundararajan, Taly and Yan 2017)."""
+"""Integrated gradients, for the whole text at once or for one token at a time."""
 
-from typing import TYPE_CHECKING, Annotated, Literal
+from functools import partial
+from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
 from pydantic import Field
 
 from cfbench import Item, Passes, method
 from cfbench.attribution.contrast import target_minus_foil
-from cfbench.attribution.item import Probe
+from cfbench.attribution.item import Baseline, Probe, gradients_in_turn
+from cfbench.attribution.registry import MODELS
 
 if TYPE_CHECKING:
-    import torch
+    from torch import Tensor
 
-Baseline = Literal["zero", "pad"]
-STEPS_AT_ONCE = 8  # each step holds a gradient for every token of every item
+Steps = Annotated[int, Field(gt=0, le=2000)]
 
 
-@method("ig", batched=True, passes=lambda units, steps, baseline: Passes(gradients=steps, objectives=2))
-def ig(
-    items: list[Item], steps: Annotated[int, Field(gt=0, le=2000)] = 5, baseline: Baseline = "zero"
-) -> list[np.ndarray]:
+@method(
+    "ig",
+    batched=True,
+    passes=lambda units, steps, baseline: Passes(gradients=steps, objectives=2),
+    citation="Sundararajan, Taly and Yan 2017",
+    predictors=MODELS,
+)
+def ig(items: list[Item], steps: Steps = 5, baseline: Baseline = "zero") -> list[np.ndarray]:
     """Integrated gradients of the target's minus the foil's log-probability."""
     return [target_minus_foil(values) for values in integrated_gradients(items, steps, baseline)]
 
 
+@method(
+    "sig",
+    passes=lambda units, steps, baseline: Passes(gradients=units * steps),
+    citation="Enguehard 2023",
+    predictors=MODELS,
+)
+def sig(item: Item, steps: Steps = 5, baseline: Baseline = "mask") -> np.ndarray:
+    """Sequential integrated gradients of the margin: one token moves at a time, and the others stay."""
+    origin = item.baseline(baseline)
+    distances = item.embeddings - origin
+    work = [(token, share, weight) for token in range(len(distances)) for share, weight in _path(steps)]
+    probes = [Probe(item.encoded, item.margin, partial(_moved, origin, share, token)) for token, share, _ in work]
+    totals = np.zeros(len(distances))
+    for (token, _, weight), gradient in zip(work, gradients_in_turn(item.predictor, probes), strict=True):
+        totals[token] += weight * float(gradient[0, token] @ distances[token])
+    return item.to_units(totals)
+
+
 def integrated_gradients(items: list[Item], steps: int, baseline: Baseline) -> list[np.ndarray]:
     """For each item (2, units): the target's and the foil's attributions. Only the text moves; the prompt stays."""
-    predictor = items[0].predictor
-    origin = predictor.stand_in_embedding("pad").float() * (baseline == "pad")
-    nodes, weights = np.polynomial.legendre.leggauss(steps)
-    path = list(zip((nodes + 1) / 2, weights / 2, strict=True))  # moved from [-1, 1] to [0, 1]
-    distances = [item.embeddings - origin.cpu() for item in items]
+    origin = items[0].baseline(baseline)
+    distances = [item.embeddings - origin for item in items]
+    work = [(i, share, weight) for i in range(len(items)) for share, weight in _path(steps)]
+    probes = [_of_both_labels(items[i], origin, share) for i, share, _ in work]
     totals = [np.zeros((2, len(item.units))) for item in items]
-    for first in range(0, steps, STEPS_AT_ONCE):
-        work = [(i, node, weight) for i in range(len(items)) for node, weight in path[first : first + STEPS_AT_ONCE]]
-        gradients = predictor.gradients([_probe(items[i], origin, node) for i, node, _ in work])
-        for (i, _, weight), gradient in zip(work, gradients, strict=True):
-            totals[i] += weight * items[i].to_units((gradient * distances[i]).sum(-1))
+    for (i, _, weight), gradient in zip(work, gradients_in_turn(items[0].predictor, probes), strict=True):
+        totals[i] += weight * items[i].to_units((gradient * distances[i]).sum(-1))
     return totals
 
 
-def _probe(item: Item, origin: "torch.Tensor", share: float) -> Probe:
+def _path(steps: int) -> list[tuple[float, float]]:
+    """Gauss-Legendre's points and weights, moved from [-1, 1] to [0, 1]."""
+    nodes, weights = np.polynomial.legendre.leggauss(steps)
+    return list(zip((nodes + 1) / 2, weights / 2, strict=True))
+
+
+def _moved(origin: "Tensor", share: float, tokens: int | slice, embeddings: "Tensor") -> "Tensor":
+    points = embeddings.float().clone()
+    points[tokens] = origin.to(points.device).lerp(points[tokens], share)
+    return points
+
+
+def _of_both_labels(item: Item, origin: "Tensor", share: float) -> Probe:
     import torch
 
     return Probe(
         item.encoded,
         objectives=lambda scores: torch.stack([scores.log_softmax(-1)[label] for label in (item.target, item.foil)]),
-        move=lambda embeddings: origin + share * (embeddings - origin),
+        move=partial(_moved, origin, share, slice(None)),
         relative=True,
     )

@@ -1,4 +1,4 @@
-"""KernelSHAP (Lundberg and Lee 2017): Shapley values as a regression over coalitions of units."""
+"""KernelSHAP: Shapley values as a regression over coalitions of units."""
 
 from math import comb
 from typing import Annotated
@@ -16,7 +16,7 @@ def _passes(units: int, samples: int | None) -> Passes:
     return Passes(scores=min(2**units, 2 + (samples or 2 * units + 32)), alike=1.5 / (4 + units**0.5 / 4))
 
 
-@method("kernelshap", batched=True, passes=_passes)
+@method("kernelshap", batched=True, passes=_passes, citation="Lundberg and Lee 2017")
 def kernelshap(items: list[Item], samples: Annotated[int, Field(gt=0, le=100_000)] | None = None) -> list[np.ndarray]:
     """KernelSHAP of the target's minus the foil's log-probability; 2n + 32 samples for n units."""
     return [target_minus_foil(values) for values in shapley_values(items, samples)]

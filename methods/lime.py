@@ -1,4 +1,4 @@
-"""LIME (Ribeiro, Singh and Guestrin 2016), and the thesis's LIME whose removed units a generator fills."""
+"""LIME, and the thesis's LIME whose removed units a generator fills."""
 
 from typing import TYPE_CHECKING, Annotated
 
@@ -7,6 +7,7 @@ from pydantic import Field
 
 from cfbench import Item, Passes, method
 from cfbench.attribution.item import replaced_rows, target_probabilities
+from cfbench.attribution.registry import MODELS
 
 if TYPE_CHECKING:
     from cfbench.predictors.encoding import Row
@@ -28,7 +29,13 @@ def _one_filled(items: list[Item]) -> list["Row"]:
     return [row for (row,) in _filled(items, [draw_keeps(item, 1) for item in items], top_p=0, unique=True)]
 
 
-@method("lime", batched=True, passes=lambda units, samples: Passes(scores=samples), perturbs=_one_padded)
+@method(
+    "lime",
+    batched=True,
+    passes=lambda units, samples: Passes(scores=samples),
+    perturbs=_one_padded,
+    citation="Ribeiro, Singh and Guestrin 2016",
+)
 def lime(items: list[Item], samples: Samples = 100) -> list[np.ndarray]:
     """LIME of the target's probability, with the pad token for removed units."""
     keeps = [draw_keeps(item, samples) for item in items]
@@ -41,6 +48,8 @@ def lime(items: list[Item], samples: Samples = 100) -> list[np.ndarray]:
     passes=lambda units, samples, **_: Passes(scores=samples, fills=samples * units // 2),
     uses="generator",
     perturbs=_one_filled,
+    citation="Klemen 2021",
+    predictors=MODELS,
 )
 def lime_lm(
     items: list[Item], samples: Samples = 100, generator: str = "mlm", top_p: TopP = 0.95, unique: bool = True

@@ -15,7 +15,13 @@ def _passes(units: int, max_units: int, **_: object) -> Passes:
     return Passes(scores=2**units if units <= max_units else 0, alike=0.8)
 
 
-@method("shapley", batched=True, passes=_passes, only_by_name="It takes only very short texts, so ask for it by name.")
+@method(
+    "shapley",
+    batched=True,
+    passes=_passes,
+    only_by_name="It takes only very short texts, so ask for it by name.",
+    citation="Shapley 1953",
+)
 def shapley(
     items: list[Item],
     max_units: Annotated[int, Field(gt=0, le=18)] = 12,

@@ -68,7 +68,6 @@ def _shortcut(board: Board) -> Iterator[Row]:
 def _rankings(ranking: Ranking) -> Iterator[Row]:
     for entry in ranking.entries:
         summary, figures = ranking.results[entry.method].summary, entry.figures
-        cost = summary.cost
         yield {
             "method": entry.method,
             "rank": entry.rank,
@@ -80,7 +79,7 @@ def _rankings(ranking: Ranking) -> Iterator[Row]:
             "uninformative": ranking.uninformative,
             "examples": summary.n,
             "failures": summary.failures,
-            "tokens": (cost.forward_tokens + cost.backward_tokens + cost.generator_tokens) / summary.n,
+            "tokens": summary.cost and summary.cost.tokens / summary.n,
         }
 
 

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from cfbench.attribution.registry import Method, Passes
+from cfbench.attribution.score_files import ScoreFile
 from cfbench.attribution.sources import read_source
 from cfbench.config.choices import Choice
-from cfbench.config.profile import Profile
+from cfbench.config.profile import PredictorSpec, Profile
 from cfbench.config.task import Task
 from cfbench.console import note
 from cfbench.errors import UserError, brief, unknown
@@ -31,6 +32,7 @@ class ChosenMethod:
     options: dict[str, Any]
     identity: dict[str, Any]  # taken at once, since the method's file may be edited while the run goes on
     depends_on: dict[str, str] = field(default_factory=dict)  # library versions, and hashes of files that options name
+    file: ScoreFile | None = None  # where its scores were computed elsewhere
 
     @property
     def aid(self) -> str | None:
@@ -84,8 +86,13 @@ def _plain(value: Any) -> Any:
 
 
 def choose_methods(
-    choices: Sequence[Choice], known: dict[str, Method], profile: Profile, task: Task
+    choices: Sequence[Choice],
+    known: dict[str, Method],
+    profile: Profile,
+    task: Task,
+    predictor: PredictorSpec | None = None,
 ) -> list[ChosenMethod]:
+    """`predictor` is the one that takes the profile's place."""
     chosen = {}
     for asked in choices:
         for choice in [Choice(name) for name in sorted(known)] if asked.label == "all" else [asked]:
@@ -94,7 +101,7 @@ def choose_methods(
             method = known[choice.name]
             options = method.options(profile.method_options.get(choice.name, {}) | choice.options)
             one = chosen_method(choice.label, method, options)
-            lack = _lack(one, profile, task)
+            lack = _misfit(method, predictor or profile.predictor) or _lack(one, profile, task)
             if choice is not asked and (reason := lack or method.only_by_name):
                 note(f"'all' leaves out {choice.name} on {task.task}: {reason}")
             elif lack:
@@ -102,6 +109,19 @@ def choose_methods(
             else:
                 chosen[choice.label] = one
     return list(chosen.values())
+
+
+def _misfit(method: Method, predictor: PredictorSpec) -> str:
+    if not method.is_choosy:  # finding out may take a question to the hub
+        return ""
+    from cfbench.predictors.source import resolve_source
+
+    source = resolve_source(predictor)
+    if source.family not in method.predictors:
+        return f"It explains {' and '.join(method.predictors)} predictors, and {source.model} is a {source.family} one."
+    if method.architectures and source.architecture not in method.architectures:
+        return f"{source.model} has the architecture '{source.architecture}', not {', '.join(method.architectures)}."
+    return ""
 
 
 def _lack(chosen: ChosenMethod, profile: Profile, task: Task) -> str:

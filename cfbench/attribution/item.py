@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from cfbench.attribution.contrast import log_probabilities
+from cfbench.cutting import cut
+from cfbench.errors import unknown
 from cfbench.text import Fields, Unit
 
 if TYPE_CHECKING:
@@ -21,6 +23,10 @@ if TYPE_CHECKING:
     from cfbench.predictors.base import Predictor
     from cfbench.predictors.encoding import Encoded, Row
 
+Scores = TypeVar("Scores", np.ndarray, "torch.Tensor")
+Baseline = Literal["zero", "pad", "mask", "unk", "space"]
+BASELINES = get_args(Baseline)
+HELD_TOKENS = 32_768  # whose gradients are in memory at once
 REPLACED = "replaced by "  # in the ledger, before a token strategy's name
 
 
@@ -63,6 +69,21 @@ class Item:
         """(tokens, width): the input embeddings of the units' tokens, in float32 on the CPU."""
         return self.predictor.embeddings(self.encoded).float().cpu()
 
+    def baseline(self, name: str) -> torch.Tensor:
+        """(width,), like a row of `embeddings`: `zero`, or the `pad`, `mask`, `unk` or `space` token's."""
+        if name not in BASELINES:
+            raise unknown("baseline", name, BASELINES)
+        if name == "space" and len(ids := self.predictor.tokenizer.encode(" ", add_special_tokens=False)) == 1:
+            return self.predictor.feeder.embed(ids)[0].float().cpu()
+        role = "pad" if name in ("zero", "space") else name  # BERT's tokenizer has no token for a space
+        return self.predictor.stand_in_embedding(role).float().cpu() * (name != "zero")
+
+    def captum(self, algorithm: Any, baseline: str | None = None, **arguments: Any) -> np.ndarray:
+        """(units,): the margin's attribution to `embeddings` by a class of `captum.attr`, given these arguments."""
+        from cfbench.attribution.captum import captum_scores
+
+        return captum_scores(self, algorithm, baseline, **arguments)
+
     def scores(self, keep: ArrayLike, strategy: str = "att-zero") -> np.ndarray:
         """(rows, labels): label scores for each row of `keep` (rows, units), with the units not kept replaced.
 
@@ -74,7 +95,8 @@ class Item:
         """(tokens, width): the margin's gradient at `embeddings`."""
         return margin_gradients([self])[0]
 
-    def margin(self, scores: torch.Tensor) -> torch.Tensor:
+    def margin(self, scores: Scores) -> Scores:
+        """(...) from label scores (..., labels): the target's minus the foil's."""
         return scores[..., self.target] - scores[..., self.foil]
 
     def to_units(self, token_scores: ArrayLike | torch.Tensor) -> np.ndarray:
@@ -130,6 +152,12 @@ def margin_gradients(items: Sequence[Item]) -> list[torch.Tensor]:
     """`Item.gradient` for several items, batched across them."""
     found = items[0].predictor.gradients([Probe(item.encoded, item.margin) for item in items])
     return [gradients[0] for gradients in found]
+
+
+def gradients_in_turn(predictor: Predictor, probes: Sequence[Probe]) -> Iterator[torch.Tensor]:
+    """`Predictor.gradients` for more probes than memory could hold the answers of."""
+    for part in cut(probes, lambda probe: len(probe.encoded.row.ids), HELD_TOKENS):
+        yield from predictor.gradients(part)
 
 
 def shared_margin_gradients(items: Sequence[Item]) -> list[torch.Tensor]:

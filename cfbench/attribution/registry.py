@@ -1,24 +1,22 @@
-"""The `@method` decorator, and finding the functions that have it."""
+"""The `@method` decorator, and what a method declares with it."""
 
-import importlib
-import importlib.util
 import inspect
-import pkgutil
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple, TypeVar, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError
 
-from cfbench.digests import digest
-from cfbench.errors import UserError, brief, unknown
+from cfbench.errors import UserError, unknown
 
 F = TypeVar("F", bound=Callable[..., Any])
 Aid = Literal["donors", "generator"]
+PREDICTORS = ("causal", "classifier", "function")
+MODELS = PREDICTORS[:2]  # a plain function has no embeddings, gradients or tokens
 _ATTRIBUTE = "cfbench_method"
 
 
@@ -44,6 +42,15 @@ class Method:
     uses: Aid | None = None
     perturbs: Callable[..., Any] | None = None
     only_by_name: str = ""
+    citation: str = ""
+    notice: str = ""
+    predictors: tuple[str, ...] = PREDICTORS
+    architectures: tuple[str, ...] = ()  # transformers' model types; none means any
+
+    @property
+    def is_choosy(self) -> bool:
+        """Whether there is a model that it can't explain."""
+        return bool(self.architectures) or not set(MODELS) <= set(self.predictors)
 
     @property
     def summary(self) -> str:
@@ -92,23 +99,32 @@ def method(
     uses: Aid | None = None,
     perturbs: Callable[..., Any] | None = None,
     only_by_name: str = "",
+    citation: str = "",
+    notice: str = "",
+    predictors: Sequence[str] = PREDICTORS,
+    architectures: Sequence[str] = (),
 ) -> Callable[[F], F]:
     """Make a function an attribution method. It takes an `Item` and returns a score for each of its units.
 
     A `batched` one takes a list of items and returns a list. Further parameters become the method's options.
     `passes(units, **options)` lets estimates count the method's time. `uses` gives it `item.donors`, or as
     `item.generator` the one that its option `generator` names. `perturbs(items)` gives `cfbench detect` one of the
-    method's perturbed rows for each item. `only_by_name` says why `--method all` leaves it out.
+    method's perturbed rows for each item. `only_by_name` says why `--method all` leaves it out. `predictors` and
+    `architectures` say what it can explain. Its `citation`, and a `notice` about its terms, go wherever it is listed.
     """
-    if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name) or name == "all":
+    if not is_name(name):
         raise UserError('A method needs a name of letters, digits and hyphens, as in @method("my-method").')
     if uses not in (None, "donors", "generator"):
         raise UserError(f'The method {name} says uses={uses!r}. Write uses="donors" or uses="generator".')
+    kinds, types = ((names,) if isinstance(names, str) else tuple(names) for names in (predictors, architectures))
+    for kind in set(kinds) - set(PREDICTORS):
+        raise unknown("kind of predictor", kind, PREDICTORS)
     caller = Path(sys._getframe(1).f_code.co_filename)
 
     def mark(function: F) -> F:
         marked_in = caller if caller.is_file() else None
-        described = Method(name, function, batched, version, passes, marked_in, uses, perturbs, only_by_name)
+        declared = (only_by_name, str(citation), str(notice), kinds, types)
+        described = Method(name, function, batched, version, passes, marked_in, uses, perturbs, *declared)
         if uses == "generator" and "generator" not in described.parameters:
             raise UserError(f'The method {name} uses a generator. Give it the parameter generator: str = "mlm".')
         setattr(function, _ATTRIBUTE, described)
@@ -117,35 +133,10 @@ def method(
     return mark
 
 
-def find_methods(include_paths: Sequence[Path] = ()) -> dict[str, Method]:
-    builtin = importlib.import_module("cfbench.methods")
-    names = [f"{builtin.__name__}.{module.name}" for module in pkgutil.iter_modules(builtin.__path__)]
-    modules = [importlib.import_module(name) for name in names]
-    modules += [_import_file(path) for folder in include_paths for path in _method_files(folder)]
-    methods: dict[str, Method] = {}
-    for module in modules:
-        for value in vars(module).values():
-            if isinstance(found := getattr(value, "__dict__", {}).get(_ATTRIBUTE), Method):
-                earlier = methods.setdefault(found.name, found)
-                if earlier.function.__code__ != found.function.__code__:
-                    raise UserError(f"The method '{found.name}' is in {earlier.file} and in {found.file}. Rename one.")
-    return methods
+def is_name(name: object) -> bool:
+    return isinstance(name, str) and name != "all" and bool(re.fullmatch(r"\w[\w.-]*", name))
 
 
-def _method_files(folder: Path) -> list[Path]:
-    """Only files that use the decorator, since importing a user's other scripts would run them."""
-    paths = sorted([*folder.glob("*.py"), *folder.glob("[!.]*/*.py")])
-    return [path for path in paths if re.search(rb"^\s*@(\w+\.)?method\b", path.read_bytes(), re.MULTILINE)]
-
-
-def _import_file(path: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"cfbench_included_{digest(str(path.resolve()))}", path)
-    assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    if (folder := str(path.resolve().parent)) not in sys.path:
-        sys.path.append(folder)  # so that it can import the files beside it
-    try:
-        spec.loader.exec_module(module)
-    except Exception as error:
-        raise UserError(f"Can't load the method file {path} ({brief(error)}). Correct it or move it away.") from error
-    return module
+def method_of(value: Any) -> Method | None:
+    found = getattr(value, "__dict__", {}).get(_ATTRIBUTE)
+    return found if isinstance(found, Method) else None

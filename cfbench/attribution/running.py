@@ -49,22 +49,32 @@ def make_items(
     return items
 
 
+def seed_globally(seed: int, example_id: str) -> None:
+    """For methods that draw from torch's or NumPy's global generator instead of item.rng."""
+    global_seed = int(keyed_rng(seed, example_id, "global").integers(2**32))
+    torch.manual_seed(global_seed)
+    np.random.seed(global_seed)
+
+
+def answers(chosen: ChosenMethod, items: list[Item]) -> list[tuple[list[float] | None, str | None]]:
+    """From one call: each item's scores, or what is wrong with them."""
+    method = chosen.method
+    answer = method.function(items if method.batched else items[0], **chosen.options)
+    return [_checked(*pair) for pair in zip(items, answer if method.batched else [answer], strict=True)]
+
+
 def _attribute(
     chosen: ChosenMethod, part: list[Prediction], items_of: Callable[[list[Prediction]], list[Item]], seed: int
 ) -> list[Attribution]:
-    method, items = chosen.method, items_of(part)
+    items = items_of(part)
     predictor = items[0].predictor
-    # For methods that draw from torch's or NumPy's global generator instead of item.rng.
-    global_seed = int(keyed_rng(seed, items[0].id, "global").integers(2**32))
-    torch.manual_seed(global_seed)
-    np.random.seed(global_seed)
+    seed_globally(seed, items[0].id)
     predictor.ledger.clear()
     started = time.monotonic()
     try:
-        answer = method.function(items if method.batched else items[0], **chosen.options)
-        answers = [_checked(*pair) for pair in zip(items, answer if method.batched else [answer], strict=True)]
+        found = answers(chosen, items)
         costs = _costs(items, predictor, time.monotonic() - started)
-        return [Attribution(scores, error, False, *cost) for (scores, error), cost in zip(answers, costs, strict=True)]
+        return [Attribution(scores, error, False, *cost) for (scores, error), cost in zip(found, costs, strict=True)]
     except Exception as error:
         if len(part) == 1:
             return [Attribution(None, brief(error), True, *_costs(items, predictor, time.monotonic() - started)[0])]

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from cfbench.attribution.registry import find_methods
+from cfbench.attribution.finding import find_methods
 from cfbench.cli import options
 from cfbench.config.choices import parse_choices, split_names
 from cfbench.config.profile import load_profile

@@ -28,9 +28,11 @@ def _seeds(_context: click.Context, _option: click.Parameter, value: str | None)
 
 @click.command()
 @options.tasks
-@click.option("--limit", type=click.IntRange(min=1), help="Examples for each task. [default: the profile's]")
+@options.limit
 @options.output
 @options.dry_run
+@options.attribution
+@click.option("--attributions", multiple=True, metavar="[NAME=]FILE", help="Scores that were computed elsewhere.")
 @options.search
 @click.option("--seeds", callback=_seeds, metavar="N,N…", help="A run for each of these, in place of --seed.")
 @click.option("--ood", is_flag=True, help="Measure how many edits are out of distribution. Implies --all-levels.")

@@ -21,6 +21,7 @@ from cfbench.text import Example
     "--text", "texts", multiple=True, required=True, help="The text. Give it once for each of the task's fields."
 )
 @click.option("--json", "as_json", is_flag=True, help="Print a samples row for each method instead.")
+@options.attribution
 @options.search
 def explain(task_name: str, texts: tuple[str, ...], as_json: bool, **chosen: Any) -> None:
     """Show one text's attributions, and the edits that test them."""

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import click
 
-from cfbench.attribution.registry import find_methods
+from cfbench.attribution.finding import find_methods
+from cfbench.attribution.listing import method_listing
 from cfbench.cli import options
 from cfbench.config.profile import TOKEN_STRATEGIES, load_profile, profile_files
 from cfbench.config.task import TaskIndex, load_task_file
@@ -27,8 +28,7 @@ def _tasks(include_paths: Sequence[Path]) -> Listing:
 
 
 def _methods(include_paths: Sequence[Path]) -> Listing:
-    methods = sorted(find_methods(include_paths).items())
-    return [["method", "description", "options"], *([n, m.summary, ", ".join(m.parameters)] for n, m in methods)]
+    return method_listing(find_methods(include_paths))
 
 
 def _strategies(include_paths: Sequence[Path]) -> Listing:

@@ -116,20 +116,12 @@ machine = _together(
     click.option("--data-dir", type=FOLDER, help="Searched for data before the hub. [default: CFBENCH_DATA_DIR]"),
     include_path,
 )
-search = _together(
-    click.option(
-        "--method",
-        "methods",
-        multiple=True,
-        required=True,
-        help="Methods, by commas, or all. Options go as in kernelshap:samples=256.",
-    ),
-    click.option(
-        "--strategy",
-        "strategies",
-        multiple=True,
-        help="Strategies, by commas, or all. Options go as in causal:decoding=free. [default: the profile's]",
-    ),
+limit = click.option("--limit", type=click.IntRange(min=1), help="Examples for each task. [default: the profile's]")
+methods = click.option(
+    "--method", "methods", multiple=True, help="Methods, by commas, or all. Options go as in kernelshap:samples=256."
+)
+attribution = _together(
+    methods,
     profile("small"),
     predictor,
     click.option("--seed", default=0, show_default=True, help="Picks the sample and breaks ties."),
@@ -141,6 +133,14 @@ search = _together(
         show_default=True,
         help="What gets a score and is replaced.",
     ),
-    click.option("--all-levels", is_flag=True, help="Go on after the first flip."),
     machine,
+)
+search = _together(
+    click.option(
+        "--strategy",
+        "strategies",
+        multiple=True,
+        help="Strategies, by commas, or all. Options go as in causal:decoding=free. [default: the profile's]",
+    ),
+    click.option("--all-levels", is_flag=True, help="Go on after the first flip."),
 )

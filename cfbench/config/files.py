@@ -53,9 +53,9 @@ def builtin_folder() -> Path:
     return Path(str(resources.files("cfbench.tasks")))
 
 
-def yaml_files(builtin: Path, include_paths: Iterable[Path], *keys: str) -> list[Path]:
+def yaml_files(builtin: Path | None, include_paths: Iterable[Path], *keys: str) -> list[Path]:
     """The files that have one of these top-level keys. A user's folder may hold any other YAML too."""
-    paths = sorted(builtin.iterdir())
+    paths = sorted(builtin.iterdir()) if builtin else []
     for folder in include_paths:
         found = sorted(folder.rglob("*.[yY]*[lL]"))
         paths += [path for path in found if not any(part.startswith(".") for part in path.relative_to(folder).parts)]

@@ -32,6 +32,12 @@ def load_split(task: Task, split: str, data_dir: Path | None = None) -> Split:
     return Split(planted(task, found.examples, for_training=False), found.excluded) if task.shortcut else found
 
 
+def load_sample(task: Task, seed: int, data_dir: Path | None = None) -> Split:
+    """The test split, in the order from whose start the sample is taken."""
+    split = load_split(task, task.test_split, data_dir)
+    return Split(in_seeded_order(split.examples, seed), split.excluded)
+
+
 def _read_split(task: Task, split: str, data_dir: Path | None) -> Split:
     kept: dict[str, Example] = {}
     excluded: Counter[str] = Counter()

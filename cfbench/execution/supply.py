@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from cfbench.attribution.choosing import ChosenMethod
 from cfbench.attribution.outcome import Attribution
+from cfbench.attribution.score_files import Explained
 from cfbench.cache import keys
 from cfbench.cache.work import Entry, Work
 from cfbench.cutting import cut
@@ -56,6 +57,31 @@ class Supply:
 
     def attributions(
         self, wanted: Sequence[tuple[Prediction, ChosenMethod]], advance: Advance | None = None
+    ) -> list[Attribution | None]:
+        """Those of files come first, since they can be refused."""
+        read: dict[int, Attribution | None] = {}
+        for method in {method.label: method for _, method in wanted if method.file}.values():
+            numbers = [i for i, (_, own) in enumerate(wanted) if own is method]
+            read.update(zip(numbers, self._from_file(method, [wanted[i][0] for i in numbers]), strict=True))
+        computed = iter(self._computed([pair for i, pair in enumerate(wanted) if i not in read], advance))
+        return [read[i] if i in read else next(computed) for i in range(len(wanted))]
+
+    def _from_file(self, method: ChosenMethod, predictions: Sequence[Prediction]) -> list[Attribution | None]:
+        assert method.file
+        labels = self._plan.task.labels
+        examples = [
+            Explained(example.id, example.fields, encoded.units, labels[target], labels[foil])
+            for example, encoded, target, foil, _ in predictions
+        ]
+        if self._computes:  # a look at the cache sees only a part of the sample at a time
+            method.file.require(examples)
+        return [
+            Attribution(*method.file.unit_scores(one), False, 0, 0, 0.0) if one.id in method.file.rows else None
+            for one in examples
+        ]
+
+    def _computed(
+        self, wanted: Sequence[tuple[Prediction, ChosenMethod]], advance: Advance | None
     ) -> list[Attribution | None]:
         asks = []
         for prediction, method in wanted:

@@ -36,7 +36,7 @@ def logits_at(
         return whole(hidden) if vocabulary is None else linear_in_float32(head, hidden, vocabulary)
 
     with ExitStack() as stack:
-        stack.enter_context(_replaced(head, "forward", narrowed))
+        stack.enter_context(replaced(head, "forward", narrowed))
         if trim:
             stack.enter_context(trimmed(model, places))
         return model(**inputs).logits[0].float()
@@ -52,7 +52,7 @@ def blocks(model: Any) -> Sequence[Any]:
 @contextmanager
 def trimmed(model: Any, places: Sequence[Place], elsewhere: float = 0.0) -> Iterator[None]:
     """The last block's feed-forward part runs only at these places. `can_trim` says whether that is safe."""
-    owner, name = _last_feed_forward(model)
+    owner, name = feed_forward(blocks(model)[-1])
     whole = getattr(owner, name)
     distinct = np.unique(places, axis=0)  # a place written twice would get its gradient twice
 
@@ -61,7 +61,7 @@ def trimmed(model: Any, places: Sequence[Place], elsewhere: float = 0.0) -> Iter
         computed = whole(hidden[rows, positions].unsqueeze(0))[0]
         return torch.full_like(hidden, elsewhere).index_put((rows, positions), computed)
 
-    with _replaced(owner, name, at_places):
+    with replaced(owner, name, at_places):
         yield
 
 
@@ -76,15 +76,15 @@ def can_trim(model: Any, ids: Sequence[int], position: int) -> bool:
     return bool((logits[position] if logits.ndim == 2 else logits).isfinite().all())
 
 
-def _last_feed_forward(model: Any) -> tuple[Any, str]:
-    last = blocks(model)[-1]
-    if hasattr(last, "feed_forward_chunk"):  # BERT and its kin
-        return last, "feed_forward_chunk"
-    return last.mlp if hasattr(last, "mlp") else last.ffn, "forward"
+def feed_forward(block: Any) -> tuple[Any, str]:
+    """The owner and the name of the function that is the block's feed-forward part."""
+    if hasattr(block, "feed_forward_chunk"):  # BERT and its kin
+        return block, "feed_forward_chunk"
+    return block.mlp if hasattr(block, "mlp") else block.ffn, "forward"
 
 
 @contextmanager
-def _replaced(owner: Any, name: str, function: Callable[..., Any]) -> Iterator[None]:
+def replaced(owner: Any, name: str, function: Callable[..., Any]) -> Iterator[None]:
     earlier = vars(owner).get(name)  # a method's patch, or accelerate's hook
     setattr(owner, name, function)
     try:

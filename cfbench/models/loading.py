@@ -12,7 +12,7 @@ from cfbench.errors import UserError, brief
 from cfbench.models.files import reading
 
 Family = Literal["causal", "classifier", "masked"]
-_AUTO_CLASSES = {
+AUTO_CLASSES = {
     "causal": "AutoModelForCausalLM",
     "classifier": "AutoModelForSequenceClassification",
     "masked": "AutoModelForMaskedLM",
@@ -50,7 +50,7 @@ def load_tokenizer(name: str) -> Any:
 def load_model(name: str, family: Family, dtype: torch.dtype, new_head: bool = False, **config: Any) -> Any:
     """On the CPU. Only with `new_head` may weights be absent from the checkpoint, and only the head's."""
     with _loading(name) as transformers:
-        model, report = getattr(transformers, _AUTO_CLASSES[family]).from_pretrained(
+        model, report = getattr(transformers, AUTO_CLASSES[family]).from_pretrained(
             name,
             dtype=dtype,
             output_loading_info=True,
@@ -74,7 +74,7 @@ def empty_model(name: str, family: Family) -> Any:
     """The model's shape, without any weights."""
     config = load_config(name)
     with _loading(name) as transformers, torch.device("meta"):
-        return getattr(transformers, _AUTO_CLASSES[family]).from_config(config, trust_remote_code=False)
+        return getattr(transformers, AUTO_CLASSES[family]).from_config(config, trust_remote_code=False)
 
 
 def untie_output_layer(model: Any) -> None:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import count
 from typing import Any, TypeVar
@@ -46,6 +46,13 @@ class Predictor(ABC):
     def in_passes(self, rows: Sequence[Row], budget: Budget, run: Pass[R]) -> list[tuple[list[int], R]]:
         """Cut the rows into passes as suits this model, and `run` each. Its rows' numbers come with each answer."""
 
+    @abstractmethod
+    def plain_forward(self, rows: Sequence[Row]) -> torch.Tensor:
+        """A `Forward` in which every layer sees whole rows, padded on the right, as hooks on them expect."""
+
+    def in_plain_passes(self, rows: Sequence[Row], run: Pass[R], backward: bool) -> list[tuple[list[int], R]]:
+        return in_padded_passes(self.plain_forward, rows, self._budgets["backward" if backward else "forward"], run)
+
     def encode(self, fields: Fields) -> Encoded:
         return self.encoder.encode(fields)
 
@@ -84,6 +91,17 @@ class Predictor(ABC):
             self.ledger[id(owners[i]) if owners else None]["forward"] += len(row.ids)
         return self._for_each(rows, self.in_passes).astype(np.float64) - self.offsets
 
+    def scores_at(self, encoded: Encoded, embeddings: torch.Tensor) -> torch.Tensor:
+        """(rows, labels) from one plain pass with these embeddings (rows, text tokens, width). It has a gradient."""
+        asked, tokens = self.ledger[id(encoded)], len(embeddings) * len(encoded.row.ids)
+        points = embeddings.flatten(0, 1).to(self.hardware.device, self.hardware.dtype)
+        with self.feeder.feeding(points):
+            scores = self.plain_forward(_patched_rows([encoded] * len(embeddings)))
+        asked["forward"] += tokens
+        if scores.requires_grad:
+            scores.register_hook(lambda _: asked.update(backward=tokens))
+        return scores.cpu() - torch.from_numpy(self.offsets).float()
+
     @torch.no_grad()
     def features(self, rows: Sequence[Row]) -> np.ndarray:
         """(rows, width): what the last layer reads, at the place where the answer is taken."""
@@ -110,7 +128,7 @@ class Predictor(ABC):
         if not probes:
             return []
         passes = self.in_passes(
-            _patched_rows(probes),
+            _patched_rows(probe.encoded for probe in probes),
             self._budgets["backward"],
             lambda forward, numbers: self._gradients(forward, [probes[i] for i in numbers]),
         )
@@ -129,7 +147,7 @@ class Predictor(ABC):
         parts = zip(probes, embeddings.split(sizes), strict=True)
         points = torch.cat([p.move(own).to(own) if p.move else own for p, own in parts]).detach().requires_grad_()
         with self.feeder.feeding(points):
-            scores = forward(_patched_rows(probes))
+            scores = forward(_patched_rows(probe.encoded for probe in probes))
         # Confident models saturate a float32 softmax, and MPS has no float64.
         exact = (scores.cpu() if scores.is_mps else scores).double()
         exact = exact - on_device(torch.from_numpy(self.offsets), exact.device)
@@ -158,13 +176,10 @@ def input_of(layer: Any, forward: Forward, rows: Sequence[Row]) -> torch.Tensor:
     return given[-1] if given[-1].ndim == 2 else given[-1][range(len(rows)), [len(row.ids) - 1 for row in rows]]
 
 
-def _patched_rows(probes: Sequence[Probe]) -> list[Row]:
-    """The probes' rows, with the ids of patches, one after another, in place of the text's tokens."""
+def _patched_rows(texts: Iterable[Encoded]) -> list[Row]:
+    """Their rows, with the ids of patches, one after another, in place of the text's tokens."""
     ids = count(FIRST_PATCH, -1)
-    return [
-        p.encoded.row._replace(ids=_with(p.encoded.row.ids, {i: next(ids) for i in p.encoded.text_tokens}))
-        for p in probes
-    ]
+    return [one.row._replace(ids=_with(one.row.ids, {i: next(ids) for i in one.text_tokens})) for one in texts]
 
 
 def _without(row: Row, gone: set[int]) -> Row:

@@ -9,7 +9,7 @@ import torch
 from cfbench.models.batching import Budget, in_passes, on_device
 from cfbench.models.hardware import Hardware
 from cfbench.models.heads import Place
-from cfbench.models.reading import Readers
+from cfbench.models.reading import PlainReader, Reader, Readers
 from cfbench.models.tokens import common_prefix_length
 from cfbench.models.tree import GAP, TokenTree
 from cfbench.predictors.base import Pass, Predictor, R, input_of
@@ -30,50 +30,54 @@ class CausalPredictor(Predictor):
         self.readers = Readers(model, self.tokenizer, self.window)
 
     def in_passes(self, rows: Sequence[Row], budget: Budget, run: Pass[R]) -> list[tuple[list[int], R]]:
-        def through(tree: TokenTree | None, numbers: list[int]) -> tuple[list[int], R]:
-            return numbers, run(partial(self._forward, tree), numbers)
+        def through(reader: Reader, numbers: list[int]) -> tuple[list[int], R]:
+            return numbers, run(partial(self._forward, reader), numbers)
 
         # The tree has no node for a hidden token, so a row that is read at one takes the plain path.
-        tree = reader if isinstance(reader := self.readers.fastest(), TokenTree) else None
-        shared = {i: _with_gaps(row) for i, row in enumerate(rows) if tree and row.attention[-1]}
+        shared = {i: _with_gaps(row) for i, row in enumerate(rows) if self.readers.shares and row.attention[-1]}
         alone = sorted(set(range(len(rows))) - shared.keys(), key=lambda i: len(rows[i].ids))
         copies = len(self.labels) if self.sums_log_probabilities else 1
-        passes = in_passes(partial(through, None), alone, [copies * len(rows[i].ids) for i in alone], budget, True)
+        lengths = [copies * len(rows[i].ids) for i in alone]
+        passes = in_passes(partial(through, self.readers.plain), alone, lengths, budget, True)
 
         order = sorted(shared, key=shared.__getitem__)
         tails = sum(len(ids) - 1 for ids in self.label_ids)
         pairs = zip([(), *(shared[i] for i in order)], (shared[i] for i in order), strict=False)
         new_tokens = [len(row) - common_prefix_length(before, row) + tails for before, row in pairs]
-        return passes + in_passes(partial(through, tree), order, new_tokens, budget, False)
+        return passes + in_passes(partial(through, self.readers.fastest()), order, new_tokens, budget, False)
 
-    def _forward(self, tree: TokenTree | None, rows: Sequence[Row]) -> torch.Tensor:
+    def plain_forward(self, rows: Sequence[Row]) -> torch.Tensor:
+        return self._forward(PlainReader(self.model), rows)
+
+    def _forward(self, reader: Reader, rows: Sequence[Row]) -> torch.Tensor:
         ends = [len(row.ids) - 1 for row in rows]
         if not self.sums_log_probabilities:
             vocabulary = on_device([ids[0] for ids in self.label_ids], self.hardware.device)
-            return self._logits(tree, rows, list(enumerate(ends)), vocabulary)
+            return _logits(reader, rows, list(enumerate(ends)), vocabulary)
         # Each row goes on with each label's tokens.
         continued = [_continued(row, ids[:-1]) for row in rows for ids in self.label_ids]
         answers = [(end, ids) for end in ends for ids in self.label_ids]
         places = [(i, end + step) for i, (end, ids) in enumerate(answers) for step in range(len(ids))]
         wanted = on_device([id_ for _, ids in answers for id_ in ids], self.hardware.device)
-        each = self._logits(tree, continued, places).log_softmax(-1).gather(1, wanted.unsqueeze(1)).view(len(rows), -1)
+        each = _logits(reader, continued, places).log_softmax(-1).gather(1, wanted.unsqueeze(1)).view(len(rows), -1)
         return torch.stack([part.sum(1) for part in each.split([len(ids) for ids in self.label_ids], dim=1)], dim=1)
 
     def _features(self, rows: Sequence[Row]) -> torch.Tensor:
         places = [(i, len(row.ids) - 1) for i, row in enumerate(rows)]
-        forward = partial(self._logits, None, places=places, vocabulary=on_device([0], self.hardware.device))
+        forward = partial(_logits, self.readers.plain, places=places, vocabulary=on_device([0], self.hardware.device))
         return input_of(self.model.get_output_embeddings(), forward, rows)
 
-    def _logits(
-        self, tree: TokenTree | None, rows: Sequence[Row], places: list[Place], vocabulary: torch.Tensor | None = None
-    ) -> torch.Tensor:
-        if tree is None:
-            ids, attention, _ = zip(*rows, strict=True)
-            return self.readers.plain.logits(ids, places, vocabulary, attention)
-        found = tree.logits([_with_gaps(row) for row in rows], places, vocabulary)
-        last = rows[-1].ids  # in the next pass a patch's id stands for another vector
-        tree.keep_last_row(next((i for i, id_ in enumerate(last) if id_ <= FIRST_PATCH), len(last)))
-        return found
+
+def _logits(
+    reader: Reader, rows: Sequence[Row], places: list[Place], vocabulary: torch.Tensor | None = None
+) -> torch.Tensor:
+    if not isinstance(reader, TokenTree):
+        ids, attention, _ = zip(*rows, strict=True)
+        return reader.logits(ids, places, vocabulary, attention)
+    found = reader.logits([_with_gaps(row) for row in rows], places, vocabulary)
+    last = rows[-1].ids  # in the next pass a patch's id stands for another vector
+    reader.keep_last_row(next((i for i, id_ in enumerate(last) if id_ <= FIRST_PATCH), len(last)))
+    return found
 
 
 def _with_gaps(row: Row) -> tuple[int, ...]:

@@ -25,7 +25,8 @@ class ClassifierPredictor(Predictor):
         if _are_unnamed(model.config):
             note(f"The model's labels have no names, and are taken in this order: {', '.join(labels)}.")
         body = set(model.base_model.modules())
-        self._last = last = [one for one in model.modules() if isinstance(one, torch.nn.Linear) and one not in body][-1]
+        last = [one for one in model.modules() if isinstance(one, torch.nn.Linear) and one not in body][-1]
+        self.last_layer = last
         if hardware.dtype != torch.float32 and last.out_features == len(labels):
             last.register_forward_hook(lambda layer, given, _: linear_in_float32(layer, given[0]))
         self._has_types = takes_token_types(model, tokenizer)
@@ -36,17 +37,20 @@ class ClassifierPredictor(Predictor):
         return in_padded_passes(self._forward, rows, budget, run)
 
     def _features(self, rows: Sequence[Row]) -> torch.Tensor:
-        return input_of(self._last, self._forward, rows)
+        return input_of(self.last_layer, self._forward, rows)
 
     def _forward(self, rows: Sequence[Row]) -> torch.Tensor:
+        with trimmed(self.model, [(i, 0) for i in range(len(rows))]) if self._trims else nullcontext():
+            return self.plain_forward(rows)
+
+    def plain_forward(self, rows: Sequence[Row]) -> torch.Tensor:
         """Padding is on the right, so no model needs position ids."""
         ids, attention, types = zip(*rows, strict=True)
         device = self.hardware.device
         inputs = padded_inputs(ids, self.feeder.pad, device, attention)
         if self._has_types:
             inputs["token_type_ids"] = on_device(padded(types, 0), device)
-        with trimmed(self.model, [(i, 0) for i in range(len(rows))]) if self._trims else nullcontext():
-            return self.model(**inputs).logits[:, on_device(self.outputs, device)].float()
+        return self.model(**inputs).logits[:, on_device(self.outputs, device)].float()
 
 
 def ensure_pad_id(model: Any, tokenizer: Any) -> None:

@@ -18,6 +18,7 @@ class Source:
     prompt: str
     adapter_has_head: bool
     trained: dict[str, Any] | None  # how cfbench trained it, if it did
+    architecture: str
 
 
 def resolve_source(spec: PredictorSpec) -> Source:
@@ -54,4 +55,5 @@ def resolve_source(spec: PredictorSpec) -> Source:
         prompt = manifest["recipe"].get("prompt_style", prompt)
     elif prompt == "auto" and spec.training:
         prompt = "tuned"
-    return Source(model, adapter, family, prompt, adapter_has_head, manifest and manifest["recipe"])
+    trained = manifest and manifest["recipe"]
+    return Source(model, adapter, family, prompt, adapter_has_head, trained, str(config.get("model_type")))

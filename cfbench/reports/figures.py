@@ -76,7 +76,7 @@ def _flip_curves(rows: list[Row], styles: Styles) -> Figure:
 
 
 def _score_against_cost(rows: list[Row], styles: Styles) -> Figure:
-    """A method that asks the predictor nothing has no place on the axis, and is a line."""
+    """A method that asks the predictor nothing, or whose cost is unknown, has no place on the axis, and is a line."""
     figure, panels = _panels(rows, styles, "tokens for one example", "mask %")
     powers = [math.log10(row["tokens"]) for row in rows if row["tokens"]] or [1]
     ticks = [10.0**power for power in range(math.floor(min(powers)), math.floor(max(powers)) + 2)]

@@ -7,7 +7,7 @@ from cfbench.names import BASELINE
 from cfbench.reports import control_tables
 from cfbench.reports.cells import ABSENT, Cell, Table, band, figure, of_columns
 from cfbench.reports.from_rows import gain
-from cfbench.results.schema import LEVELS
+from cfbench.results.schema import LEVELS, Cost
 
 LEGEND = (
     "Mask % is the mean share of a text's units that had to be replaced to flip the prediction: lower is more "
@@ -61,17 +61,23 @@ def _details(ranking: Ranking, entry: Entry) -> dict[str, Cell]:
 
 def costs(board: Board) -> Table:
     rows = [
-        {
-            "method": Cell(summary.method),
-            "tokens forward": figure(summary.cost.forward_tokens / summary.n, ",.0f"),
-            "tokens backward": figure(summary.cost.backward_tokens / summary.n, ",.0f"),
-            "generator tokens": figure(summary.cost.generator_tokens / summary.n or None, ",.0f"),
-            "seconds": figure(summary.cost.seconds / summary.n, ".2f"),
-            "failures": Cell(f"{summary.failures} of {summary.n}"),
-        }
-        for summary in board.summaries
+        {"method": Cell(one.method), **_cost(one.cost, one.n), "failures": Cell(f"{one.failures} of {one.n}")}
+        for one in sorted(board.summaries, key=lambda one: one.cost is None)
     ]
-    return of_columns("Cost per example", rows)
+    notes = [f"{one.method}: {one.about.notice}" for one in board.summaries if one.about.notice]
+    notes += [f"{one.method} was computed elsewhere, at an unknown cost." for one in board.summaries if not one.cost]
+    return of_columns("Cost per example", rows, notes=notes)
+
+
+def _cost(cost: Cost | None, examples: int) -> dict[str, Cell]:
+    if cost is None:
+        return {}
+    return {
+        "tokens forward": figure(cost.forward_tokens / examples, ",.0f"),
+        "tokens backward": figure(cost.backward_tokens / examples, ",.0f"),
+        "generator tokens": figure(cost.generator_tokens / examples or None, ",.0f"),
+        "seconds": figure(cost.seconds / examples, ".2f"),
+    }
 
 
 def checks(board: Board) -> list[Table]:

@@ -141,11 +141,15 @@ def read_results(paths: Sequence[Path]) -> list[Result]:
     for path in paths:
         if not path.exists():
             raise UserError(f"{path} doesn't exist. Give the folder that 'cfbench evaluate --output' wrote.")
-        found = [file for file in sorted(path.rglob("*.json")) if _is_summary(file)] if path.is_dir() else [path]
+        found = summaries_in(path) if path.is_dir() else [path]
         if not found:
             raise UserError(f"There are no results in {path}. Make some with 'cfbench evaluate --output {path}'.")
         files += found
     return [read_result(file) for file in {file.resolve(): file for file in files}.values()]
+
+
+def summaries_in(folder: Path) -> list[Path]:
+    return [file for file in sorted(folder.rglob("*.json")) if _is_summary(file)]
 
 
 def _is_summary(path: Path) -> bool:

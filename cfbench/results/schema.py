@@ -126,6 +126,18 @@ class Cost(BaseModel):
     generator_tokens: int = 0
     seconds: float
 
+    @property
+    def tokens(self) -> int:
+        return self.forward_tokens + self.backward_tokens + self.generator_tokens
+
+
+class About(BaseModel):
+    """What a method declares of itself."""
+
+    description: str = ""
+    citation: str = ""
+    notice: str = ""
+
 
 class RuleCheck(BaseModel):
     rule: str
@@ -162,7 +174,8 @@ class Summary(BaseModel):
     results: dict[str, Figures]
     label_balance: dict[str, dict[str, int]]
     excluded: dict[str, int]
-    cost: Cost
+    cost: Cost | None  # unknown for scores that were computed elsewhere
+    about: About = About()
     replacements: list[str] = []  # the token strategies that the method itself used
     shortcut: RuleCheck | None = None
     setup: Setup

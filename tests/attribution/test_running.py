@@ -7,8 +7,8 @@ import torch
 
 from cfbench import UserError, method
 from cfbench.attribution.choosing import ChosenMethod, choose_methods
+from cfbench.attribution.finding import find_methods
 from cfbench.attribution.outcome import total_cost
-from cfbench.attribution.registry import find_methods
 from cfbench.attribution.running import attribute
 from cfbench.config.choices import parse_choices
 from cfbench.config.profile import load_profile

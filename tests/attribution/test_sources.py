@@ -3,7 +3,7 @@ from pathlib import Path
 import tiny
 
 from cfbench.attribution.choosing import choose_methods
-from cfbench.attribution.registry import find_methods
+from cfbench.attribution.finding import find_methods
 from cfbench.attribution.sources import read_source
 from cfbench.config.choices import parse_choices
 from cfbench.config.profile import load_profile

@@ -8,6 +8,7 @@ import tiny
 import yaml
 from reading import read
 
+from cfbench.attribution.finding import find_methods
 from cfbench.config.profile import load_profile, profile_files
 from cfbench.config.task import TaskIndex
 from cfbench.plan import Settings, make_plan
@@ -126,8 +127,9 @@ def test_all_leaves_out_what_cannot_run_and_says_so(cli, saved):
     Path("bare.yaml").write_text("include: demo.yaml\ntask: bare\ntraining_split:\n")
     Path("own.yaml").write_text(f"profile: own\npredictor: {{model: {saved('bert')}}}\nstrategies: [erase]\n")
     command = "--task bare.yaml --profile own.yaml"
+    left_out = {"ime", "ime-ilm", "ime-elm", "lime-lm", "shapley"}
     said = cli(f"evaluate {command} --method all --limit 1").stderr
-    assert {path.stem for path in Path("results").rglob("*.json")} == {*tiny.PAPER_METHODS.split(","), "lime"}
-    assert said.count("'all' leaves out") == 5
+    assert {path.stem for path in Path("results").rglob("*.json")} == find_methods().keys() - left_out
+    assert all(f"'all' leaves out {name} on" in said for name in left_out)
     assert "Add a 'training_split'" in cli(f"evaluate {command} --method ime", status=2).stderr
     assert "erase" in cli(f"detect {command} --strategy erase --limit 20 --trees 10").stdout

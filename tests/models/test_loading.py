@@ -47,7 +47,7 @@ def test_a_folder_without_a_tokenizer_is_refused():
 )
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_somebody_elses_adapter_gives_pefts_logits(architecture, family, settings, saved):
-    base = tiny.AUTO[family].from_pretrained(saved(architecture))
+    base = type(tiny.build(architecture, family)[0]).from_pretrained(saved(architecture))
     adapted = peft.get_peft_model(base, peft.LoraConfig(**settings)).eval()
     for weights in adapted.parameters():
         if weights.requires_grad:

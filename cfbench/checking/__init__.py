@@ -1,0 +1,1 @@
+"""Checking the files that users bring, without running a benchmark."""

@@ -1,0 +1,73 @@
+"""Checking a file by its kind. Each check yields a line for what it found sound, and raises at the first fault."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from cfbench.attribution.choosing import chosen_method
+from cfbench.attribution.finding import find_methods, import_file, method_files, methods_in
+from cfbench.attribution.score_files import read_score_file
+from cfbench.config.choices import Choice
+from cfbench.config.files import read_yaml, yaml_files
+from cfbench.config.profile import load_profile, profile_files
+from cfbench.config.task import TaskIndex, load_task_file
+from cfbench.errors import UserError, unknown
+from cfbench.results.files import read_results, summaries_in
+
+
+def check_path(path: Path, choices: Sequence[Choice], include_paths: Sequence[Path]) -> Iterator[str]:
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if path.is_dir():
+        files = [*method_files(path), *yaml_files(None, [path], "task", "profile")]
+        if not (has_results := summaries_in(path)) and not files:
+            raise UserError(f"{path} holds no method, task, profile or result. Give the folder that does.")
+        for file in files:
+            yield from check_path(file, choices, [*include_paths, path])
+        yield from _results(path) if has_results else ()
+    elif suffix == ".py":
+        yield from _methods(path, choices)
+    elif suffix in (".yaml", ".yml"):
+        yield _task_or_profile(path, include_paths)
+    elif suffix == ".json":
+        yield from _results(path)
+    elif suffix == ".jsonl":
+        yield f"{path}: {len(read_score_file(path).rows)} rows of scores are well formed."
+    else:
+        raise UserError(f"Can't tell what {path} is. Give a .py, .yaml, .json or .jsonl file, or a folder.")
+
+
+def _methods(path: Path, choices: Sequence[Choice]) -> Iterator[str]:
+    module = import_file(path)
+    own = {name: one for name, one in methods_in([module]).items() if path.samefile(one.marked_in or one.file)}
+    if not own:
+        raise UserError(f"{path} has no function with @method. 'cfbench new method NAME' writes one to start from.")
+    methods_in([*(one.function for one in find_methods().values()), module])  # refuses a name that is taken
+    for choice in choices:
+        if choice.name not in own:
+            raise unknown(f"method in {path}:", choice.name, own)
+
+    from cfbench.checking.methods import check_method
+
+    for choice in choices or map(Choice, own):
+        tried = check_method(chosen_method(choice.label, own[choice.name], own[choice.name].options(choice.options)))
+        yield (
+            f"{path}: {choice.label} passes on a tiny {' and '.join(tried)}: a finite score for each unit, "
+            "the same twice and in any batch, and the model as it was."
+        )
+
+
+def _task_or_profile(path: Path, include_paths: Sequence[Path]) -> str:
+    content = read_yaml(path)
+    if "profile" in content:
+        return f"{path}: the profile {load_profile(str(path)).profile} is sound."
+    if "group" in content:
+        tasks = TaskIndex([*include_paths, path.parent]).load([str(content["group"])])
+        return f"{path}: the group {content['group']} has {len(tasks)} sound tasks."
+    task, known = load_task_file(path), profile_files(include_paths)
+    for name in task.profiles.keys() & known.keys():
+        load_profile(name, task, include_paths)
+    return f"{path}: the task {task.task} is sound. 'cfbench evaluate --dry-run' reads its data too."
+
+
+def _results(path: Path) -> Iterator[str]:
+    results = read_results([path])
+    yield f"{path}: {len(results)} result{'s' * (len(results) != 1)}, with figures that follow from the records."

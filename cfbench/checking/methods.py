@@ -1,0 +1,112 @@
+"""Trying a method on tiny models, for the faults that would spoil a real run."""
+
+import traceback
+from collections.abc import Iterator, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cfbench.attribution.choosing import ChosenMethod
+from cfbench.attribution.registry import Method
+from cfbench.attribution.running import answers, make_items, seed_globally
+from cfbench.checking.state import changes, state_of
+from cfbench.checking.tiny_models import tiny_model, tiny_predictor
+from cfbench.checking.tiny_tokenizers import TEXTS
+from cfbench.config.task import Task, TaskIndex
+from cfbench.editors.cues import Cues
+from cfbench.editors.formats import MaskedFormat
+from cfbench.errors import UserError, brief
+from cfbench.models.hardware import choose_hardware
+from cfbench.patching.architectures import ENCODERS, KNOWN
+from cfbench.perturbing.donors import Donors
+from cfbench.perturbing.generator import Generator
+from cfbench.predictors.base import Predictor
+from cfbench.predictors.predictions import Prediction, first_look, read_look
+from cfbench.text import Example
+
+# Of several lengths. One is a single unit, and in one a character takes several tokens.
+TRIAL_TEXTS = ("The film is a story of the film", "film", "A 😀 film.", "the story is good")
+TOLERANCE = 2e-3  # of the largest score: batches differ in their rounding
+
+
+class Fault(Exception):
+    pass
+
+
+def check_method(chosen: ChosenMethod) -> list[str]:
+    """Returns the architectures that it was tried on."""
+    if not (trials := list(_trials(chosen.method))):
+        raise UserError(f"There is no tiny model of {chosen.label}'s architectures. Try it with 'cfbench explain'.")
+    for architecture, family in trials:
+        try:
+            _check_on(chosen, tiny_predictor(architecture, family, _demo(), choose_hardware("cpu")))
+        except Fault as fault:
+            raise UserError(
+                f"{chosen.method.file}: on a tiny {architecture} {family} model, {chosen.label} {fault}"
+            ) from fault
+    return [architecture for architecture, _ in trials]
+
+
+def _trials(method: Method) -> Iterator[tuple[str, str]]:
+    known = [name for name in KNOWN if name in (method.architectures or KNOWN)]
+    decoders, encoders = ([name for name in known if (name in ENCODERS) == side] for side in (False, True))
+    if "causal" in method.predictors and decoders:
+        yield decoders[0], "causal"
+    if "classifier" in method.predictors and known:
+        yield (encoders or decoders)[0], "classifier"
+
+
+@cache
+def _demo() -> Task:
+    return TaskIndex().load(["demo"])[0]
+
+
+def _check_on(chosen: ChosenMethod, predictor: Predictor) -> None:
+    examples = [Example({"text": text}) for text in TRIAL_TEXTS]
+    looks = map(read_look, examples, first_look(predictor, examples))
+    predictions = [look for look in looks if isinstance(look, Prediction)]
+    aids = {chosen.aid or "": _aid(chosen, predictor)}
+    before = state_of(predictor, predictions[0].encoded)
+
+    def scores(some: Sequence[Prediction], together: bool) -> list[list[float]]:
+        parts = [some] if together and chosen.method.batched else [[one] for one in some]
+        return [found for part in parts for found in _scores(chosen, part, predictor, aids)]
+
+    first = scores(predictions, together=True)
+    if changed := changes(before, predictor, predictions[0].encoded):
+        raise Fault(f"leaves the model changed ({changed}). Undo every change, in a 'with' block or a 'finally'.")
+    if not _agree(first, scores(predictions, together=True)):
+        raise Fault("gives other scores the second time. Draw from item.rng, and keep nothing from call to call.")
+    if not _agree(first, scores(predictions[::-1], together=False)[::-1]):
+        raise Fault("gives other scores in another batch or order. Use each item's own rng, and its own data alone.")
+
+
+def _aid(chosen: ChosenMethod, predictor: Predictor) -> Donors | Generator | None:
+    if not chosen.generator:
+        return Donors(predictor, [{"text": text} for text in TEXTS[:20]]) if chosen.aid else None
+    model, tokenizer = tiny_model("distilbert", "masked")
+    return Generator(model, MaskedFormat(model, tokenizer, Cues([""]), 128), predictor.hardware)
+
+
+def _scores(chosen: ChosenMethod, part: Sequence[Prediction], predictor: Predictor, aids: dict[str, Any]) -> list[Any]:
+    items = make_items(part, chosen, predictor, 0, aids, {})
+    seed_globally(0, items[0].id)
+    try:
+        found = answers(chosen, items)
+    except Exception as error:
+        frames = [one for one in traceback.extract_tb(error.__traceback__) if Path(one.filename) == chosen.method.file]
+        line = f" in line {frames[-1].lineno}" if frames else ""
+        raise Fault(f"fails{line} ({brief(error)}). Correct that, or declare its 'predictors'.") from error
+    for item, (_, problem) in zip(items, found, strict=True):
+        if problem:
+            raise Fault(
+                f"fails on {item.fields['text']!r}: {problem}. Return one finite number for each of item.units."
+            )
+    return [scores for scores, _ in found]
+
+
+def _agree(first: list[list[float]], second: list[list[float]]) -> bool:
+    pairs = zip(first, second, strict=True)
+    return all(np.allclose(one, other, rtol=0, atol=1e-6 + TOLERANCE * np.abs(one).max()) for one, other in pairs)

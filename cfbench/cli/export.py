@@ -1,0 +1,42 @@
+"""cfbench export"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+from cfbench.cli import options
+from cfbench.console import note
+from cfbench.errors import UserError
+from cfbench.plan import Settings, make_plan
+from cfbench.storage import ensure_writable, write_atomically
+
+
+@click.command()
+@options.task
+@options.limit
+@click.option("--output", type=click.Path(dir_okay=False, path_type=Path), help="A new file. [default: print the rows]")
+@options.attribution
+def export(task_name: str, output: Path | None, **chosen: Any) -> None:
+    """Write the sample's texts, targets and foils as JSON Lines, for a tool that scores them elsewhere.
+
+    With --method the rows hold that method's scores. Either way, evaluate --attributions reads them back.
+    """
+    settings = Settings(**chosen)
+    plan = make_plan(options.one_task(task_name, settings), settings, with_defaults=False)
+    if len(plan.methods) > 1:
+        raise UserError("A file holds one method's scores. Name one with --method, or none.")
+    if output and options.is_first_process():
+        if output.exists():
+            raise UserError(f"{output} exists, and may hold your scores. Give another --output, or remove it.")
+        ensure_writable(output.parent, "Give another file with --output.")
+
+    from cfbench.exporting import exported_rows
+
+    lines = [f"{json.dumps(row)}\n" for row in exported_rows(plan)]
+    if not output:
+        click.echo("".join(lines), nl=False)
+    elif lines:
+        write_atomically(output, lines)
+        note(f"Wrote {len(lines)} rows to {output}")

@@ -1,0 +1,47 @@
+"""cfbench new"""
+
+import shlex
+from importlib import resources
+from pathlib import Path
+from string import Template
+
+import click
+
+from cfbench.attribution.finding import find_methods
+from cfbench.attribution.registry import is_name
+from cfbench.cli import options
+from cfbench.console import note
+from cfbench.errors import UserError
+from cfbench.storage import ensure_writable, write_atomically
+
+
+@click.group()
+def new() -> None:
+    """Write a working file to start from."""
+
+
+@new.command()
+@click.argument("name")
+@click.option("--output", type=options.OUTPUT, default="methods", show_default=True, help="The folder for the file.")
+def method(name: str, output: Path) -> None:
+    """Write a method called NAME."""
+    if not is_name(name):
+        raise UserError(f"'{name}' can't name a method. Use letters, digits and hyphens, as in my-method.")
+    if name in find_methods():
+        raise UserError(f"There is a method '{name}' already. Choose another name.")
+    path = _write(output / f"{name.replace('-', '_').replace('.', '_')}.py", "method.py.txt", name=name)
+    note(f"Wrote {path}. Edit it, and then:")
+    note(f"  cfbench validate {shlex.quote(str(path))}")
+    note(
+        f"  cfbench evaluate --task sst2 --profile quick --limit 50 --include-path {shlex.quote(str(output))} "
+        f"--method {name},gradnorm2,random"
+    )
+
+
+def _write(path: Path, template: str, **values: str) -> Path:
+    if path.exists():
+        raise UserError(f"{path} exists. Choose another name, or another folder with --output.")
+    ensure_writable(path.parent, "Give another folder with --output.")
+    text = (resources.files("cfbench.cli") / "templates" / template).read_text("utf-8")
+    write_atomically(path, Template(text).substitute(values))
+    return path

@@ -1,0 +1,71 @@
+"""Methods that read attention weights, from the position where the answer is taken."""
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from cfbench import Item, Passes, UserError, method
+from cfbench.attribution.registry import MODELS
+from cfbench.patching.architectures import KNOWN
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from cfbench.patching.attention_maps import Reading
+
+
+@method(
+    "attention",
+    batched=True,
+    passes=lambda units, layer: Passes(scores=2),
+    citation="Bahdanau, Cho and Bengio 2015",
+    predictors=MODELS,
+    architectures=KNOWN,
+)
+def attention(items: list[Item], layer: int = -1) -> list[np.ndarray]:
+    """The attention that the answer's position pays the token in one layer, averaged over the heads."""
+    if not -(count := items[0].predictor.model.config.num_hidden_layers) <= layer < count:
+        raise UserError(f"The model has no layer {layer}. Give one from 0 to {count - 1}.")
+    return _read(items, lambda maps, position: maps[layer, position])
+
+
+@method(
+    "rollout",
+    batched=True,
+    passes=lambda units: Passes(scores=2),
+    citation="Abnar and Zuidema 2020",
+    predictors=MODELS,
+    architectures=KNOWN,
+)
+def rollout(items: list[Item]) -> list[np.ndarray]:
+    """The product over the layers of ½ (mean attention + I)."""
+    return _read(items, partial(rolled_out, factor=0.5))
+
+
+@method(
+    "grad-rollout",
+    batched=True,
+    passes=lambda units: Passes(gradients=2),
+    citation="Chefer, Gur and Wolf 2021",
+    predictors=MODELS,
+    architectures=KNOWN,
+)
+def grad_rollout(items: list[Item]) -> list[np.ndarray]:
+    """The product over the layers of I + the mean positive part of attention × its gradient."""
+    return _read(items, partial(rolled_out, factor=1), with_gradients=True)
+
+
+def rolled_out(maps: "Tensor", position: int, factor: float) -> "Tensor":
+    """One row of the product of factor × (map + I), with the last layer on the left."""
+    row = maps.new_zeros(maps.shape[1])
+    row[position] = 1
+    for layer in maps.flip(0):
+        row = factor * (row + row @ layer)
+    return row
+
+
+def _read(items: list[Item], reading: "Reading", with_gradients: bool = False) -> list[np.ndarray]:
+    from cfbench.patching.attention_maps import read_attention
+
+    return list(map(Item.to_units, items, read_attention(items, reading, with_gradients)))
