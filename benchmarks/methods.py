@@ -37,7 +37,11 @@ def compare_methods(
     for name in rivals:
         if source.family == "causal" or name == "captum":
             module = importlib.import_module(f"benchmarks.rivals.with_{name.replace('-', '_')}")
-            model = load_model(source.model, source.family, hardware.dtype).eval().to(hardware.device)
+            model = (
+                load_model(source.model, "causal" if source.family == "causal" else "classifier", hardware.dtype)
+                .eval()
+                .to(hardware.device)
+            )
             given = (model, predictor.tokenizer, predictor.stand_in_embedding("pad"))
             libraries[name] = (
                 module,

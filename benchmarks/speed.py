@@ -13,7 +13,9 @@ from cfbench.cli import options
 from cfbench.config.choices import split_names
 from cfbench.data.examples import in_seeded_order, load_split
 from cfbench.models.allocator import reuse_freed_memory
-from cfbench.plan import Settings, make_plan
+from cfbench.plan import make_plan
+from cfbench.planning import one_task
+from cfbench.settings import Settings
 from cfbench.storage import trained_dir
 
 RIVALS = ("captum", "inseq", "interpreto", "stock-interpreto")
@@ -56,7 +58,7 @@ def main(task_name: str | None, against: str, repeats: int, random_weights: bool
             trained.mkdir(parents=True, exist_ok=True)
             trained_dir().symlink_to(trained)
         settings = Settings(**chosen)
-        task = options.one_task(task_name or ("demo" if random_weights else "sst2"), settings)
+        task, _ = one_task(task_name or ("demo" if random_weights else "sst2"), settings)
         if not _measure(make_plan(task, settings), names, repeats):
             raise click.ClickException("The answers differ by more than rounding.")
 

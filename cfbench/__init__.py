@@ -6,12 +6,24 @@ from typing import TYPE_CHECKING, Any
 from cfbench.errors import UserError
 
 if TYPE_CHECKING:
+    from cfbench.analysis.answer import Answer
+    from cfbench.api.calls import evaluate, explain
+    from cfbench.api.objects import Evaluation, Explanation
     from cfbench.attribution.item import Item
     from cfbench.attribution.registry import Passes, method
 
 __version__ = "0.1.0"
-__all__ = ["Item", "Passes", "UserError", "method"]
-_HOMES = {"Item": "attribution.item", "Passes": "attribution.registry", "method": "attribution.registry"}
+__all__ = ["Answer", "Evaluation", "Explanation", "Item", "Passes", "UserError", "evaluate", "explain", "method"]
+_HOMES = {
+    "Answer": "analysis.answer",
+    "Evaluation": "api.objects",
+    "Explanation": "api.objects",
+    "Item": "attribution.item",
+    "Passes": "attribution.registry",
+    "evaluate": "api.calls",
+    "explain": "api.calls",
+    "method": "attribution.registry",
+}
 
 
 def __getattr__(name: str) -> Any:
@@ -19,3 +31,7 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'cfbench' has no attribute '{name}'")
     return getattr(importlib.import_module(f"cfbench.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

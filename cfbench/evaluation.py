@@ -5,50 +5,75 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cfbench import __version__
 from cfbench.attribution.choosing import ChosenMethod
 from cfbench.attribution.outcome import total_cost
 from cfbench.console import note
-from cfbench.data.examples import Split, describe_exclusions, examples_digest, load_sample
+from cfbench.data.examples import examples_digest, load_sample
+from cfbench.data.pool import Split, describe_exclusions
 from cfbench.estimates.announcing import announce
 from cfbench.execution.starting import started
 from cfbench.pipeline import Run
 from cfbench.plan import Plan
-from cfbench.predictors.predictions import report_quality
+from cfbench.predictors.quality import report_quality
 from cfbench.results.files import outline, save_result
 from cfbench.results.metrics import summary_figures
 from cfbench.results.schema import About, Result, RuleCheck, Setup, Summary
 from cfbench.shortcuts.following import check_rule
 
+if TYPE_CHECKING:
+    from cfbench.estimates.budget import Budget
+
 LIBRARIES = ("torch", "transformers", "tokenizers", "peft", "datasets", "numpy", "scikit-learn", "icu4py")
 
 
-def evaluate_plans(plans: Sequence[Plan], output: Path, dry_run: bool = False) -> Iterator[list[Result]]:
-    """Yields outlines of each plan's results as it finishes. All plans are checked before the first begins."""
+def evaluate_plans(
+    plans: Sequence[Plan], output: Path | None, dry_run: bool = False, deadline: float | None = None
+) -> Iterator[list[Result]]:
+    """Yields each plan's results as it finishes. All plans are checked before the first begins.
+
+    Results that were written to `output` come as outlines. The plans share the time until a `deadline` evenly.
+    """
     with started(plans) as runs:
         waiting = []
-        for run in runs:
-            split = load_sample(run.plan.task, run.plan.settings.seed, run.plan.settings.data_dir)
-            waiting.append((run, split, announce(run, split.examples, dry_run)))
+        for number, run in enumerate(runs, start=1):
+            split = load_sample(run.plan.task, run.plan.settings.seed, run.plan.limit, run.plan.settings.data_dir)
+            if split.excluded:
+                note(f"Left out of {run.plan.task.task}: {describe_exclusions(split.excluded, split.places)}")
+            budget = None
+            if deadline is not None:
+                from cfbench.estimates.budget import Budget
+
+                budget = Budget(run, split.examples, deadline, len(runs), len(runs) - number)
+            waiting.append((run, split, announce(run, split.examples, dry_run), budget))
         runs.clear()
         while waiting and not dry_run:
             yield _evaluate(*waiting.pop(0), output)  # popped, so that its memory is freed
 
 
-def _evaluate(run: Run, split: Split, unfinished: list[str], output: Path) -> list[Result]:
-    plan = run.plan
-    note(f"Task {plan.task.task}, profile {plan.profile.profile}: {len(split.examples):,} usable examples", "bold")
+def _evaluate(
+    run: Run, split: Split, unfinished: list[str], budget: "Budget | None", output: Path | None
+) -> list[Result]:
+    task = run.plan.task
+    note(f"Task {task.task}, profile {run.plan.profile.profile}: {split.usable:,} usable examples", "bold")
+    for size in budget.rounds() if budget else ():
+        note(f"The first {size} examples")
+        run.narrow(run.plan.methods, size)
+        run.predict(split.examples)
+        run.attribute()
+        run.search(list(run.plan.strategies))
     run.predict(split.examples)
-    excluded = split.excluded + run.excluded
-    if excluded:
-        note(f"Left out: {describe_exclusions(excluded)}")
-    report_quality(run.predictions, plan.task.labels)
-    rule = check_rule(plan.task.shortcut, split.examples, run.supply) if plan.task.shortcut else None
-    run.attribute()
-    run.search(unfinished)
-    return [outline(save_result(output, _result(run, method, excluded, rule))) for method in plan.methods]
+    if run.excluded:
+        note(f"Left out: {describe_exclusions(run.excluded)}")
+    report_quality(run.predictions, task.labels)
+    rule = check_rule(task.shortcut, split.examples, run.supply) if task.shortcut else None
+    if not budget:
+        run.attribute()
+        run.search(unfinished)
+    results = (_result(run, method, split.excluded + run.excluded, rule) for method in run.plan.methods)
+    return [outline(save_result(output, result)) for result in results] if output else list(results)
 
 
 def setup_of(run: Run) -> Setup:
@@ -80,6 +105,7 @@ def _result(run: Run, method: ChosenMethod, excluded: Counter[str], rule: RuleCh
         method=method.label,
         **summary_figures(records, plan.task.labels),
         excluded=excluded,
+        truncated=sum(one.encoded.fields != one.example.fields for one in run.predictions),
         cost=None if method.file else total_cost(attributions),
         about=About(description=declared.summary, citation=declared.citation, notice=declared.notice),
         replacements=sorted({name for one in attributions for name in one.replacements}),

@@ -12,14 +12,14 @@ from cfbench.plan import Plan
 def exported_rows(plan: Plan) -> Iterator[dict[str, Any]]:
     with started([plan]) as runs:
         for run in runs:
-            examples = load_sample(plan.task, plan.settings.seed, plan.settings.data_dir).examples
+            examples = load_sample(plan.task, plan.settings.seed, plan.limit, plan.settings.data_dir).examples
             announce(run, examples)
             run.predict(examples)
             run.attribute()
             for example, encoded, target, foil, _ in run.predictions:
                 row: dict[str, Any] = {
                     "id": example.id,
-                    "fields": example.fields,
+                    "fields": encoded.fields,
                     "prompt": encoded.prompt,
                     "target": plan.task.labels[target],
                     "foil": plan.task.labels[foil],

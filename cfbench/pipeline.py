@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,7 +13,7 @@ from cfbench.attribution.outcome import Attribution
 from cfbench.cache.work import Work
 from cfbench.console import note, progress, warn
 from cfbench.cutting import cut
-from cfbench.data.examples import describe_exclusions
+from cfbench.data.pool import describe_exclusions
 from cfbench.errors import UserError
 from cfbench.execution.roster import Roster
 from cfbench.execution.supply import Advance, Supply
@@ -47,6 +48,13 @@ class Run:
         self.attributions: dict[tuple[str, str], Attribution] = {}  # by example and method
         self._sought: dict[tuple[str, str], dict[str, Any]] = {}  # by greedy search and strategy, then by example
 
+    def narrow(self, methods: Sequence[ChosenMethod], limit: int) -> None:
+        """From now on it has only these of its methods, and a sample of this size."""
+        self.plan = replace(self.plan, methods=list(methods), settings=replace(self.plan.settings, limit=limit))
+        self._sought.clear()
+        for name in ("_checked", "_own_nlls"):
+            vars(self).pop(name, None)
+
     def sample(self, examples: Sequence[Example], supply: Supply) -> Iterator[tuple[Example, Prediction | str | None]]:
         """Examples with their predictions, until `limit` of them were not turned away."""
         start, wanted = 0, self.plan.limit
@@ -58,9 +66,9 @@ class Run:
     def predict(self, examples: Sequence[Example]) -> None:
         identity = self.roster.predictor["identity"]
         style = f", {identity['prompt_style']} prompt" if "prompt_style" in identity else ""
-        note(
-            f"Predictor: {identity['name']} ({identity['family']}{style}, {identity['dtype']}, {self.hardware.device})"
-        )
+        how = "" if identity["family"] == "function" else f"{style}, {identity['dtype']}, {self.hardware.device}"
+        if not self.predictions:
+            note(f"Predictor: {identity['name']} ({identity['family']}{how})")
         found = [one for _, one in self.sample(examples, self.supply)]
         self.predictions = [one for one in found if isinstance(one, Prediction)]
         self.excluded = Counter(one for one in found if isinstance(one, str))
@@ -185,7 +193,7 @@ class Run:
             planted = Planted(units=units, own_label=labels[example.own_label])
         return Record(
             id=example.id,
-            fields=example.fields,
+            fields=prediction.encoded.fields,
             prompt=prediction.encoded.prompt,
             gold=None if example.label is None else labels[example.label],
             target=labels[prediction.target],

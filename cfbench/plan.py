@@ -1,9 +1,7 @@
 """What a command was asked to do, checked as far as that is possible without data or models."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from cfbench.attribution.choosing import ChosenMethod, choose_methods, chosen_method, generator_label
@@ -15,38 +13,12 @@ from cfbench.config.profile import EditorSpec, GeneratorSpec, PredictorSpec, Pro
 from cfbench.config.task import Task, TaskIndex
 from cfbench.console import note
 from cfbench.errors import UserError, unknown
+from cfbench.models.functions import is_function
 from cfbench.names import BASELINE, ORACLE, PLACEBO, REVERSED
+from cfbench.settings import Settings
 
 CONTROLS = (PLACEBO, REVERSED, ORACLE)
-
-
-@dataclass(frozen=True)
-class Settings:
-    profile: str = "small"
-    methods: Sequence[str] = ()
-    strategies: Sequence[str] = ()
-    model: str | None = None
-    adapter: str | None = None
-    prompt_style: str | None = None
-    num_fewshot: int | None = None
-    limit: int | None = None
-    seed: int = 0
-    method_seed: int | None = None
-    unit: str = "token"
-    all_levels: bool = False
-    device: str = "auto"
-    dtype: str = "auto"
-    batch_size: int | None = None
-    device_map: str | None = None
-    data_dir: Path | None = None
-    include_paths: Sequence[Path] = ()
-    ood: bool = False
-    aopc: bool = False
-    naopc: bool = False
-    beams: int = 2
-    controls: Sequence[str] = ()
-    fitness: bool = False
-    attributions: Sequence[str] = ()
+CALIBRATION_TEXTS = 64
 
 
 @dataclass(frozen=True)
@@ -107,18 +79,28 @@ class Plan:
 def make_plan(task: Task, settings: Settings, with_defaults: bool = True) -> Plan:
     """Without defaults a plan may have no methods, or no strategies."""
     profile = load_profile(settings.profile, task, settings.include_paths)
-    known, asked = find_methods(settings.include_paths), parse_choices(settings.methods)
+    known, asked = find_methods(settings.include_paths, settings.functions), parse_choices(settings.methods)
     if with_defaults and not (asked or settings.attributions):
         raise UserError(f"No method was named. Give --method with some of: {', '.join(sorted(known))}.")
     predictor = choose_predictor(profile, settings)
-    methods = choose_methods(asked, known, profile, task, predictor) + outside_methods(settings.attributions, known)
+    methods = choose_methods(asked, known, profile, task, predictor, unaided=settings.is_own)
+    methods += outside_methods(settings.attributions, known)
     choices = parse_choices(settings.strategies)
     strategies = choose_strategies(choices, profile, task) if choices or with_defaults else {}
+    if is_function(predictor.model) and (
+        unfit := [one for one, editor in strategies.items() if not editor and one != "erase"]
+    ):
+        note(f"Leaving out {', '.join(unfit)}: a plain function has no tokens to put in or to hide.")
+        strategies = {label: editor for label, editor in strategies.items() if label not in unfit}
+    if (asked and not methods) or (with_defaults and not strategies):
+        raise UserError(
+            "Nothing that was named suits a plain function. Try --method erasure,lime --strategy prompted,erase."
+        )
     return Plan(task, profile, predictor, methods, strategies, settings)
 
 
-def evaluation_plan(task: Task, settings: Settings) -> Plan:
-    """With the rankings that its analyses are measured against."""
+def evaluation_plan(task: Task, settings: Settings, answers: bool = False) -> Plan:
+    """With the rankings that its analyses are measured against, and its answer if it `answers` which method to use."""
     controls = CONTROLS if "all" in settings.controls else settings.controls
     for control in set(settings.controls) - {*CONTROLS, "all"}:
         raise unknown("control", control, CONTROLS)
@@ -131,8 +113,8 @@ def evaluation_plan(task: Task, settings: Settings) -> Plan:
             f"'{plan.profile.profile}' trains none. Use --profile quick, or give the profile a 'planted_predictor'."
         )
     methods = list(plan.methods)
-    if (task.shortcut or ORACLE in controls) and BASELINE not in [method.label for method in methods]:
-        note(f"Adding the method {BASELINE}, which the {'true ranking' if task.shortcut else ORACLE} is set against.")
+    if (task.shortcut or ORACLE in controls or answers) and BASELINE not in [method.label for method in methods]:
+        note(f"Adding the method {BASELINE}, which the others are set against.")
         methods += choose_methods(parse_choices([BASELINE]), find_methods(), plan.profile, task)
     if task.shortcut:
         from cfbench.shortcuts.truth import NOISES, TRUTH
@@ -149,5 +131,13 @@ def choose_predictor(profile: Profile, settings: Settings) -> PredictorSpec:
     chosen: dict[str, Any] = profile.predictor.model_dump()
     if name := settings.model or settings.adapter:
         chosen = {"model": name, "adapter": settings.adapter if settings.model else None}
-    changes = {"prompt": settings.prompt_style, "num_fewshot": settings.num_fewshot}
+    changes = {
+        "prompt": settings.prompt_style,
+        "num_fewshot": settings.num_fewshot,
+        "name": settings.model_name,
+        "calibration_texts": CALIBRATION_TEXTS if settings.calibrate else None,
+        "labels_in_order": settings.labels_in_order or None,
+        "truncate": settings.is_own or bool(settings.max_tokens) or None,
+        "max_tokens": settings.max_tokens,
+    }
     return validated(PredictorSpec, chosen | {k: v for k, v in changes.items() if v is not None}, "The predictor")

@@ -1,7 +1,7 @@
 """Examples and character spans: the language that predictors, methods and editors share."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from cfbench.digests import digest
@@ -15,6 +15,7 @@ class Example:
     label: int | None = None
     row: int | None = None  # its number in the file, where the task is sampled by row
     own_label: int | None = None  # the text's, where a planted rule decides `label`
+    place: str = field(default="", compare=False)  # in a user's table, as in "line 7"
 
     @cached_property
     def id(self) -> str:

@@ -117,9 +117,10 @@ class Board:
         first = self.summaries[0]
         predictor = first.setup.predictor
         prompt = f", {predictor['prompt_style']} prompt" if "prompt_style" in predictor else ""
+        accuracy = "no labels" if first.accuracy is None else f"accuracy {first.accuracy:.1%}"
         unit = "" if first.setup.unit == "token" else f" in {first.setup.unit}s"
         return (
-            f"{first.n} examples{unit}, seed {first.setup.seed}, accuracy {first.accuracy:.1%}{prompt}, "
+            f"{first.n} examples{unit}, seed {first.setup.seed}, {accuracy}{prompt}, "
             f"{predictor['dtype']}, set-up {self.id}"
         )
 

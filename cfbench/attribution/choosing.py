@@ -1,8 +1,11 @@
 """From what was asked for to methods with all their options set."""
 
 import hashlib
+import inspect
 import os
 import re
+import uuid
+from collections import defaultdict
 from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,15 +13,19 @@ from typing import Any
 
 from cfbench.attribution.registry import Method, Passes
 from cfbench.attribution.score_files import ScoreFile
-from cfbench.attribution.sources import read_source
+from cfbench.attribution.sources import Source, read_source
 from cfbench.config.choices import Choice
 from cfbench.config.profile import PredictorSpec, Profile
 from cfbench.config.task import Task
 from cfbench.console import note
+from cfbench.digests import digest
 from cfbench.errors import UserError, brief, unknown
+from cfbench.models.functions import is_function
 
 # An editor's label never begins with a colon.
 DONORS = ":donors"
+NO_MODEL = "A plain function has no tokens, gradients or layers."
+SLOW = "Sampling with a generator or donors takes hours, so ask for that by name."
 
 
 def generator_label(name: str) -> str:
@@ -59,7 +66,10 @@ class ChosenMethod:
 
 
 def chosen_method(label: str, method: Method, options: dict[str, Any]) -> ChosenMethod:
-    source = read_source(method.file, *filter(None, [method.marked_in]))
+    if method.in_memory:  # so its stored scores are never used again
+        source = Source(digest(inspect.unwrap(method.function).__code__.co_code.hex()), {"call": uuid.uuid4().hex})
+    else:
+        source = read_source(method.file, *filter(None, [method.marked_in]))
     identity = {
         "name": method.name,
         "version": method.version,
@@ -91,9 +101,11 @@ def choose_methods(
     profile: Profile,
     task: Task,
     predictor: PredictorSpec | None = None,
+    unaided: bool = False,
 ) -> list[ChosenMethod]:
-    """`predictor` is the one that takes the profile's place."""
-    chosen = {}
+    """`predictor` takes the profile's place. Where `unaided`, 'all' is those that need no generator or donors."""
+    predictor = predictor or profile.predictor
+    chosen, left_out = {}, defaultdict(list)
     for asked in choices:
         for choice in [Choice(name) for name in sorted(known)] if asked.label == "all" else [asked]:
             if choice.name not in known:
@@ -101,24 +113,30 @@ def choose_methods(
             method = known[choice.name]
             options = method.options(profile.method_options.get(choice.name, {}) | choice.options)
             one = chosen_method(choice.label, method, options)
-            lack = _misfit(method, predictor or profile.predictor) or _lack(one, profile, task)
-            if choice is not asked and (reason := lack or method.only_by_name):
-                note(f"'all' leaves out {choice.name} on {task.task}: {reason}")
+            misfit, slow = _misfit(method, predictor), SLOW * bool(unaided and method.uses)
+            lack = misfit or _lack(one, profile, task)
+            if (choice is not asked and (misfit or slow or lack or method.only_by_name)) or misfit == NO_MODEL:
+                left_out[misfit or slow or lack or method.only_by_name].append(choice.label)
             elif lack:
                 raise UserError(f"{choice.label} can't run: {lack}")
             else:
                 chosen[choice.label] = one
+    for reason, labels in left_out.items():
+        if labels := [label for label in labels if label not in chosen]:
+            note(f"Leaving out {', '.join(labels)} on {task.task}. {reason}")
     return list(chosen.values())
 
 
 def _misfit(method: Method, predictor: PredictorSpec) -> str:
+    if is_function(predictor.model):
+        return NO_MODEL * ("function" not in method.predictors or bool(method.architectures))
     if not method.is_choosy:  # finding out may take a question to the hub
         return ""
     from cfbench.predictors.source import resolve_source
 
     source = resolve_source(predictor)
     if source.family not in method.predictors:
-        return f"It explains {' and '.join(method.predictors)} predictors, and {source.model} is a {source.family} one."
+        return f"It takes a {' or '.join(method.predictors)} predictor, and {source.model} is a {source.family} one."
     if method.architectures and source.architecture not in method.architectures:
         return f"{source.model} has the architecture '{source.architecture}', not {', '.join(method.architectures)}."
     return ""
@@ -129,5 +147,5 @@ def _lack(chosen: ChosenMethod, profile: Profile, task: Task) -> str:
         return f"{unknown('generator', chosen.generator, profile.generators)} The profile's 'generators' names them."
     is_tuned = chosen.generator and profile.generators[chosen.generator].training
     if (is_tuned or chosen.aid == DONORS) and not task.training_split:
-        return f"It needs training texts. Add a 'training_split' to the task '{task.task}'."
+        return f"There are no training texts. Add a 'training_split' to the task '{task.task}'."
     return ""

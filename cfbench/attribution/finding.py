@@ -7,6 +7,7 @@ import pkgutil
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -20,11 +21,15 @@ from cfbench.errors import UserError, brief
 ENTRY_POINTS = "cfbench.methods"
 
 
-def find_methods(include_paths: Sequence[Path] = ()) -> dict[str, Method]:
+def find_methods(include_paths: Sequence[Path] = (), in_memory: Iterable[Method] = ()) -> dict[str, Method]:
     builtin = importlib.import_module("cfbench.methods")
     names = [f"{builtin.__name__}.{module.name}" for module in pkgutil.iter_modules(builtin.__path__)]
     included = (import_file(path) for folder in include_paths for path in method_files(folder))
-    return methods_in([*map(importlib.import_module, names), *_installed(), *included])
+    methods = methods_in([*map(importlib.import_module, names), *_installed(), *included])
+    for own in in_memory:
+        if methods.setdefault(own.name, replace(own, in_memory=True)).function is not own.function:
+            raise UserError(f"There is a method '{own.name}' already. Give yours another name.")
+    return methods
 
 
 def methods_in(holders: Iterable[Any]) -> dict[str, Method]:

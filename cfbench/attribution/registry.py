@@ -46,6 +46,7 @@ class Method:
     notice: str = ""
     predictors: tuple[str, ...] = PREDICTORS
     architectures: tuple[str, ...] = ()  # transformers' model types; none means any
+    in_memory: bool = False  # handed over in Python, where it may depend on any variable
 
     @property
     def is_choosy(self) -> bool:

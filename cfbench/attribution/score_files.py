@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, model_validator
 
 from cfbench.config.files import validated
-from cfbench.data.lines import read_json_lines
+from cfbench.data.json_rows import read_json_lines
 from cfbench.digests import DIGEST_LENGTH
 from cfbench.errors import UserError
 from cfbench.text import Fields, Unit

@@ -15,6 +15,7 @@ PREDICTING_VERSION = 2
 EDITING_VERSION = 2
 GENERATING_VERSION = 1
 PREDICTOR_SETTINGS = {"family", "prompt", "num_fewshot", "calibration_texts"}
+SETTINGS_WHERE_SET = {"labels_in_order", "truncate", "max_tokens"}
 EDITOR_SETTINGS = {"kind", "guidance", "decoding", "extra_tokens", "beams", "window"}
 
 
@@ -32,6 +33,7 @@ def arithmetic(device: str, dtype: str) -> dict[str, str]:
 def predictor_key(spec: PredictorSpec, revisions: list[str], task: Task, training: str, machine: dict[str, str]) -> str:
     """`revisions` stand for the model's and adapter's files, and `training` for the shots and calibration texts."""
     settings = spec.model_dump(include=PREDICTOR_SETTINGS)
+    settings |= spec.model_dump(include=SETTINGS_WHERE_SET, exclude_defaults=True)
     prompts = task.model_dump(include={"doc_to_text", "doc_to_choice", "chat", "tuned_prompt"})
     return key(
         "predictor", PREDICTING_VERSION, settings, revisions, prompts, [*task.columns.items()], training, machine

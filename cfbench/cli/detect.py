@@ -8,16 +8,19 @@ import click
 
 from cfbench.attribution.finding import find_methods
 from cfbench.cli import options
+from cfbench.cli.spellings import read_settings
 from cfbench.config.choices import parse_choices, split_names
 from cfbench.config.profile import load_profile
 from cfbench.config.task import Task
 from cfbench.console import note, stdout
 from cfbench.detection.forest import SIZES
 from cfbench.errors import UserError, unknown
-from cfbench.plan import Plan, Settings, make_plan
+from cfbench.plan import Plan, make_plan
+from cfbench.planning import tasks_of
 from cfbench.reports.cells import print_table
 from cfbench.reports.detection import LEGEND, detection_table
 from cfbench.results.detection import Protocol
+from cfbench.settings import Settings
 
 THESIS_METHODS = ("lime", "ime", "lime-lm", "ime-ilm", "ime-elm")
 
@@ -44,8 +47,10 @@ def detect(
     tasks: tuple[str, ...], generators: tuple[str, ...], repeats: int, trees: int, output: Path, **chosen: Any
 ) -> None:
     """Measure how easily perturbed texts are told from real ones."""
-    settings = Settings(**chosen)
-    plans = [_plan(task, settings, split_names(generators)) for task in options.named_tasks(tasks, settings)]
+    if not split_names(tasks):
+        raise UserError("No task was named. Give --task; 'cfbench ls tasks' lists them.")
+    named, settings = tasks_of(tasks, read_settings(chosen))
+    plans = [_plan(task, settings, split_names(generators)) for task in named]
     options.check_output(output)
 
     from cfbench.detection.experiment import detect_plans

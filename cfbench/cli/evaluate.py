@@ -1,8 +1,6 @@
 """cfbench evaluate"""
 
 import time
-from dataclasses import replace
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +8,14 @@ import click
 
 from cfbench.analysis.boards import make_boards
 from cfbench.cli import options
-from cfbench.config.choices import split_names
+from cfbench.cli.spellings import read_settings
 from cfbench.console import duration, note, stdout
-from cfbench.plan import Settings, evaluation_plan
+from cfbench.planning import evaluation_plans, seconds_of
 from cfbench.reports.tables import LEGEND
-from cfbench.reports.terminal import print_board
-from cfbench.results.files import summary_path
-from cfbench.results.schema import Result
+from cfbench.reports.terminal import print_answer, print_board
+from cfbench.results.files import read_results, summary_path
+from cfbench.settings import Settings
+from cfbench.storage import write_atomically
 
 
 def _seeds(_context: click.Context, _option: click.Parameter, value: str | None) -> list[int]:
@@ -29,6 +28,7 @@ def _seeds(_context: click.Context, _option: click.Parameter, value: str | None)
 @click.command()
 @options.tasks
 @options.limit
+@click.option("--budget", metavar="TIME", help="Such as 20m: picks the methods and the sample size to fit.")
 @options.output
 @options.dry_run
 @options.attribution
@@ -41,29 +41,42 @@ def _seeds(_context: click.Context, _option: click.Parameter, value: str | None)
 @click.option("--naopc", is_flag=True, help="Normalise those too, by a costly beam search. Implies --aopc.")
 @click.option("--beams", type=click.IntRange(1, 100), default=Settings.beams, show_default=True, help="For --naopc.")
 @click.option("--fitness/--no-fitness", default=True, help="Check each editor against a placebo. [default: yes]")
+@click.option("--log_samples", is_flag=True, hidden=True, expose_value=False)  # lm-eval's; samples are always written
 def evaluate(
-    tasks: tuple[str, ...], output: Path, dry_run: bool, seeds: list[int], controls: tuple[str, ...], **chosen: Any
+    tasks: tuple[str, ...], output: Path, dry_run: bool, seeds: list[int], budget: str | None, **chosen: Any
 ) -> None:
-    """Score attribution methods on tasks, and write the results. Several profiles go by commas."""
+    """Score attribution methods on tasks, or on your own --data and --model, and write the results.
+
+    Several profiles go by commas.
+    """
     started = time.monotonic()
-    settings = Settings(**chosen, controls=split_names(controls))
+    settings, deadline = read_settings(chosen), started + seconds_of(budget) if budget else None
     if seeds and settings.seed not in (Settings.seed, *seeds):
         raise click.UsageError("Give --seed or --seeds, not both.")
-    named = options.named_tasks(tasks, settings)
-    profiles = [settings.profile] if Path(settings.profile).is_file() else split_names([settings.profile])
-    runs = product(named, dict.fromkeys(profiles or [settings.profile]), seeds or [settings.seed])
-    plans = [evaluation_plan(task, replace(settings, profile=profile, seed=seed)) for task, profile, seed in runs]
+    plans = evaluation_plans(tasks, settings, seeds, bool(budget), dry_run)
     if not dry_run:
         options.check_output(output)
 
     from cfbench.evaluation import evaluate_plans
 
-    results: list[Result] = []
-    for results in evaluate_plans(plans, output, dry_run):
+    finished = []
+    for results in evaluate_plans(plans, output, dry_run, deadline):
         for board in make_boards(results):
             print_board(board)
-        note(f"Results are in {summary_path(output, results[0].summary).parent}")
-    if results:
+        finished.append([summary_path(output, result.summary) for result in results])
+        note(f"Results are in {finished[-1][0].parent}")
+    if finished:
         stdout.print(LEGEND, style="dim")
         note(f"Significance between methods, rank agreement, validity and figures: cfbench report {output}")
         note(f"Finished in {duration(time.monotonic() - started)}.")
+    for paths in finished if budget or settings.data else ():
+        _answer(paths)
+
+
+def _answer(summaries: list[Path]) -> None:
+    from cfbench.reports.page import report_page
+
+    (board,) = boards = make_boards(read_results(summaries))
+    print_answer(board)
+    write_atomically(page := summaries[0].with_name("report.html"), report_page(boards))
+    note(f"The report, with heat maps and edits: {page}")

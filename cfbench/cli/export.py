@@ -7,24 +7,25 @@ from typing import Any
 import click
 
 from cfbench.cli import options
+from cfbench.cli.spellings import read_settings
 from cfbench.console import note
 from cfbench.errors import UserError
-from cfbench.plan import Settings, make_plan
+from cfbench.plan import make_plan
+from cfbench.planning import one_task
 from cfbench.storage import ensure_writable, write_atomically
 
 
 @click.command()
-@options.task
+@options.task_if_any
 @options.limit
 @click.option("--output", type=click.Path(dir_okay=False, path_type=Path), help="A new file. [default: print the rows]")
 @options.attribution
-def export(task_name: str, output: Path | None, **chosen: Any) -> None:
+def export(task_name: str | None, output: Path | None, **chosen: Any) -> None:
     """Write the sample's texts, targets and foils as JSON Lines, for a tool that scores them elsewhere.
 
     With --method the rows hold that method's scores. Either way, evaluate --attributions reads them back.
     """
-    settings = Settings(**chosen)
-    plan = make_plan(options.one_task(task_name, settings), settings, with_defaults=False)
+    plan = make_plan(*one_task(task_name, read_settings(chosen)), with_defaults=False)
     if len(plan.methods) > 1:
         raise UserError("A file holds one method's scores. Name one with --method, or none.")
     if output and options.is_first_process():

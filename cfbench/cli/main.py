@@ -18,13 +18,14 @@ COMMANDS = {
     "report": "Rank, test and check results; write tables and figures for a paper.",
     "explain": "Show one text's attributions, and the edits that test them.",
     "export": "Write the sample for a tool that scores it elsewhere.",
-    "new": "Write a working method file to start from.",
+    "new": "Write a working method or task file to start from.",
     "validate": "Check method, task, score and result files.",
     "detect": "Measure how easily perturbed texts are told from real ones.",
     "train": "Train an editor or a predictor.",
     "leaderboard": "Turn results into a Markdown and an HTML leaderboard.",
     "ls": "List the tasks, methods, strategies or profiles.",
     "cache": "Show the stored work and trained models, or clear them.",
+    "completion": "Print the script that completes names in a shell.",
 }
 RESUMING = "Finished work is kept, and the same command carries on."
 

@@ -10,8 +10,12 @@ import click
 from cfbench.attribution.finding import find_methods
 from cfbench.attribution.registry import is_name
 from cfbench.cli import options
+from cfbench.config.files import builtin_folder
+from cfbench.config.task import TaskIndex
 from cfbench.console import note
+from cfbench.data.json_rows import read_json_lines
 from cfbench.errors import UserError
+from cfbench.reports.data import csv_table
 from cfbench.storage import ensure_writable, write_atomically
 
 
@@ -36,6 +40,26 @@ def method(name: str, output: Path) -> None:
         f"  cfbench evaluate --task sst2 --profile quick --limit 50 --include-path {shlex.quote(str(output))} "
         f"--method {name},gradnorm2,random"
     )
+
+
+@new.command()
+@click.argument("name")
+@click.option("--output", type=options.OUTPUT, default="tasks", show_default=True, help="The folder for the files.")
+def task(name: str, output: Path) -> None:
+    """Write a task called NAME, with a few rows to replace."""
+    if not is_name(name):
+        raise UserError(f"'{name}' can't name a task. Use letters, digits and hyphens, as in my-task.")
+    if name in TaskIndex().files:
+        raise UserError(f"There is a task '{name}' already. Choose another name.")
+    path, rows = _write(output / f"{name}.yaml", "task.yaml.txt", name=name), output / f"{name}.csv"
+    if rows.exists():
+        note(f"Wrote {path}, which reads your {rows}. Edit it, and then:")
+    else:
+        demo = read_json_lines(builtin_folder() / "demo" / "test.jsonl")
+        write_atomically(rows, csv_table([{"text": row["text"], "label": row["label"]} for _, row in demo]))
+        note(f"Wrote {path}, and built-in reviews into {rows}. Put your own rows there, edit the task, and then:")
+    note(f"  cfbench validate {shlex.quote(str(path))}")
+    note(f"  cfbench evaluate --task {shlex.quote(str(path))} --profile quick --method gradnorm2,random --limit 20")
 
 
 def _write(path: Path, template: str, **values: str) -> Path:

@@ -13,6 +13,7 @@ from cfbench.console import note, warn
 from cfbench.errors import UserError, unknown
 from cfbench.reports.data import csv_table
 from cfbench.reports.folder import FORMATS, text_files, write_report
+from cfbench.reports.page import report_page
 from cfbench.reports.sections import make_sections
 from cfbench.reports.terminal import print_report
 from cfbench.results.files import read_results
@@ -21,7 +22,12 @@ from cfbench.results.schema import LEVELS
 
 @click.command()
 @click.argument("results", nargs=-1, type=click.Path(path_type=Path))
-@click.option("--format", "form", type=click.Choice(FORMATS), help="[default: the terminal's; with --output, all]")
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice([*FORMATS, "html"]),
+    help="html is the page that answers which method to use. [default: the terminal's; with --output, all but html]",
+)
 @click.option("--output", type=options.OUTPUT, help="Write files and figures into this folder instead of printing.")
 @click.option("--table", help="Which table --format csv prints. [default: rankings]")
 @click.option("--all-pairs", is_flag=True, help="Show each method against all others, not only the next.")
@@ -51,6 +57,11 @@ def report(
     if not boards:
         raise UserError("These results hold only true rankings, which are never ranked. Give the whole folder.")
     require_pairs(boards)
+    if form == "html":
+        if output:
+            raise UserError("--format html prints one page. Leave out --output, and end the command with > report.html")
+        click.echo(report_page(boards).encode(), nl=False)
+        return
     findings = find_all(boards, difference)
     sections = make_sections(boards, findings, all_pairs)
     if not (form or output):

@@ -12,7 +12,9 @@ from cfbench.config.profile import Training, changed_training, load_profile
 from cfbench.console import note
 from cfbench.data.examples import in_seeded_order, load_split
 from cfbench.errors import UserError
-from cfbench.plan import Plan, Settings, choose_predictor
+from cfbench.plan import Plan, choose_predictor
+from cfbench.planning import one_task
+from cfbench.settings import Settings
 
 FULL_FINE_TUNING = Training(steps=300, learning_rate=5e-5)  # where the profile has no recipe for the model
 LORA_RATE = 5e-4
@@ -49,7 +51,7 @@ def editor(task_name: str, dry_run: bool, **chosen: Any) -> None:
     """Train editors. 'evaluate' does this by itself where one is missing."""
     changes = _given(chosen, "model", "steps", "learning_rate", "lora_rank")
     settings = Settings(**chosen)
-    task = options.one_task(task_name, settings)
+    task, _ = one_task(task_name, settings)
     profile = load_profile(settings.profile, task, settings.include_paths)
     trainable = [name for name, spec in profile.editors.items() if spec.training]
     choices = parse_choices(settings.strategies or trainable)
@@ -91,7 +93,7 @@ def predictor(task_name: str, classifier: bool, dry_run: bool, output: Path | No
     """
     changes = _given(chosen, "steps", "learning_rate", "lora_rank")
     settings = Settings(**chosen)
-    task = options.one_task(task_name, settings)
+    task, _ = one_task(task_name, settings)
     profile = load_profile(settings.profile, task, settings.include_paths)
     if output and not dry_run and options.is_first_process():
         options.check_output(output)
@@ -101,7 +103,7 @@ def predictor(task_name: str, classifier: bool, dry_run: bool, output: Path | No
     from cfbench.estimates.announcing import announce
     from cfbench.execution.roster import PREDICTOR
     from cfbench.execution.starting import started
-    from cfbench.predictors.predictions import report_quality
+    from cfbench.predictors.quality import report_quality
     from cfbench.predictors.source import resolve_source
 
     spec = choose_predictor(profile, settings)

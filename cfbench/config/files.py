@@ -14,6 +14,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from cfbench.errors import UserError, unknown
 
 MAX_YAML_BYTES = 1_000_000
+MAX_YAML_DEPTH = 50
 MAX_YAML_VALUES = 100_000  # counted with aliases expanded
 
 
@@ -41,6 +42,26 @@ _Strict.add_constructor("tag:yaml.org,2002:bool", lambda loader, node: node.valu
 
 
 class _Loader(_Strict, yaml.SafeLoader):
+    """Checks the limits on the file's nodes, before any alias or merge key is expanded."""
+
+    def fetch_more_tokens(self) -> None:
+        if self.flow_level + len(self.indents) > MAX_YAML_DEPTH:
+            raise _TooLarge(f"is nested over {MAX_YAML_DEPTH} levels deep. Flatten it.")
+        super().fetch_more_tokens()
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        waiting, count = [node], 0
+        while waiting:
+            if isinstance(own := waiting.pop(), yaml.CollectionNode):
+                if (count := count + len(own.value)) > MAX_YAML_VALUES:
+                    raise _TooLarge(f"expands to over {MAX_YAML_VALUES:,} values. Remove its nested aliases.")
+                waiting += (
+                    [part for pair in own.value for part in pair] if isinstance(own, yaml.MappingNode) else own.value
+                )
+        return super().construct_document(node)
+
+
+class _TooLarge(Exception):
     pass
 
 
@@ -83,11 +104,12 @@ def read_yaml(path: Path) -> dict[str, Any]:
         raise UserError(f"{path}{line}: not valid YAML ({error.problem}). {fix}") from error
     except yaml.YAMLError as error:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except _TooLarge as error:
+        raise UserError(f"{path} {error}") from error
     except RecursionError as error:
         raise UserError(f"{path} is nested too deeply for a task or profile file.") from error
     if not isinstance(content, dict):
         raise UserError(f"{path} must hold 'key: value' lines.")
-    _refuse_huge(content, path)
     return content
 
 
@@ -95,18 +117,6 @@ def read_yaml(path: Path) -> dict[str, Any]:
 def _parsed(content: bytes, is_builtin: bool) -> Any:
     """Includes and look-ups read the same files many times. Given bytes, PyYAML recognises byte order marks."""
     return yaml.load(content, _BuiltinLoader if is_builtin else _Loader)
-
-
-def _refuse_huge(content: dict[str, Any], path: Path) -> None:
-    waiting: list[Any] = [content]
-    count = 0
-    while waiting:
-        value = waiting.pop()
-        if isinstance(value, dict | list):
-            count += len(value)
-            if count > MAX_YAML_VALUES:
-                raise UserError(f"{path} expands to over {MAX_YAML_VALUES:,} values. Remove its nested aliases.")
-            waiting.extend(value.values() if isinstance(value, dict) else value)
 
 
 def read_with_includes(path: Path, builtin: Path) -> list[tuple[Path, dict[str, Any]]]:

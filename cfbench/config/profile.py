@@ -76,6 +76,10 @@ class PredictorSpec(ModelSpec):
     prompt: Literal["auto", "plain", "chat", "tuned"] = "auto"
     num_fewshot: NonNegativeInt = 0
     calibration_texts: NonNegativeInt = 0
+    name: str | None = None  # in results, where the model's own says nothing
+    labels_in_order: bool = False  # a classifier's outputs are the task's labels, whatever the model calls them
+    truncate: bool = False  # a text beyond the window is cut, and not left out
+    max_tokens: int | None = Field(default=None, ge=8)  # a window smaller than the model's
 
     @model_validator(mode="after")
     def _is_trained(self) -> Self:

@@ -8,6 +8,7 @@ from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from cfbench.config import templates
 from cfbench.config.files import Schema, builtin_folder, overlay, read_with_includes, read_yaml, validated, yaml_files
+from cfbench.data import limits
 from cfbench.errors import UserError, unknown
 
 NAME_PATTERN = r"^\w[\w.+-]*$"
@@ -28,8 +29,12 @@ class Table(Schema):
 
     url: str | None = Field(default=None, pattern="^https?://")  # fetched once, where the data folder has no file
     origin: str = ""  # where users get it, for the message that it is missing
-    test_share: float = Field(default=0.2, gt=0, lt=1)
+    test_share: float = Field(default=0.2, gt=0, le=1)
     split_by: str | None = None  # a column whose rows stay on one side. By default the text decides
+    encoding: str | None = None
+    sheet: str | None = None
+    header: bool = True  # without one, the columns are called 1, 2, …
+    labels_optional: bool = False  # rows without a label are kept
 
 
 class Metadata(Schema, extra="allow"):
@@ -47,9 +52,10 @@ class Task(Schema):
     test_split: str
     sample_by: Literal["text", "row"] = "text"
     doc_to_text: str
-    doc_to_choice: list[str] = Field(min_length=2)
-    doc_to_target: str = "label"
+    doc_to_choice: list[str] = Field(min_length=2, max_length=limits.LABELS)
+    doc_to_target: str | None = "label"
     label_values: dict[str, list[str]] = {}  # label: what the data calls it
+    unlabelled: list[str] = []  # the data's words for no label
     fields: dict[str, str] = {}  # field name: column. Read `columns`, which also covers its absence
     replace: dict[str, str] = {}
     anonymise: bool = False
@@ -90,8 +96,8 @@ class Task(Schema):
 
     @field_validator("doc_to_target")
     @classmethod
-    def _column(cls, value: str) -> str:
-        return value.strip("{} ")
+    def _column(cls, value: str | None) -> str | None:
+        return value and value.strip().removeprefix("{{").removesuffix("}}").strip()
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -102,6 +108,10 @@ class Task(Schema):
                 raise ValueError(f"{key} needs exactly one entry for each label: {', '.join(self.labels)}")
         if self.table and (self.training_split or "train", self.test_split) != ("train", "test"):
             raise ValueError("a table is split in two, so write 'training_split: train' and 'test_split: test'")
+        if self.doc_to_target is None and not (self.table and self.table.labels_optional):
+            raise ValueError(
+                "doc_to_target must name the labels' column, unless the table says 'labels_optional: true'"
+            )
         if self.shortcut and not self.training_split:
             raise ValueError("a predictor must learn the shortcut, so add a 'training_split'")
         if not self.columns:

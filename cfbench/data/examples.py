@@ -2,15 +2,18 @@
 
 import re
 import unicodedata
-from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import lru_cache, partial
 from itertools import chain, zip_longest
 from pathlib import Path
+from typing import Any
 
 from cfbench.config.task import Table, Task
+from cfbench.data import limits
+from cfbench.data.json_rows import Row
 from cfbench.data.labels import read_label
-from cfbench.data.lines import Row
+from cfbench.data.pool import Pool, Split, describe_exclusions, in_seeded_order
 from cfbench.data.sources import read_rows
 from cfbench.digests import digest
 from cfbench.errors import UserError, unknown
@@ -21,47 +24,45 @@ _LONE_SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can spell half a charact
 _ADDRESS_OR_HANDLE = re.compile(r"(?<![\w.+-])[\w.+-]+@[\w-]+(?:\.[\w-]+)+|(?<!\w)@\w+")
 
 
-@dataclass
-class Split:
-    examples: list[Example]
-    excluded: Counter[str]  # reason: rows
+SPARE_EXAMPLES = 20_000  # kept beyond the sample, for those that the predictor can't take
 
 
-def load_split(task: Task, split: str, data_dir: Path | None = None) -> Split:
-    found = _read_split(task, split, data_dir)
-    return Split(planted(task, found.examples, for_training=False), found.excluded) if task.shortcut else found
+def load_split(
+    task: Task, split: str, data_dir: Path | None = None, seed: int | str = 0, most: int | None = None
+) -> Split:
+    """With `most`, only so many are kept: the first in the seed's order."""
+    found = _read_split(task, split, data_dir, seed, most)
+    return replace(found, examples=planted(task, found.examples, for_training=False)) if task.shortcut else found
 
 
-def load_sample(task: Task, seed: int, data_dir: Path | None = None) -> Split:
+def load_sample(task: Task, seed: int, limit: int, data_dir: Path | None = None) -> Split:
     """The test split, in the order from whose start the sample is taken."""
-    split = load_split(task, task.test_split, data_dir)
-    return Split(in_seeded_order(split.examples, seed), split.excluded)
+    split = load_split(task, task.test_split, data_dir, seed, None if task.shortcut else limit + SPARE_EXAMPLES)
+    return replace(split, examples=in_seeded_order(split.examples, seed))
 
 
-def _read_split(task: Task, split: str, data_dir: Path | None) -> Split:
-    kept: dict[str, Example] = {}
-    excluded: Counter[str] = Counter()
-    columns = task.columns
-    for number, (place, row) in enumerate(read_rows(task, split, data_dir)):
+def _read_split(task: Task, split: str, data_dir: Path | None, seed: int | str = 0, most: int | None = None) -> Split:
+    pool, columns, table = Pool(seed, most), task.columns, task.table
+    label_of = lru_cache(limits.LABELS, typed=True)(partial(read_label, task))
+    is_one_file = Path(task.dataset_path).is_file()
+    for number, (source, place, row) in enumerate(read_rows(task, split, data_dir)):
         try:
-            example = _example(task, columns, row, number)
-            if task.table and _side(task.table, example, row) != split:
+            fields, label = _fields(task, columns, row), label_of(_cell(row, task.doc_to_target))
+            where = "" if not table else place if is_one_file else f"{Path(source).name} {place}"
+            example = Example(fields, label, number if task.sample_by == "row" else None, place=where)
+            if table and _side(table, example, row) != split:
                 continue
         except UserError as error:
-            raise UserError(f"Task '{task.task}', {place}: {error}") from error
+            raise UserError(f"Task '{task.task}', {source}, {place}: {error}") from error
         if reason := _reason_to_exclude(task, example):
-            excluded[reason] += 1
-        elif twin := kept.get(example.id):
-            excluded["repeated text"] += 1
-            # Where the twins' labels differ, the file's order must not decide which one stays.
-            kept[example.id] = min(twin, example, key=lambda candidate: digest(candidate.id, candidate.label))
+            pool.exclude(example, reason)
         else:
-            kept[example.id] = example
-    if not kept:
-        reasons = f" (left out: {describe_exclusions(excluded)})" if excluded else ""
-        fix = "Check the table: it needs enough rows for both splits." if task.table else "Check the task file."
+            pool.add(example)
+    if not (found := pool.split()).examples:
+        reasons = f" (left out: {describe_exclusions(found.excluded)})" if found.excluded else ""
+        fix = "Check the table: it needs enough rows for each split." if table else "Check the task file."
         raise UserError(f"The '{split}' split of '{task.task}' has no usable rows{reasons}. {fix}")
-    return Split(list(kept.values()), excluded)
+    return found
 
 
 def training_examples(task: Task, data_dir: Path | None = None) -> list[Example]:
@@ -71,16 +72,13 @@ def training_examples(task: Task, data_dir: Path | None = None) -> list[Example]
             f"Training, calibration and few-shot prompts need training data, and the task '{task.task}' has no "
             "'training_split'. Add one, or use a classifier with --profile quick, which needs none."
         )
-    held_out = {example.id for example in _read_split(task, task.test_split, data_dir).examples}
+    is_split_by_text = task.table and not task.table.split_by and task.sample_by == "text"
+    held_out = set() if is_split_by_text else {one.id for one in _read_split(task, task.test_split, data_dir).examples}
     examples = [e for e in _read_split(task, task.training_split, data_dir).examples if e.id not in held_out]
     if not examples:
         raise UserError(f"Every training text of '{task.task}' is also in its test split. Keep the two apart.")
+    examples = [example for example in examples if example.label is not None] or examples
     return in_seeded_order(planted(task, examples, for_training=True) if task.shortcut else examples, "training")
-
-
-def in_seeded_order(examples: Iterable[Example], seed: int | str) -> list[Example]:
-    """An order by the texts alone, or by the rows' numbers, so that a small sample is part of every larger one."""
-    return sorted(examples, key=lambda example: digest(seed, example.id if example.row is None else example.row))
 
 
 def labels_in_turn(examples: list[Example]) -> list[Example]:
@@ -92,11 +90,7 @@ def labels_in_turn(examples: list[Example]) -> list[Example]:
 
 
 def examples_digest(examples: Iterable[Example]) -> str:
-    return digest(sorted((example.id, example.label) for example in examples))
-
-
-def describe_exclusions(excluded: Counter[str]) -> str:
-    return "; ".join(f"{reason}: {count:,}" for reason, count in excluded.most_common())
+    return digest(sorted(((example.id, example.label) for example in examples), key=lambda pair: pair[0]))
 
 
 def clean(task: Task, text: str) -> str:
@@ -114,20 +108,30 @@ def word_count(fields: Fields) -> int:
     return sum(len(text.split()) for text in fields.values())
 
 
-def _example(task: Task, columns: dict[str, str], row: Row, number: int) -> Example:
-    for column in (*columns.values(), task.doc_to_target):
-        if column not in row:
-            raise unknown("column", column, row)
+def _fields(task: Task, columns: dict[str, str], row: Row) -> Fields:
     fields = {}
     for field, column in columns.items():
-        if isinstance(value := row[column], list | dict):
-            raise UserError(f"The column '{column}' must hold text, not a list or an object.")
-        fields[field] = clean(task, "" if value is None else str(value))
-    return Example(fields, read_label(task, row[task.doc_to_target]), number if task.sample_by == "row" else None)
+        text = "" if (value := _cell(row, column)) is None else str(value)
+        if len(text) > limits.TEXT_CHARACTERS:
+            raise UserError(f"The text has over {limits.TEXT_CHARACTERS:,} characters, which is the limit. Shorten it.")
+        fields[field] = clean(task, text)
+    return fields
+
+
+def _cell(row: Row, column: str | None) -> Any:
+    if column is None:
+        return None
+    if column not in row:
+        raise unknown("column", column, row)
+    if isinstance(value := row[column], list | dict):
+        raise UserError(f"The column '{column}' must hold text, not a list or an object.")
+    return value
 
 
 def _side(table: Table, example: Example, row: Row) -> str:
     """By a hash, so that any copy of the data gives the same split, whatever its order or its files."""
+    if table.test_share == 1:
+        return "test"
     group = example.id if example.row is None else str(example.row)  # translations share rows, not texts
     if table.split_by:
         value = row[table.split_by]
@@ -140,7 +144,7 @@ def _side(table: Table, example: Example, row: Row) -> str:
 def _reason_to_exclude(task: Task, example: Example) -> str | None:
     if not all(example.fields.values()):
         return "empty text"
-    if example.label is None:
+    if example.label is None and not (task.table and task.table.labels_optional):
         return "no label"
     if task.max_words and word_count(example.fields) > task.max_words:
         return f"over {task.max_words} words"

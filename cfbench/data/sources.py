@@ -7,17 +7,18 @@ from pathlib import Path
 from cfbench.config.task import Table, Task
 from cfbench.console import note
 from cfbench.data.downloads import downloaded
-from cfbench.data.lines import Row, read_json_lines
+from cfbench.data.json_rows import Row, read_json_lines
 from cfbench.data.tables import SUFFIXES, read_table, tables_in
 from cfbench.errors import UserError, brief
 
 
-def read_rows(task: Task, split: str, data_dir: Path | None = None) -> Iterator[tuple[str, Row]]:
-    """Each row after the words that say where it is. A task with a table gives all its rows, whatever the split."""
-    if task.table:
-        paths, columns = _table_files(task, task.table, data_dir), _needed_columns(task, task.table)
-        return ((f"{path}, line {line}", row) for path in paths for line, row in read_table(path, columns))
-    return ((f"split '{split}', row {i}", row) for i, row in enumerate(_read_split(task, split, data_dir), start=1))
+def read_rows(task: Task, split: str, data_dir: Path | None = None) -> Iterator[tuple[str, str, Row]]:
+    """Each row after its file or split, and its place there. A table gives all its rows, whatever the split."""
+    if table := task.table:
+        paths, columns = table_files(task, table, data_dir), _needed_columns(task, table)
+        return ((name, *found) for path in paths for name in [str(path)] for found in read_table(path, columns, table))
+    rows = enumerate(_read_split(task, split, data_dir), start=1)
+    return ((f"split '{split}'", f"row {number}", row) for number, row in rows)
 
 
 def _read_split(task: Task, split: str, data_dir: Path | None) -> Iterator[Row]:
@@ -48,10 +49,10 @@ def _plain_or_gzipped(path: Path) -> Path | None:
 
 
 def _needed_columns(task: Task, table: Table) -> list[str]:
-    return [*task.columns.values(), task.doc_to_target, *filter(None, [table.split_by])]
+    return [*task.columns.values(), *filter(None, [task.doc_to_target, table.split_by])]
 
 
-def _table_files(task: Task, table: Table, data_dir: Path | None) -> list[Path]:
+def table_files(task: Task, table: Table, data_dir: Path | None) -> list[Path]:
     source, folder = Path(task.dataset_path), _data_folder(data_dir)
     home = source if source.is_absolute() else folder and folder / source.name
     if home and (paths := tables_in(home)):

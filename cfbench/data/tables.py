@@ -1,18 +1,28 @@
-"""Tables that users bring: which files in a folder are data, and where the needed columns are in each."""
+"""Tables that users bring: which files in a folder are data, and each one's columns and rows in any format."""
 
-import csv
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import Any, NamedTuple
 
+from cfbench.config.task import Table
 from cfbench.console import warn
-from cfbench.data.delimited import SEPARATORS, Header, read_cells
-from cfbench.data.lines import Row, read_json_lines, read_lines
+from cfbench.data import limits
+from cfbench.data.delimited import Cells, Fault, possible_headers, read_cells
+from cfbench.data.headers import Header, folded, likelihood, positions
+from cfbench.data.json_rows import Row, is_json_lines, read_json_lines, read_json_table
+from cfbench.data.lines import PARQUET, ZIP, opened, read_lines, refuse_over
+from cfbench.data.workbooks import find_sheet, read_sheet
 from cfbench.errors import UserError, brief
 
-SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl")
-HEADER_LINES = 30  # how far down the header may be, empty lines aside
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+SUFFIXES = (".csv", ".tsv", ".txt", *JSON_SUFFIXES, ".parquet", ".xlsx")
+OPENING_ROWS = 200
+OPENING_CHARACTERS = 2**20
+PLAIN = Table()
+Rows = Iterator[tuple[int, Row]]  # each with its number
 
 _NOT_DATA = re.compile(
     r"(\.|~\$).* | thumbs\.db | desktop\.ini | __macosx | .*\.(md|pdf) | (readme([_-]\w+)?|licen[cs]e)(\.txt)?",
@@ -20,103 +30,147 @@ _NOT_DATA = re.compile(
 )
 
 
+class Opened(NamedTuple):
+    place: str  # of the header
+    names: list[str]
+    rows: Callable[[dict[str, int]], Rows]  # given the columns that are wanted, with their positions
+    counted_in: str = "row"
+
+
 def tables_in(home: Path) -> list[Path]:
     """The tables in a folder, or the one file. Anything else that could be data is an error, not a smaller data set."""
-    if home.is_dir():
-        try:
-            paths = sorted(path for path in home.iterdir() if not _NOT_DATA.fullmatch(path.name))
-        except OSError as error:
-            raise UserError(f"Can't read the folder {home} ({brief(error)}). Check its permissions.") from error
-    else:
-        paths = [home] if home.exists() else []
+    if not home.is_dir():
+        return [home] if home.exists() else []
+    try:
+        paths = sorted(path for path in home.iterdir() if not _NOT_DATA.fullmatch(path.name))
+    except OSError as error:
+        raise UserError(f"Can't read the folder {home} ({brief(error)}). Check its permissions.") from error
     for path in paths:
         if path.is_dir():
             raise UserError(f"{path} is a folder, and isn't searched. Move its tables up to {home}, and the rest out.")
         if _suffix(path) not in SUFFIXES:
             raise UserError(
-                f"{path} is none of {', '.join(SUFFIXES)}. If it holds data, save that as one of them, in UTF-8. "
+                f"{path} is none of {', '.join(SUFFIXES)}. If it holds data, save that as one of them. "
                 "Keep the original out of the task's folder."
             )
     return paths
 
 
-def read_table(path: Path, columns: Sequence[str]) -> Iterator[tuple[int, Row]]:
-    """Each row's needed columns, with the number of the line that it begins on."""
-    return _json_rows(path, columns) if _suffix(path) == ".jsonl" else _delimited_rows(path, columns)
+def read_table(path: Path, columns: Sequence[str], table: Table = PLAIN) -> Iterator[tuple[str, Row]]:
+    """Each row's needed columns, after the words for where it is, such as 'line 7'."""
+    found = open_table(path, columns, table)
+    for count, (number, row) in enumerate(found.rows(positions(found.place, found.names, columns))):
+        if count == limits.ROWS:
+            raise UserError(f"{path} has over {limits.ROWS:,} rows, which is the limit. Give a random sample of them.")
+        yield f"{found.counted_in} {number}", row
+
+
+def open_table(path: Path, needed: Sequence[str], table: Table) -> Opened:
+    """The `needed` columns, if any are known, help to find the header."""
+    with opened(path) as file:
+        start = file.peek(4)[:4]
+    if start == PARQUET:
+        return _parquet(path)
+    if start == ZIP:
+        sheet, header = find_sheet(path, table.sheet, needed if table.header else ())
+        header = header if table.header else header.numbered()
+        rows = partial(_picked, lambda: read_sheet(path, sheet, header))
+        return Opened(f"{path}, sheet '{sheet}', row {header.line}", header.names, rows)
+    return _json(path, table) if _suffix(path) in JSON_SUFFIXES else _delimited(path, needed, table)
 
 
 def _suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def _json_rows(path: Path, columns: Sequence[str]) -> Iterator[tuple[int, Row]]:
-    for line, row in read_json_lines(path):
-        if all(column in row for column in columns):
-            yield line, {column: row[column] for column in columns}
-        else:
-            values, positions = list(row.values()), _positions(f"{path}, line {line}", list(row), columns)
-            yield line, {column: values[position] for column, position in positions.items()}
-
-
-def _delimited_rows(path: Path, columns: Sequence[str]) -> Iterator[tuple[int, Row]]:
-    lines = list(read_lines(path))
-    header = _likeliest_header(path, lines, columns)
-    positions = _positions(f"{path}, line {header.line}", header.names, columns)
-    _warn_of_rows_above(path, lines, header, positions.values())
-    reading = read_cells(lines, header)
-    if reading.fault:
-        raise UserError(f"{path}, line {reading.fault_line}: {reading.fault}")
-    for line, cells in reading.rows:
-        # Files that were joined end to end repeat their header.
-        if not all(_folded(cells[position]) == _folded(column) for column, position in positions.items()):
-            yield line, {column: cells[position] for column, position in positions.items()}
-
-
-def _likeliest_header(path: Path, lines: list[str], columns: Sequence[str]) -> Header:
-    """The first line and separator that give most of the needed columns. That passes over titles and 'sep=;'."""
-    starts = list(islice((i for i, line in enumerate(lines) if line.strip()), HEADER_LINES))
-    if not starts:
+def _delimited(path: Path, needed: Sequence[str], table: Table) -> Opened:
+    opening, length = list[str](), 0
+    for line in islice(read_lines(path, table.encoding), OPENING_ROWS):
+        if (length := length + len(line)) > OPENING_CHARACTERS and opening:
+            break
+        opening.append(line)
+    if not (possible := list(possible_headers(opening))):
         raise UserError(f"{path} is empty. Copy the file again, or remove it.")
-    needed = set(map(_folded, columns))
-    return max(
-        (_header_at(lines, start, separator) for start in starts for separator in SEPARATORS),
-        key=lambda header: (len(needed.intersection(map(_folded, header.names))), sum(map(bool, header.names)) > 1),
-    )
+    header, _ = max(possible, key=lambda pair: likelihood(pair[0], pair[1], needed if table.header else ()))
+    above = [other for other, _ in possible if other.separator == header.separator and other.line < header.first_line]
+    header = header if table.header else header.numbered()
+
+    def rows(wanted: dict[str, int]) -> Rows:
+        _warn_of_rows_above(path, above, header, wanted.values())
+        try:
+            yield from _picked(lambda: read_cells(partial(read_lines, path, table.encoding), header), wanted)
+        except Fault as fault:
+            raise UserError(f"{path}, line {fault.line}: {fault.problem}") from None
+
+    return Opened(f"{path}, line {header.line or 1}", header.names, rows, "line")
 
 
-def _header_at(lines: list[str], start: int, separator: str) -> Header:
-    reader = csv.reader(lines[start : start + HEADER_LINES], delimiter=separator, skipinitialspace=True)
-    names = [name.strip() for name in next(reader)]
-    is_quoted = all(cell.strip().startswith('"') for cell in lines[start].split(separator) if cell.strip())
-    return Header(start + reader.line_num, separator, names, is_quoted)
+def _picked(read: Callable[[], Cells], wanted: dict[str, int]) -> Rows:
+    longest = max(map(len, wanted), default=0) + 8
+    for number, cells in read():
+        row = {column: cells[position] if position < len(cells) else "" for column, position in wanted.items()}
+        # Files that were joined end to end repeat their header.
+        if not all(len(cell) < longest and folded(cell) == folded(column) for column, cell in row.items()):
+            yield number, row
 
 
-def _warn_of_rows_above(path: Path, lines: list[str], header: Header, needed: Collection[int]) -> None:
+def _warn_of_rows_above(path: Path, above: list[Header], header: Header, needed: Collection[int]) -> None:
     """Sorting a sheet can move its header down among the rows."""
-    for start in range(header.line - 1):
-        cells = _header_at(lines[: header.line - 1], start, header.separator).names
-        if len(cells) == len(header.names) and all(cells[position] for position in needed):
-            warn(f"{path}, line {start + 1} is above the header and isn't read. If it is data, move the header up.")
+    for other in above:
+        if len(other.names) == len(header.names) and other.named > 1 and all(other.names[i] for i in needed):
+            warn(f"{path}, line {other.line} is above the header and isn't read. If it is data, move the header up.")
             return
 
 
-def _positions(place: str, names: list[str], columns: Sequence[str]) -> dict[str, int]:
-    positions = {}
-    for column in columns:
-        found = [i for i, name in enumerate(names) if name == column] or [
-            i for i, name in enumerate(names) if _folded(name) == _folded(column)
-        ]
-        if not found:
-            listing = ", ".join(repr(name[:40]) for name in names[:30] if name) or "none"
-            raise UserError(
-                f"{place}: no column '{column}'. The file's columns are {listing}; the task needs "
-                f"{', '.join(columns)}. Give the columns these names, or move the file away if it isn't data."
-            )
-        if len(found) > 1:
-            raise UserError(f"{place}: {len(found)} columns are called '{column}'. Rename all but one.")
-        positions[column] = found[0]
-    return positions
+def _json(path: Path, table: Table) -> Opened:
+    whole = None if is_json_lines(path, table.encoding) else read_json_table(path, table.encoding)
+    word = "row" if whole else "line"
+
+    def read() -> Rows:
+        return enumerate(whole, start=1) if whole else read_json_lines(path, table.encoding)
+
+    def rows(wanted: dict[str, int]) -> Rows:
+        for number, row in read():
+            if not all(column in row for column in wanted):
+                keys = {folded(key): value for key, value in row.items()}
+                if not table.labels_optional:
+                    positions(f"{path}, {word} {number}", list(row), list(wanted))
+                row = {column: keys.get(folded(column)) for column in wanted}
+            yield number, {column: row[column] for column in wanted}
+
+    names = {folded(name): name for _, row in islice(read(), OPENING_ROWS) for name in row}
+    if not names:
+        raise UserError(f"{path} is empty. Copy the file again, or remove it.")
+    return Opened(str(path), list(names.values()), rows, word)
 
 
-def _folded(name: str) -> str:
-    return name.lstrip("\ufeff").strip().casefold()
+def _parquet(path: Path) -> Opened:
+    import pyarrow
+    import pyarrow.parquet
+
+    def checked(action: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return action(*arguments)
+        except (pyarrow.ArrowException, OSError) as error:
+            raise UserError(f"Can't read {path} as Parquet ({brief(error)}). Copy the file again.") from error
+
+    file = checked(pyarrow.parquet.ParquetFile, path)
+    groups = [file.metadata.row_group(i) for i in range(file.num_row_groups)]
+    refuse_over(path, sum(group.total_byte_size for group in groups), limits.FILE_BYTES)
+    if file.metadata.num_rows > limits.ROWS:
+        raise UserError(f"{path} has over {limits.ROWS:,} rows, which is the limit. Give a random sample of them.")
+    names = file.schema_arrow.names
+
+    def rows(wanted: dict[str, int]) -> Rows:
+        batches, number = file.iter_batches(256, columns=[names[i] for i in wanted.values()]), 0
+        while (batch := checked(next, batches, None)) is not None:
+            for row in batch.to_pylist():
+                yield (number := number + 1), {column: _plain(row[names[i]]) for column, i in wanted.items()}
+
+    return Opened(str(path), names, rows)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return None if value != value else value  # NaN

@@ -22,7 +22,8 @@ from cfbench.evaluation import environment, setup_of
 from cfbench.execution.starting import check_models, started
 from cfbench.pipeline import Run
 from cfbench.plan import Plan
-from cfbench.predictors.predictions import Prediction, report_quality
+from cfbench.predictors.predictions import Prediction
+from cfbench.predictors.quality import report_quality
 from cfbench.results.detection import REFERENCE, Detection, DetectionRow, Protocol, save_detection
 from cfbench.text import Example
 

@@ -8,10 +8,9 @@ from cfbench.estimates.survey import Survey, survey
 from cfbench.execution.starting import check_models
 from cfbench.models.files import model_config
 from cfbench.pipeline import Run
-from cfbench.predictors.source import resolve_source
 from cfbench.text import Example
 
-LONG_RUN_SECONDS = 60
+LONG_RUN_SECONDS, BUDGET_HINT_SECONDS = 60, 1800
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 
 
@@ -35,8 +34,8 @@ def _estimate(run: Run, missing: Survey, in_full: bool) -> list[str]:
     lines = list(timing.lines())
     total = sum(line.seconds or 0 for line in lines)
     models = {run.plan.writers[label].model: speed for label, speed in timing.writers.items()}
-    if missing.sample:
-        models[resolve_source(run.plan.predictor).model] = timing.predictor
+    if missing.sample and timing.ruler.source.family != "function":
+        models[timing.ruler.source.model] = timing.predictor
     downloads = [
         f"{name} ({size(speed.parameters * _stored_bytes(name))})" for name, speed in models.items() if _is_absent(name)
     ]
@@ -45,6 +44,8 @@ def _estimate(run: Run, missing: Survey, in_full: bool) -> list[str]:
         f"{run.team.size} processes on {run.hardware.device.type}" if run.team.size > 1 else str(run.hardware.device)
     )
     said = [f"Estimate for {run.plan.task.task}: about {duration(total)} ({where})."]
+    if cut := sum(one.is_cut for one in timing.sizes.values()):
+        said.insert(0, f"Truncation: {cut} of {len(timing.sizes)} texts are cut to {timing.ruler.window} tokens.")
     if in_full or total >= LONG_RUN_SECONDS:
         stages, amounts = max(len(line.stage) for line in lines), max(len(line.amount) for line in lines)
         for stage, amount, seconds in lines:
@@ -53,6 +54,8 @@ def _estimate(run: Run, missing: Survey, in_full: bool) -> list[str]:
             )
     if any(line.seconds is None for line in lines):
         said.append("It leaves out methods that don't declare their 'passes'.")
+    if total >= BUDGET_HINT_SECONDS and run.plan.settings.data:
+        said.append("To fit it into less, give a time, as in --budget 20m.")
     if downloads or in_full:
         said.append(f"Downloads, which add to that: {', '.join(downloads)}." if downloads else "Nothing to download.")
     return said

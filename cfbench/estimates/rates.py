@@ -1,6 +1,7 @@
 """How fast a model runs here, from its configuration and a short timing of matrix products. No weights are read."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -10,6 +11,8 @@ import torch.nn.functional as F
 from cfbench.models.hardware import PASS_TOKENS, Hardware
 from cfbench.models.heads import blocks
 from cfbench.models.loading import Family, empty_model
+from cfbench.predictors.base import Predictor
+from cfbench.text import Fields
 
 PROBE_SECONDS = 0.6
 EFFICIENCY = {"cpu": 0.72, "mps": 0.6, "cuda": 0.55}  # a model's share of the matrix-product rate
@@ -61,3 +64,21 @@ def speed_of(name: str, family: Family, hardware: Hardware) -> Speed:
     head = 0 if family == "classifier" else embeddings
     layers = getattr(model.config, "num_hidden_layers", 1)
     return Speed(hardware, everything, body, head, layers, model.get_input_embeddings().weight.shape[1])
+
+
+@dataclass(frozen=True)
+class MeasuredSpeed(Speed):
+    """A function's, whose tokens are here its words."""
+
+    a_token: float
+
+    def seconds(self, tokens: float, context: float, outputs: float = 0) -> float:
+        return tokens * self.a_token
+
+
+def speed_of_function(predictor: Predictor, texts: Sequence[Fields], hardware: Hardware) -> Speed:
+    encoded = list(map(predictor.encode, texts))
+    started = time.perf_counter()
+    predictor.scores([one.row for one in encoded])
+    a_word = (time.perf_counter() - started) / max(1, sum(len(one.units) for one in encoded))
+    return MeasuredSpeed(hardware, 0, 0, 0, 0, 0, a_word)

@@ -8,19 +8,15 @@ import numpy as np
 
 from cfbench.attribution.choosing import ChosenMethod
 from cfbench.config.profile import EditorSpec, PredictorSpec
-from cfbench.estimates.rates import LAYER_SECONDS, Speed, speed_of
-from cfbench.estimates.survey import Survey
+from cfbench.estimates.rates import LAYER_SECONDS, Speed, speed_of, speed_of_function
+from cfbench.estimates.sizes import Ruler, Size
+from cfbench.estimates.survey import GOES_ON, Survey
 from cfbench.execution.supply import EDIT_PASSES
 from cfbench.models.loading import load_tokenizer
 from cfbench.names import ORACLE
 from cfbench.pipeline import Run
-from cfbench.predictors.encoding import ClassifierEncoder, Encoder, PromptEncoder
-from cfbench.predictors.prompts import build_prompt
-from cfbench.predictors.segments import with_units
-from cfbench.predictors.source import resolve_source
 from cfbench.results.schema import LEVELS, RULE_CASES
 from cfbench.strategies.greedy import tries
-from cfbench.text import Example
 from cfbench.training.checkpoints import steps_done
 from cfbench.training.recipes import Course, step_count
 
@@ -40,14 +36,6 @@ class Line(NamedTuple):
     seconds: float | None  # None where it can't be known
 
 
-class Size(NamedTuple):
-    units: int
-    text: int  # tokens
-    opening: int  # tokens before the text that a causal model computes once for all rows
-    row: int
-    fields: int
-
-
 class Timing:
     def __init__(self, run: Run, missing: Survey) -> None:
         self._run, self._missing = run, missing
@@ -60,7 +48,9 @@ class Timing:
 
     @cached_property
     def predictor(self) -> Speed:
-        source = resolve_source(self._run.plan.predictor)
+        if (source := self.ruler.source).family == "function":
+            texts = [example.fields for example in self._missing.sample.values()][:TEXTS_MEASURED]
+            return speed_of_function(self.ruler.function, texts, self._run.hardware)
         return speed_of(source.model, source.family, self._run.hardware)
 
     def lines(self) -> Iterator[Line]:
@@ -74,7 +64,7 @@ class Timing:
         yield Line("load models", f"{len(loaded)}", sum(A_LOAD + A_LOADED_PARAMETER * one.parameters for one in loaded))
         if missing.unpredicted:
             rows = 1 + self._run.plan.predictor.calibration_texts / len(missing.sample)
-            seconds = sum(self._scores(self._sizes[id_], rows, 0) for id_ in missing.unpredicted)
+            seconds = sum(self._scores(self.sizes[id_], rows, 0) for id_ in missing.unpredicted)
             if shortcut := self._run.plan.task.shortcut:
                 seconds *= 1 + RULE_CASES * (1 if shortcut == "single" else 3) / len(missing.sample)
             yield Line("predict", f"{len(missing.unpredicted):,} examples", seconds)
@@ -86,7 +76,7 @@ class Timing:
                 yield Line(f"attribute with {method.label}", f"{len(ids):,} examples", total)
         for label in self._run.plan.strategies:
             if steps_by_id := missing.steps.get(label):
-                sizes = [(self._sizes[id_], steps) for id_, steps in steps_by_id.items()]
+                sizes = [(self.sizes[id_], steps) for id_, steps in steps_by_id.items()]
                 is_editor = label in self.writers
                 tokens = sum(steps * (EDIT_PASSES * size.text if is_editor else size.row) for size, steps in sizes)
                 together = 1 if is_editor else len(missing.steps.keys() - self.writers.keys())
@@ -97,9 +87,17 @@ class Timing:
             steps_by_id = {id_: self._tries(search, id_) for *own, id_ in missing.unsought if own == [search, label]}
             yield Line(f"seek the {search} under {label}", _about(steps_by_id), self._search(label, steps_by_id))
 
+    def an_example(self, method: ChosenMethod) -> float:
+        """The seconds that this method adds for an average example of which the cache has nothing."""
+        steps = dict.fromkeys(self.sizes, sum(GOES_ON**level for level in range(len(LEVELS))))
+        seconds = sum(self._search(label, steps) for label in self._run.plan.strategies)
+        for id_, size in self.sizes.items():
+            seconds += self._attribution(id_, method, set()) or self._scores(size, method.rows(size.units), 0)
+        return seconds / len(self.sizes) / self._run.team.size
+
     def _tries(self, search: str, id_: str) -> float:
         """An oracle mostly ends within its first level. The four beam searches share their first rounds."""
-        units = self._sizes[id_].units
+        units = self.sizes[id_].units
         return tries(units, 1) if search == ORACLE else 3.2 * self._run.plan.settings.beams * tries(units)
 
     def _busy(self, tokens: float) -> int:
@@ -107,33 +105,22 @@ class Timing:
         return min(self._run.team.size, 1 + int(tokens // self._run.supply.job_tokens))
 
     def _tokens_asked(self, id_: str, method: ChosenMethod) -> int:
-        return method.rows(self._sizes[id_].units) * self._sizes[id_].row
+        return method.rows(self.sizes[id_].units) * self.sizes[id_].row
 
     @cached_property
-    def _encoder(self) -> Encoder:
-        plan = self._run.plan
-        source = resolve_source(plan.predictor)
-        tokenizer = load_tokenizer(source.model)
-        if source.family == "classifier":
-            return ClassifierEncoder(tokenizer)
-        shots = self._run.roster.training[: plan.predictor.num_fewshot] if plan.predictor.num_fewshot else []
-        return PromptEncoder(tokenizer, build_prompt(plan.task, source.prompt, tokenizer, shots))
+    def sizes(self) -> dict[str, Size]:
+        return {id_: self.ruler.size(example) for id_, example in self._missing.sample.items()}
 
     @cached_property
-    def _sizes(self) -> dict[str, Size]:
-        return {id_: self._size(example) for id_, example in self._missing.sample.items()}
-
-    def _size(self, example: Example) -> Size:
-        encoded = with_units(self._encoder.encode(example.fields), self._run.plan.settings.unit)
-        opening = min(encoded.text_tokens, default=0) if isinstance(self._encoder, PromptEncoder) else 0
-        return Size(len(encoded.units), len(encoded.text_tokens), opening, len(encoded.row.ids), len(example.fields))
+    def ruler(self) -> Ruler:
+        return Ruler(self._run)
 
     def _scores(self, size: Size, rows: float, alike: float) -> float:
-        shared = size.opening + alike * size.text * isinstance(self._encoder, PromptEncoder)
+        shared = size.opening + alike * size.text * (self.ruler.source.family == "causal")
         return self.predictor.seconds(rows * (size.row - shared), size.row) + rows * size.row * AN_ASKED_TOKEN
 
     def _attribution(self, id_: str, method: ChosenMethod, differentiated: set[str]) -> float | None:
-        size = self._sizes[id_]
+        size = self.sizes[id_]
         if (passes := method.passes(size.units)) is None:
             return None
         backward = passes.objectives if len(self._run.plan.task.labels) > 2 else 1
@@ -150,7 +137,7 @@ class Timing:
         spec = self._run.plan.strategies[label]
         seconds = 0.0
         for id_, steps in steps_by_id.items():
-            size = self._sizes[id_]
+            size = self.sizes[id_]
             # A row begins like another up to its first changed unit, which comes early in a long text.
             alike = min(0.3, 5 / max(1, size.units))
             gone = SELECTED * (label in ("erase", "att-zero"))
@@ -171,7 +158,7 @@ class Timing:
             tokens, outputs = (2 * text + 4, text + 1) if spec.kind == "causal" else (text + 4, 0.28 * text)
             tokens += text * (len(examples[0].fields) - 1)
         else:
-            tokens, outputs = float(np.mean([self._size(example).row for example in examples])), 1
+            tokens, outputs = float(np.mean([self.ruler.size(example).row for example in examples])), 1
         rows = course.training.batch_size / self._run.team.size
         passes = (2.4 if course.training.lora else 3.3) * speed.seconds(rows * tokens, tokens, rows * outputs)
         learning = 0 if course.training.lora else speed.body if course.training.freeze_embeddings else speed.parameters

@@ -16,6 +16,8 @@ from cfbench.editors.cues import cues_for
 from cfbench.errors import Stopped
 from cfbench.execution.workshop import Workshop
 from cfbench.models.files import revision
+from cfbench.models.functions import revision_of
+from cfbench.models.trust import is_trusted
 from cfbench.plan import Plan
 from cfbench.predictors.source import resolve_source
 from cfbench.text import Example
@@ -91,7 +93,9 @@ class Roster:
             described = self._workshop.describe_predictor(self._predictor_spec(), self._predictor_texts())
             self._require_unchanged(key, self._predictor_key(), spec.model)
             known = dict(self._work.put([Entry(key, "model", self._plan.task.task, spec.model, described)]))
-        identity = known[key]["identity"] | {"name": (spec.adapter or spec.model) + "-ft" * bool(spec.training)}
+        identity = known[key]["identity"] | {
+            "name": spec.name or spec.adapter or spec.model + "-ft" * bool(spec.training)
+        }
         return known[key] | {"identity": identity}
 
     @cached_property
@@ -172,7 +176,9 @@ class Roster:
     def _predictor_key(self) -> str:
         spec = self._predictor_spec()
         source = resolve_source(spec)
-        revisions = [revision(name) for name in (source.model, source.adapter) if name]
+        of = revision_of if source.family == "function" else revision
+        revisions = [of(name) for name in (source.model, source.adapter) if name]
+        revisions += ["with its own code"] if is_trusted(source.model) else []
         revisions += [version("peft")] if source.adapter else []
         texts = examples_digest(self._predictor_texts())
         return keys.predictor_key(spec, revisions, self._plan.task, texts, self._machine)

@@ -10,6 +10,7 @@ from cfbench.errors import UserError
 from cfbench.execution.team import join_team
 from cfbench.execution.workshop import Workshop
 from cfbench.models.hardware import check_memory, choose_hardware
+from cfbench.models.trust import trusting
 from cfbench.pipeline import Run
 from cfbench.plan import Plan
 from cfbench.predictors.source import resolve_source
@@ -37,13 +38,14 @@ def started(plans: Sequence[Plan]) -> Iterator[list[Run]]:
         }
     )
     workshop = Workshop(plans, hardware, team)
-    if team.leads:
-        Work().ensure_writable()
-        yield [Run(plan, workshop) for plan in plans]
-        team.dismiss()
-    else:
-        team.serve(workshop)
-        yield []
+    with trusting(resolve_source(plan.predictor).model for plan in plans if plan.settings.trust_remote_code):
+        if team.leads:
+            Work().ensure_writable()
+            yield [Run(plan, workshop) for plan in plans]
+            team.dismiss()
+        else:
+            team.serve(workshop)
+            yield []
 
 
 def check_models(plan: Plan) -> None:
@@ -55,7 +57,7 @@ def check_models(plan: Plan) -> None:
         check_predictor(plan.predictor, source := resolve_source(plan.predictor), plan.task)
         if plan.settings.ood and source.family != "causal":
             raise UserError(
-                f"--ood needs a language model's likelihoods, and {source.model} is a classifier here. Leave it out: "
+                f"--ood needs a language model's likelihoods, and {source.model} has none here. Leave it out: "
                 f"'cfbench detect --task {plan.task.task} --strategy all' measures the same for a classifier."
             )
     for spec in plan.writers.values():

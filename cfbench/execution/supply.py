@@ -70,7 +70,7 @@ class Supply:
         assert method.file
         labels = self._plan.task.labels
         examples = [
-            Explained(example.id, example.fields, encoded.units, labels[target], labels[foil])
+            Explained(example.id, encoded.fields, encoded.units, labels[target], labels[foil])
             for example, encoded, target, foil, _ in predictions
         ]
         if self._computes:  # a look at the cache sees only a part of the sample at a time

@@ -68,7 +68,7 @@ class Workshop:
         return {
             "identity": predictor.identity,
             "offsets": predictor.offsets.tolist(),
-            "spellings": {role: stand_in.spelling for role, stand_in in predictor.feeder.stand_ins.items()},
+            "spellings": {role: spelling for role, (_, spelling) in predictor.stand_ins.items()},
         }
 
     def load_predictor(self, spec: PredictorSpec, trained: bool, shots: list[Example], known: dict[str, Any]) -> None:
@@ -126,7 +126,8 @@ class Workshop:
         """The label scores of edited texts and of token strategies' selections. A text too long gets none."""
         predictor = self.predictor
         rows = [self._row(one, False) for one in changes]
-        # An edit can outgrow the window. Cutting it short would hide words that nobody selected.
+        # An edit can outgrow the window. Cutting it would hide words that nobody selected, so only a model that cuts
+        # all its texts does.
         scores = iter(predictor.scores([row for row in rows if len(row.ids) <= predictor.window]).tolist())
         return [next(scores) if len(row.ids) <= predictor.window else [] for row in rows]
 
@@ -152,7 +153,7 @@ class Workshop:
             return self.predictor.variant(change.prediction.encoded, change.keep, change.strategy)
         if isinstance(change, Row):
             return change
-        return self.predictor.row_of(change) if fitted else self.predictor.encode(change).row
+        return self.predictor.row_of(change) if fitted else self.predictor.row_for(change)
 
     def _free(self, *names: str) -> None:
         held = [bool(vars(self).pop(name, None)) for name in names]

@@ -18,7 +18,7 @@ from cfbench.errors import UserError, brief, causes
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 REMEMBERED_BYTES = 2**26  # a larger file's hash is kept for as long as the file system says that it is unchanged
 SETTLED_SECONDS = 5  # within one tick of a coarse clock, a file could change again unseen
-_MODEL_FILES = (".safetensors", ".bin", ".json", ".txt", ".model", ".jinja")
+_MODEL_FILES = (".safetensors", ".bin", ".json", ".txt", ".model", ".jinja", ".py")
 
 
 @contextmanager
@@ -39,6 +39,8 @@ def _why_not_loaded(name: str, error: Exception) -> str:
             f"The model {name} is gated. Accept its terms at https://huggingface.co/{name}, "
             "then run 'hf auth login' or set HF_TOKEN."
         )
+    if "trust_remote_code" in str(error):
+        return f"{name} brings code of its own. Read it, and give --trust-remote-code; only a predictor's is ever run."
     if Path(name).is_dir():
         return f"Can't load the model in {name} ({brief(error)}). Save model and tokenizer there with save_pretrained."
     if any(isinstance(cause, RepositoryNotFoundError | HFValidationError) for cause in chain):

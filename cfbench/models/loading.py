@@ -10,6 +10,7 @@ import torch
 from cfbench.digests import DIGEST_LENGTH
 from cfbench.errors import UserError, brief
 from cfbench.models.files import reading
+from cfbench.models.trust import is_trusted
 
 Family = Literal["causal", "classifier", "masked"]
 AUTO_CLASSES = {
@@ -33,12 +34,12 @@ def _loading(name: str) -> Iterator[Any]:
 
 def load_config(name: str) -> Any:
     with _loading(name) as transformers:
-        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=is_trusted(name))
 
 
 def load_tokenizer(name: str) -> Any:
     with _loading(name) as transformers:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=is_trusted(name))
     # Given a folder without tokenizer files, transformers builds a tokenizer with no words.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
         raise UserError(f"{name} has no tokenizer files. Save the tokenizer there with tokenizer.save_pretrained.")
@@ -54,7 +55,7 @@ def load_model(name: str, family: Family, dtype: torch.dtype, new_head: bool = F
             name,
             dtype=dtype,
             output_loading_info=True,
-            trust_remote_code=False,
+            trust_remote_code=is_trusted(name),
             use_kernels=False,  # or a GPU would fetch code from the hub, and results would depend on which it got
             ignore_mismatched_sizes=True,
             **config,
@@ -74,7 +75,7 @@ def empty_model(name: str, family: Family) -> Any:
     """The model's shape, without any weights."""
     config = load_config(name)
     with _loading(name) as transformers, torch.device("meta"):
-        return getattr(transformers, AUTO_CLASSES[family]).from_config(config, trust_remote_code=False)
+        return getattr(transformers, AUTO_CLASSES[family]).from_config(config, trust_remote_code=is_trusted(name))
 
 
 def untie_output_layer(model: Any) -> None:
@@ -106,6 +107,17 @@ def merge_adapter(model: Any, adapter: str) -> Any:
     if astray := [*report.unexpected_keys, *(key for key in report.missing_keys if "lora_" in key)]:
         raise UserError(f"{misfit}: {astray[0]} was not loaded. {fix}")
     return wrapped.merge_and_unload()
+
+
+def adapter_outputs(adapter: str) -> int:
+    """How many labels the head that it brings has."""
+    import peft
+
+    with _loading(adapter):
+        stored = peft.load_peft_weights(adapter, device="cpu")
+    if not (sizes := [len(weights) for key, weights in stored.items() if "lora_" not in key]):
+        raise UserError(f"The adapter {adapter} has no classification head. Save it again with its modules_to_save.")
+    return min(sizes)
 
 
 def context_window(model: Any, tokenizer: Any) -> int:

@@ -17,6 +17,7 @@ from cfbench.models.hardware import Hardware
 from cfbench.models.loading import context_window
 from cfbench.predictors.encoding import Encoded, Encoder, Row
 from cfbench.predictors.feeding import FIRST_PATCH, Feeder
+from cfbench.predictors.truncation import fitted
 from cfbench.text import Fields
 
 REPLACEMENTS = ("erase", "unk", "mask", "att-zero", "pad")
@@ -27,6 +28,8 @@ Pass = Callable[[Forward, list[int]], R]  # given the numbers of the rows that g
 
 class Predictor(ABC):
     """Nothing is kept from one call to the next, so a method may patch the model at any time."""
+
+    truncates = False  # a text beyond the window is cut, and not left out
 
     def __init__(self, model: Any, encoder: Encoder, labels: Sequence[str], hardware: Hardware) -> None:
         self.model = model
@@ -53,6 +56,11 @@ class Predictor(ABC):
     def in_plain_passes(self, rows: Sequence[Row], run: Pass[R], backward: bool) -> list[tuple[list[int], R]]:
         return in_padded_passes(self.plain_forward, rows, self._budgets["backward" if backward else "forward"], run)
 
+    @property
+    def stand_ins(self) -> dict[str, tuple[str, str]]:
+        """For `pad`, `mask` and `unk`: the rule that gives each, and how records spell it."""
+        return {role: (one.rule, one.spelling) for role, one in self.feeder.stand_ins.items()}
+
     def encode(self, fields: Fields) -> Encoded:
         return self.encoder.encode(fields)
 
@@ -60,7 +68,11 @@ class Predictor(ABC):
         """For a method's own variant of a text, which loses its last tokens where it has outgrown the window."""
         encoded = self.encode(fields)
         excess = len(encoded.row.ids) - self.window
-        return _without(encoded.row, set(encoded.text_tokens[-excess:])) if excess > 0 else encoded.row
+        return without(encoded.row, set(encoded.text_tokens[-excess:])) if excess > 0 else encoded.row
+
+    def row_for(self, fields: Fields) -> Row:
+        """As the model takes a text: cut where it `truncates`, and otherwise perhaps beyond its window."""
+        return fitted(self.encoder, fields, self.window).row if self.truncates else self.encode(fields).row
 
     def variant(self, encoded: Encoded, keep: Sequence[bool] | np.ndarray, strategy: str) -> Row:
         """The row with every unit that is not kept replaced. It works on ids, so nothing is tokenised again."""
@@ -69,7 +81,7 @@ class Predictor(ABC):
         gone = {i for kept, positions in zip(keep, encoded.unit_tokens, strict=True) if not kept for i in positions}
         row = encoded.row
         if strategy == "erase":
-            return _without(row, gone)
+            return without(row, gone)
         if strategy == "att-zero":
             return row._replace(attention=_with(row.attention, dict.fromkeys(gone, 0)))
         return row._replace(ids=_with(row.ids, dict.fromkeys(gone, self.feeder.stand_ins[strategy].id)))
@@ -89,7 +101,10 @@ class Predictor(ABC):
             return np.zeros((0, len(self.labels)))
         for i, row in enumerate(rows):
             self.ledger[id(owners[i]) if owners else None]["forward"] += len(row.ids)
-        return self._for_each(rows, self.in_passes).astype(np.float64) - self.offsets
+        return self._label_scores(rows) - self.offsets
+
+    def _label_scores(self, rows: Sequence[Row]) -> np.ndarray:
+        return self._for_each(rows, self.in_passes).astype(np.float64)
 
     def scores_at(self, encoded: Encoded, embeddings: torch.Tensor) -> torch.Tensor:
         """(rows, labels) from one plain pass with these embeddings (rows, text tokens, width). It has a gradient."""
@@ -182,7 +197,7 @@ def _patched_rows(texts: Iterable[Encoded]) -> list[Row]:
     return [one.row._replace(ids=_with(one.row.ids, {i: next(ids) for i in one.text_tokens})) for one in texts]
 
 
-def _without(row: Row, gone: set[int]) -> Row:
+def without(row: Row, gone: set[int]) -> Row:
     return Row(*(tuple(value for i, value in enumerate(part) if i not in gone) for part in row))
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from cfbench.console import note
+from cfbench.data.labels import by_name
 from cfbench.errors import UserError
 from cfbench.models.batching import Budget, on_device, padded, padded_inputs
 from cfbench.models.hardware import Hardware
@@ -18,11 +19,13 @@ from cfbench.predictors.encoding import ClassifierEncoder, Row
 
 
 class ClassifierPredictor(Predictor):
-    def __init__(self, model: Any, tokenizer: Any, labels: Sequence[str], hardware: Hardware) -> None:
+    def __init__(
+        self, model: Any, tokenizer: Any, labels: Sequence[str], hardware: Hardware, in_order: bool = False
+    ) -> None:
         ensure_pad_id(model, tokenizer)
         super().__init__(model, ClassifierEncoder(tokenizer), labels, hardware)
-        self.outputs = match_labels(labels, model.config)
-        if _are_unnamed(model.config):
+        self.outputs = match_labels(labels, model.config, in_order)
+        if _are_unnamed(model.config) and not in_order:
             note(f"The model's labels have no names, and are taken in this order: {', '.join(labels)}.")
         body = set(model.base_model.modules())
         last = [one for one in model.modules() if isinstance(one, torch.nn.Linear) and one not in body][-1]
@@ -65,16 +68,14 @@ def _are_unnamed(config: Any) -> bool:
     return all(re.fullmatch(r"LABEL_\d+", str(name)) for name in config.id2label.values())
 
 
-def match_labels(labels: Sequence[str], config: Any) -> list[int]:
+def match_labels(labels: Sequence[str], config: Any, in_order: bool = False) -> list[int]:
     """For each of the task's labels, the model's output: by name or short form (`neg`), or in order if unnamed."""
     outputs = [str(config.id2label[i]) for i in range(len(config.id2label))]
     if len(outputs) == len(labels):
-        if _are_unnamed(config):
+        if in_order or _are_unnamed(config):
             return list(range(len(labels)))
-        for alike in (str.__eq__, lambda a, b: a.startswith(b) or b.startswith(a)):
-            matches = [[i for i, name in enumerate(outputs) if alike(name.lower(), own.lower())] for own in labels]
-            if sorted(matches) == [[i] for i in range(len(labels))]:
-                return [match[0] for match in matches]
+        if None not in (matches := by_name(labels, outputs)) and len(set(matches)) == len(labels):
+            return [match or 0 for match in matches]
     raise UserError(
         f"The model's labels ({', '.join(outputs[:20])}) are not the task's ({', '.join(labels)}). "
         "Use a classifier for this task, or give the model's names in the task's 'doc_to_choice'."

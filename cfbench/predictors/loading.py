@@ -6,6 +6,7 @@ from cfbench.config.profile import PredictorSpec
 from cfbench.config.task import Task
 from cfbench.data.examples import examples_digest, labels_in_turn
 from cfbench.errors import UserError
+from cfbench.models.functions import find_function
 from cfbench.models.hardware import Hardware
 from cfbench.models.loading import load_config, load_model, load_tokenizer, merge_adapter, weights_digest
 from cfbench.models.placing import for_inference
@@ -13,6 +14,7 @@ from cfbench.predictors.base import Predictor
 from cfbench.predictors.causal import CausalPredictor
 from cfbench.predictors.classifier import ClassifierPredictor, match_labels
 from cfbench.predictors.encoding import PromptEncoder
+from cfbench.predictors.function import FunctionPredictor
 from cfbench.predictors.prompts import build_prompt
 from cfbench.predictors.source import Source, resolve_source
 from cfbench.text import Example
@@ -20,9 +22,11 @@ from cfbench.text import Example
 
 def check_predictor(spec: PredictorSpec, source: Source, task: Task) -> None:
     """Refuse a model that doesn't suit the task, from its small files alone."""
+    if source.family == "function":
+        return
     config = load_config(source.model)
     if source.family == "classifier" and not (spec.training or source.adapter):
-        match_labels(task.labels, config)
+        match_labels(task.labels, config, spec.labels_in_order)
 
 
 def load_predictor(spec: PredictorSpec, task: Task, hardware: Hardware, training: list[Example]) -> Predictor:
@@ -32,11 +36,16 @@ def load_predictor(spec: PredictorSpec, task: Task, hardware: Hardware, training
     balanced = labels_in_turn(training)
     if spec.num_fewshot > len(balanced):
         raise UserError(f"The task has only {len(balanced)} training texts. Lower --num-fewshot.")
-    predictor = _build(source, task, balanced[: spec.num_fewshot], hardware)
+    if any(shot.label is None for shot in balanced[: spec.num_fewshot]):
+        raise UserError("Few-shot examples need labels, and these rows have none. Leave out --num-fewshot.")
+    predictor = _build(spec, source, task, balanced[: spec.num_fewshot], hardware)
+    predictor.window = min(predictor.window, spec.max_tokens or predictor.window)
+    if spec.truncate and source.family != "function":
+        predictor.truncates, predictor.identity["truncated_to"] = True, predictor.window
     predictor.identity |= {
         "family": source.family,
         "dtype": hardware.dtype_name,
-        "stand_ins": {role: stand_in.rule for role, stand_in in predictor.feeder.stand_ins.items()},
+        "stand_ins": {role: rule for role, (rule, _) in predictor.stand_ins.items()},
         "trained": source.trained,
     }
     if spec.calibration_texts:
@@ -44,7 +53,9 @@ def load_predictor(spec: PredictorSpec, task: Task, hardware: Hardware, training
     return predictor
 
 
-def _build(source: Source, task: Task, shots: list[Example], hardware: Hardware) -> Predictor:
+def _build(spec: PredictorSpec, source: Source, task: Task, shots: list[Example], hardware: Hardware) -> Predictor:
+    if source.family == "function":
+        return FunctionPredictor(find_function(source.model), task.labels, list(task.columns), hardware.batch_size)
     tokenizer = load_tokenizer(source.model)
     prompt = build_prompt(task, source.prompt, tokenizer, shots) if source.family == "causal" else None
     head = {"num_labels": len(task.labels)} if source.adapter_has_head else {}
@@ -63,7 +74,7 @@ def _build(source: Source, task: Task, shots: list[Example], hardware: Hardware)
             "label_tokens": predictor.label_ids,
         }
     else:
-        predictor = ClassifierPredictor(model, tokenizer, task.labels, hardware)
+        predictor = ClassifierPredictor(model, tokenizer, task.labels, hardware, spec.labels_in_order)
         identity["label_outputs"] = predictor.outputs
     predictor.identity = identity
     return predictor
@@ -71,7 +82,7 @@ def _build(source: Source, task: Task, shots: list[Example], hardware: Hardware)
 
 def _calibrate(predictor: Predictor, examples: list[Example], count: int) -> None:
     """Small models lean toward one label: subtract each label's mean score on training texts."""
-    rows = ((example, predictor.encode(example.fields).row) for example in examples)
+    rows = ((example, predictor.row_for(example.fields)) for example in examples)
     used = list(islice(((example, row) for example, row in rows if len(row.ids) <= predictor.window), count))
     if not used:
         raise UserError(

@@ -1,22 +1,17 @@
 """The predictor's answers on the sample: target and foil, and how good those answers are."""
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from cfbench.console import note, warn
 from cfbench.errors import UserError
 from cfbench.predictors.base import Predictor
 from cfbench.predictors.encoding import Encoded, Row
 from cfbench.predictors.segments import with_units
-from cfbench.results.metrics import macro_f1
+from cfbench.predictors.truncation import fitted
 from cfbench.text import Example, Unit
-
-ONE_SIDED_Z = 1.645  # 95%
-LOPSIDED_SHARE = 0.9
 
 
 class Prediction(NamedTuple):
@@ -43,7 +38,10 @@ def probability_of(label: int, scores: Sequence[float]) -> float:
 def first_look(predictor: Predictor, examples: Sequence[Example]) -> list[dict[str, Any]]:
     """For each example, as plain data: its tokens, units and label scores, or why the predictor can't take it."""
     looks: list[dict[str, Any]] = []
-    for encoded in (predictor.encode(example.fields) for example in examples):
+    for fields in (example.fields for example in examples):
+        encoded = (
+            fitted(predictor.encoder, fields, predictor.window) if predictor.truncates else predictor.encode(fields)
+        )
         if len(encoded.row.ids) > predictor.window:
             looks.append({"excluded": f"longer than the model's window of {predictor.window} tokens"})
         elif not encoded.units:
@@ -51,6 +49,7 @@ def first_look(predictor: Predictor, examples: Sequence[Example]) -> list[dict[s
         else:
             units = [(unit.field, unit.start, unit.end) for unit in encoded.units]
             looks.append({"prompt": encoded.prompt, "row": encoded.row, "units": units, "tokens": encoded.unit_tokens})
+            looks[-1] |= {"cut": encoded.fields} if encoded.fields != fields else {}
     taken = [look for look in looks if "row" in look]
     scores = predictor.scores([look["row"] for look in taken])
     if not np.isfinite(scores).all():
@@ -64,32 +63,9 @@ def read_look(example: Example, look: dict[str, Any], unit: str = "token") -> Pr
     """The prediction, or the reason why there is none."""
     if "excluded" in look:
         return look["excluded"]
-    units = [Unit(field, start, end, example.fields[field][start:end]) for field, start, end in look["units"]]
-    encoded = Encoded(example.fields, look["prompt"], Row(*map(tuple, look["row"])), units, look["tokens"])
+    fields = look.get("cut", example.fields)
+    units = [Unit(field, start, end, fields[field][start:end]) for field, start, end in look["units"]]
+    encoded = Encoded(fields, look["prompt"], Row(*map(tuple, look["row"])), units, look["tokens"])
     scores = look["scores"]
     target, foil = sorted(range(len(scores)), key=lambda label: -scores[label])[:2]
     return Prediction(example, with_units(encoded, unit), target, foil, scores)
-
-
-def report_quality(predictions: Sequence[Prediction], labels: Sequence[str]) -> None:
-    n = len(predictions)
-    gold, predicted = Counter(p.example.label for p in predictions), Counter(p.target for p in predictions)
-    accuracy = sum(p.target == p.example.label for p in predictions) / n
-    balance = ", ".join(f"{label} {predicted[i]} (gold {gold[i]})" for i, label in enumerate(labels))
-    f1 = macro_f1([p.example.label for p in predictions], [p.target for p in predictions])
-    note(f"Accuracy {accuracy:.1%} on {n} examples, macro F1 {f1:.2f}. Predicted: {balance}.")
-    majority = max(gold.values()) / n
-    # Where one label dominates, a good predictor may hardly beat it in accuracy, but does on the rarer labels.
-    recall = sum(1 / gold[p.target] for p in predictions if p.target == p.example.label) / len(gold)
-    recall_error = math.sqrt(sum((len(gold) - 1) / count for count in gold.values())) / len(gold) ** 2
-    if (
-        accuracy <= majority + ONE_SIDED_Z * math.sqrt(majority * (1 - majority) / n)
-        and recall <= 1 / len(gold) + ONE_SIDED_Z * recall_error
-    ):
-        warn(
-            f"The predictor is near chance: on {n} examples, {accuracy:.0%} can't be told from always answering the "
-            f"commonest label ({majority:.0%}). Explanations of a guessing model say little; "
-            "try more examples, another prompt or another model."
-        )
-    elif max(predicted.values()) > LOPSIDED_SHARE * n:
-        warn("The predictor gives nearly every example the same label, so flips test one direction only.")

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from cfbench.config.profile import PredictorSpec
 from cfbench.errors import UserError
 from cfbench.models.files import adapter_config, is_causal, is_classifier, model_config
+from cfbench.models.functions import is_function
 from cfbench.training.store import read_manifest
 
 
@@ -14,7 +15,7 @@ from cfbench.training.store import read_manifest
 class Source:
     model: str
     adapter: str | None
-    family: Literal["causal", "classifier"]
+    family: Literal["causal", "classifier", "function"]
     prompt: str
     adapter_has_head: bool
     trained: dict[str, Any] | None  # how cfbench trained it, if it did
@@ -23,6 +24,10 @@ class Source:
 
 def resolve_source(spec: PredictorSpec) -> Source:
     model, adapter = spec.model, spec.adapter
+    if is_function(model):
+        if adapter or spec.training or spec.num_fewshot or spec.prompt != "auto":
+            raise UserError("A function takes no adapter, prompt or training. Leave those options out.")
+        return Source(model, None, "function", "", False, None, "function")
     settings = adapter_config(adapter or model)
     if adapter and not settings:
         raise UserError(f"{adapter} has no adapter_config.json, so it is no PEFT adapter. Give it as --model.")

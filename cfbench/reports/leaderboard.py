@@ -3,12 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
-
 from cfbench.analysis.boards import Board
 from cfbench.errors import UserError
 from cfbench.reports import tables
-from cfbench.reports.markdown import markdown_table, markdown_text
+from cfbench.reports.templating import environment
 from cfbench.storage import ensure_writable, write_atomically
 
 PAGES = {"index.html": "leaderboard.html", "README.md": "leaderboard.md"}
@@ -20,17 +18,8 @@ def write_leaderboard(boards: Sequence[Board], output: Path) -> list[Path]:
     for path in (output / page for page in PAGES):
         if path.exists() and SIGNATURE.encode() not in path.read_bytes():
             raise UserError(f"{path} exists and is not a cfbench leaderboard. Give another folder with --output.")
-    environment = Environment(
-        loader=PackageLoader("cfbench.reports"),
-        autoescape=select_autoescape(["html"]),
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-    )
-    environment.filters |= {"md": markdown_text, "md_table": markdown_table}
     sections = [(b, [tables.overview(b), tables.details(b), *tables.checks(b), tables.costs(b)]) for b in boards]
     for page, template in PAGES.items():
-        text = environment.get_template(template).render(sections=sections, legend=tables.LEGEND, signature=SIGNATURE)
+        text = environment().get_template(template).render(sections=sections, signature=SIGNATURE)
         write_atomically(output / page, text)
     return [output / page for page in PAGES]

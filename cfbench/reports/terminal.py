@@ -1,19 +1,18 @@
 """Boards, reports and explanations in the terminal. Every string goes in as `Text`, so none is read as markup."""
 
-import re
 from collections.abc import Sequence
-from difflib import SequenceMatcher
 
 from rich.table import Table as RichTable
 from rich.text import Text
 
+from cfbench.analysis.answer import answer
 from cfbench.analysis.boards import Board
 from cfbench.console import printable, stdout
-from cfbench.reports import tables
+from cfbench.reports import marking, tables
+from cfbench.reports.answer_table import breakdown_table
 from cfbench.reports.cells import Table, print_table
 from cfbench.reports.sections import Section
 from cfbench.results.schema import Record, Step
-from cfbench.text import spans_in, splice
 
 FOR_TARGET, FOR_FOIL = (255, 140, 0), (60, 140, 255)  # orange and blue stay apart for colour-blind readers
 TOP_UNITS = 5
@@ -22,6 +21,15 @@ TOP_UNITS = 5
 def print_board(board: Board) -> None:
     found = [tables.details(board), *tables.checks(board), tables.costs(board)]
     _print_section(board.title, board.caption, found)
+
+
+def print_answer(board: Board) -> None:
+    found = answer(board)
+    _print_section(f"Which explainer? {board.title}", board.caption, [breakdown_table(board, found)])
+    stdout.print()
+    stdout.print(Text.assemble((printable(found.headline), "bold"), " ", printable(found.reasons)))
+    for caution in found.cautions:
+        stdout.print(printable(caution), style="yellow")
 
 
 def print_report(sections: Sequence[Section]) -> None:
@@ -48,8 +56,8 @@ def print_explanation(method: str, record: Record) -> None:
         stdout.print(printable(f"The method failed: {record.error}"))
         return
     fields = record.fields or {}
-    for field, text in fields.items():
-        stdout.print(_heat_map(field, text, record, record.scores))
+    for pieces in marking.heat(record):
+        stdout.print(_heat_map(pieces))
     top = sorted(zip(record.scores, record.units, strict=True), key=lambda pair: -pair[0])[:TOP_UNITS]
     listed = ", ".join(f"{fields[unit.field][unit.start : unit.end]} {score:.3g}" for score, unit in top)
     stdout.print(printable(f"Highest scores: {listed}"), style="dim")
@@ -67,30 +75,21 @@ def print_explanation(method: str, record: Record) -> None:
         stdout.print(grid)
 
 
-def _heat_map(field: str, text: str, record: Record, scores: list[float]) -> Text:
-    shown = Text(printable(text))
-    largest = max(map(abs, scores)) or 1.0
-    for unit, score in zip(record.units, scores, strict=True):
-        if unit.field == field:
-            colour = FOR_TARGET if score > 0 else FOR_FOIL
-            shade = ",".join(str(round(255 - (255 - part) * abs(score) / largest)) for part in colour)
-            shown.stylize(f"black on rgb({shade})", unit.start, unit.end)
+def _heat_map(pieces: list[tuple[str, float | None]]) -> Text:
+    shown = Text()
+    for text, share in pieces:
+        colour = FOR_TARGET if (share or 0) > 0 else FOR_FOIL
+        shade = ",".join(str(round(255 - (255 - part) * abs(share or 0))) for part in colour)
+        shown.append(printable(text), "" if share is None else f"black on rgb({shade})")
     return shown
 
 
 def _edit(record: Record, step: Step) -> Text:
     """The edited text with its new words marked, or the original with the selected units in brackets."""
-    shown = []
-    for field, original in (record.fields or {}).items():
-        edited = (step.fields or {})[field]
-        if step.fields == record.fields:
-            spans = spans_in(field, [record.units[i] for i in step.selected])
-            edited = splice(original, spans, [f"⟦{original[start:end]}⟧" for start, end in spans])
-        words = re.findall(r"\w+|\W", printable(edited))
-        matcher = SequenceMatcher(None, re.findall(r"\w+|\W", printable(original)), words, autojunk=False)
-        parts = [
-            ("".join(words[a:b]), "" if kind == "equal" else "bold magenta")
-            for kind, _, _, a, b in matcher.get_opcodes()
+    lines = []
+    for pieces in marking.changes(record, step):
+        shown = [
+            (f"⟦{text}⟧" if change == "hidden" else text, change) for text, change in pieces if change != "removed"
         ]
-        shown.append(Text.assemble(*parts))
-    return Text("\n").join(shown)
+        lines.append(Text.assemble(*((printable(text), "bold magenta" * (change != "kept")) for text, change in shown)))
+    return Text("\n").join(lines)

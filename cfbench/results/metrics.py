@@ -70,11 +70,12 @@ def macro_f1(gold: Sequence[Hashable], predicted: Sequence[Hashable]) -> float:
 def summary_figures(records: Sequence[Record], labels: Sequence[str]) -> dict[str, Any]:
     """The keys of a summary that follow from its records."""
     gold, predicted = Counter(record.gold for record in records), Counter(record.target for record in records)
+    pairs = [(record.gold, record.target) for record in records if record.gold is not None]
     return {
         "n": len(records),
         "failures": sum(record.scores is None for record in records),
-        "accuracy": sum(record.target == record.gold for record in records) / len(records),
-        "macro_f1": macro_f1([record.gold for record in records], [record.target for record in records]),
+        "accuracy": sum(own == target for own, target in pairs) / len(pairs) if pairs else None,
+        "macro_f1": macro_f1(*zip(*pairs, strict=True)) if pairs else None,
         "results": {strategy: figures(records, strategy) for strategy in records[0].strategies},
         "label_balance": {label: {"gold": gold[label], "predicted": predicted[label]} for label in labels},
     }

@@ -169,11 +169,12 @@ class Summary(BaseModel):
     method: str
     n: int = Field(gt=0)
     failures: int
-    accuracy: float
+    accuracy: float | None  # among the examples that have a label
     macro_f1: float | None = None
     results: dict[str, Figures]
     label_balance: dict[str, dict[str, int]]
     excluded: dict[str, int]
+    truncated: int = 0  # texts that were cut to the window
     cost: Cost | None  # unknown for scores that were computed elsewhere
     about: About = About()
     replacements: list[str] = []  # the token strategies that the method itself used

@@ -48,6 +48,8 @@ def step_count(training: Training, examples: int) -> int:
 
 def editor_course(spec: EditorSpec | GeneratorSpec, task: Task, examples: list[Example], dtype: str) -> Course:
     assert spec.training is not None
+    if spec.kind != "mlm":
+        _require_labels(examples, f"A {spec.kind} {spec.role}")
     examples = [example for example in examples if word_count(example.fields) >= task.min_editor_words]
     if not examples:
         raise UserError(f"No training text of '{task.task}' has {task.min_editor_words} words. Lower min_editor_words.")
@@ -60,6 +62,7 @@ def editor_course(spec: EditorSpec | GeneratorSpec, task: Task, examples: list[E
 def predictor_course(spec: PredictorSpec, task: Task, examples: list[Example], dtype: str) -> Course:
     assert spec.training is not None
     source = resolve_source(spec)
+    _require_labels(examples, "A predictor")
     if source.adapter:
         raise UserError(f"{source.adapter} is an adapter. Fine-tune from a whole model, such as {source.model}.")
     # An adapter stores its model's name, which must still lead there from another working directory.
@@ -68,6 +71,13 @@ def predictor_course(spec: PredictorSpec, task: Task, examples: list[Example], d
     if source.family == "causal":
         recipe |= {"prompt_style": source.prompt, "prompt": list(question_and_answer(task, source.prompt))}
     return Course("predictor", spec, spec.training, examples, recipe)
+
+
+def _require_labels(examples: list[Example], learner: str) -> None:
+    if any(example.label is None for example in examples):
+        raise UserError(
+            f"{learner} learns from labels, and these rows have none. Add them, or use one that is not trained."
+        )
 
 
 def _recipe(model: str, training: Training, task: Task, examples: list[Example], dtype: str) -> dict[str, Any]:

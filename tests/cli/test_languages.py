@@ -1,6 +1,7 @@
 """Pairs, other languages, larger units and the thesis's methods, through the command line on tiny models."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,8 @@ from reading import read
 from cfbench.attribution.finding import find_methods
 from cfbench.config.profile import load_profile, profile_files
 from cfbench.config.task import TaskIndex
-from cfbench.plan import Settings, make_plan
+from cfbench.plan import make_plan
+from cfbench.settings import Settings
 
 FEW = "ime:samples=2,extra=1,ime-ilm:samples=2,extra=0,ime-elm:samples=2,extra=1,variants=2,lime,lime-lm:samples=4"
 NOT_ENGLISH = ["xnli", "kks_sl", "imsypp_sl", "sentinews"]
@@ -130,6 +132,6 @@ def test_all_leaves_out_what_cannot_run_and_says_so(cli, saved):
     left_out = {"ime", "ime-ilm", "ime-elm", "lime-lm", "shapley"}
     said = cli(f"evaluate {command} --method all --limit 1").stderr
     assert {path.stem for path in Path("results").rglob("*.json")} == find_methods().keys() - left_out
-    assert all(f"'all' leaves out {name} on" in said for name in left_out)
+    assert {name for line in re.findall("Leaving out (.*) on bare", said) for name in line.split(", ")} == left_out
     assert "Add a 'training_split'" in cli(f"evaluate {command} --method ime", status=2).stderr
     assert "erase" in cli(f"detect {command} --strategy erase --limit 20 --trees 10").stdout

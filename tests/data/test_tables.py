@@ -7,11 +7,14 @@ import json
 import unicodedata
 from pathlib import Path
 
+import openpyxl
+import pandas
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from cfbench.config.task import Table, TaskIndex
+from cfbench.data import limits
 from cfbench.data.examples import in_seeded_order, load_split
 from cfbench.data.tables import read_table
 from cfbench.errors import UserError
@@ -72,6 +75,18 @@ def sentinews(paragraphs, per_article=3):
     return "".join("\t".join(map(str, row)) + "\n" for row in rows)
 
 
+def workbook(sheets):
+    book, file = openpyxl.Workbook(), io.BytesIO()
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append([7 if cell == "007" else cell for cell in row])
+            sheet.cell(sheet.max_row, 1).number_format = "000"
+    book.save(file)
+    return file.getvalue()
+
+
+FRAME = pandas.DataFrame(ROWS, columns=COLUMNS)
 SAVED = {
     "comma.csv": delimited(),
     "semicolon.csv": delimited(separator=";"),
@@ -94,6 +109,13 @@ SAVED = {
     "unpacked.csv.gz": delimited(),
     "rows.jsonl": json_lines(),
     "names.JSONL.gz": gzip.compress(json_lines(header=["Content ", "Sentiment"]).encode("utf-16")),
+    "spaces.csv": delimited(quoting=csv.QUOTE_ALL).replace('","', '" , "'),
+    "lines.json": json_lines(),
+    "array.jsonl": FRAME.to_json(orient="records", indent=2),
+    **{f"{shape}.json": FRAME.to_json(orient=shape) for shape in ("records", "columns", "split", "index", "table")},
+    "lists.json": json.dumps(FRAME.to_dict("list")),
+    "rows.parquet": FRAME.to_parquet(),
+    "book.xlsx": workbook({"Notes": [["Exported today"]], "Data": [["Komentarji"], [], COLUMNS, *ROWS]}),
 }
 
 
@@ -101,6 +123,45 @@ SAVED = {
 def test_a_file_saved_another_way_reads_the_same(name, capsys):
     put(name, SAVED[name])
     assert everything() == EXPECTED and not capsys.readouterr().err
+
+
+@pytest.mark.parametrize("encoding", ["cp1250", "iso8859-2", "utf-16-le"])
+def test_another_encoding_reads_the_same_and_is_shown(encoding, capsys):
+    rows = [row for row in ROWS if "\u2028" not in row[0]]
+    put("a.csv", delimited(rows).encode(encoding))
+    assert everything() == dict(rows) and capsys.readouterr().err.count("is not UTF-8, and is read as") == 1
+
+
+def test_a_workbook_with_two_tables_needs_its_sheet_named():
+    path = put("a.xlsx", workbook({"Old": [COLUMNS, *ROWS[:3]], "New": [COLUMNS, *ROWS[3:5]]}))
+    with pytest.raises(UserError, match="'Old', 'New'. Name one with --sheet"):
+        texts_in(path)
+    assert [place for place, _ in read_table(path, COLUMNS, Table(sheet="New"))] == ["row 2", "row 3"]
+
+
+@pytest.mark.parametrize(
+    ("limit", "name", "words"),
+    [
+        ("FILE_BYTES", "PACKED.CSV.GZ", "holds over"),
+        ("FILE_BYTES", "rows.parquet", "holds over"),
+        ("WHOLE_FILE_BYTES", "book.xlsx", "holds over"),
+        ("WHOLE_FILE_BYTES", "array.jsonl", "as JSON Lines"),
+        ("ROWS", "comma.csv", "over 20 rows"),
+        ("TEXT_CHARACTERS", "comma.csv", "line 2: The text has over"),
+    ],
+)
+def test_input_past_a_limit_is_refused(limit, name, words, monkeypatch):
+    monkeypatch.setattr(limits, limit, 700 if "BYTES" in limit else 20)
+    put(name, SAVED[name])
+    with pytest.raises(UserError, match=words):
+        everything()
+
+
+def test_a_large_table_gives_the_same_sample_from_a_small_pool():
+    put("a.csv", delimited([*ROWS, *ROWS[:2], ["", "neutral"]]))
+    whole, few = load_split(KKS, "train", DATA), load_split(KKS, "train", DATA, seed=3, most=4)
+    assert few.examples == in_seeded_order(whole.examples, 3)[:4] and few.usable == len(whole.examples)
+    assert few.places["repeated text"] == ["a.csv line 51", "a.csv line 52"]
 
 
 def test_a_row_above_the_header_is_not_lost_in_silence(capsys):
@@ -230,13 +291,15 @@ BROKEN = {
     "columns.csv": ("Izvoz\nbesedilo;ocena\nDež, sneg, toča;1\n", "line 2: no column.*'besedilo', 'ocena'"),
     "twice.csv": ("content,sentiment,content\n", "line 1: 2 columns are called 'content'"),
     "column.jsonl": (json_lines(ROWS[:1]) + '\n{"content": "Dež"}\n', "line 3: no column 'sentiment'"),
-    "array.jsonl": ("\n[1]\n", "line 2: not a JSON object"),
-    "windows.csv": ("content,sentiment\nSneg,neutral\nToča,neutral\n".encode("cp1250"), "line 3: not UTF-8.*1250"),
-    "no-mark.csv": (delimited().encode("utf-16-le"), "line 1: not UTF-8"),
+    "array.jsonl": (json_lines(ROWS[:1]) + "[1]\n", "line 2: not a JSON object"),
+    "stray.csv": ("content,sentiment\nDež,neutral\nToča,neutral\n".encode() + b"\xe8,neutral\n", "line 4: not utf-8"),
     "cut.csv.gz": (gzip.compress(delimited().encode())[:-20], "Copy the file again"),
     "empty.csv": ("\n", "is empty"),
-    "renamed.csv": (b"PK\x03\x04", "is a workbook"),
-    "more.xlsx": (b"PK\x03\x04", "is none of .csv"),
+    "renamed.csv": (b"PK\x03\x04", "as an xlsx workbook"),
+    "old.csv": (b"\xd0\xcf\x11\xe0", "is a workbook"),
+    "cut.parquet": (b"PAR1", "as Parquet"),
+    "cut.json": ('[{"content": "a",\n"sentiment"', "line 2: not valid JSON"),
+    "deep.json": ("[" * 100_000, "holds no table"),
     "corpus.xml": ("<corpus/>", "is none of .csv"),
 }
 

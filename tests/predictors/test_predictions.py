@@ -6,7 +6,8 @@ from cfbench.config.profile import PredictorSpec
 from cfbench.data.examples import labels_in_turn, training_examples
 from cfbench.models.hardware import choose_hardware
 from cfbench.predictors.loading import load_predictor
-from cfbench.predictors.predictions import Prediction, report_quality
+from cfbench.predictors.predictions import Prediction
+from cfbench.predictors.quality import report_quality
 from cfbench.text import Example
 
 

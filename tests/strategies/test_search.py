@@ -13,7 +13,8 @@ from cfbench.execution.roster import Roster
 from cfbench.execution.supply import Supply
 from cfbench.execution.team import Team
 from cfbench.execution.workshop import Workshop
-from cfbench.plan import Settings, make_plan
+from cfbench.plan import make_plan
+from cfbench.settings import Settings
 from cfbench.strategies.replacing import Selection
 from cfbench.strategies.search import Trial, search_flips
 from cfbench.strategies.selection import rank_units, select

@@ -1,0 +1,1 @@
+"""What `import cfbench` offers: `evaluate`, `explain`, and the objects that they return."""

@@ -1,0 +1,127 @@
+"""The two functions. docs/python.md describes them."""
+
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from cfbench.api.lending import data_path, model_settings
+from cfbench.api.objects import Evaluation, Explanation
+from cfbench.attribution import registry
+from cfbench.config.choices import split_names
+from cfbench.errors import UserError, unknown
+from cfbench.explaining import explained
+from cfbench.planning import evaluation_plans, seconds_of
+from cfbench.settings import Settings
+from cfbench.storage import ensure_writable
+
+Methods = str | Callable[..., Any] | Sequence[str | Callable[..., Any]]
+# Keywords are the command line's options, some of which are given several times there.
+_PLURALS = {"strategy": "strategies", "control": "controls", "cue": "cues", "text_column": "text_columns"}
+_PLURALS |= {"include_path": "include_paths", "method": "methods"}
+_BY_COMMAS = ("controls", "labels", "label_map")
+_INTERNAL = {"functions", "model_name", "is_own", "labels_in_order"}
+
+
+def evaluate(
+    task: str | os.PathLike[str] | None = None,
+    *,
+    data: Any = None,
+    model: Any = None,
+    tokenizer: Any = None,
+    method: Methods = (),
+    limit: int | None = None,
+    budget: str | None = None,
+    output: str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> Evaluation:
+    """Rank methods on a `task`, or on your own `data` and `model`.
+
+    `data` is a file, a DataFrame, a data set, a dict of columns, or a list of texts, pairs or dicts. `model` is a hub
+    id, a folder, a transformers model with its `tokenizer`, or a function from texts to probabilities. Any other option
+    of `cfbench evaluate` is a keyword. Files are written only where `output` names a folder.
+    """
+    deadline = time.monotonic() + seconds_of(str(budget)) if budget else None
+    options = {"fitness": True, "limit": limit} | options
+    with _settings(data, model, tokenizer, method, options) as settings:
+        plans = evaluation_plans([os.fspath(task or "")], settings, has_budget=bool(budget))
+        if len(plans) > 1:
+            raise UserError("cfbench.evaluate takes one task and one profile. Call it for each.")
+        if output:
+            ensure_writable(Path(output), "Give another folder as output.")
+
+        from cfbench.evaluation import evaluate_plans
+
+        results = [one for own in evaluate_plans(plans, None, deadline=deadline) for one in own]
+    found = Evaluation(results)
+    if output:
+        found.save(output)
+    return found
+
+
+def explain(
+    text: str | Sequence[str],
+    *,
+    task: str | os.PathLike[str] | None = None,
+    data: Any = None,
+    model: Any = None,
+    tokenizer: Any = None,
+    method: str | Callable[..., Any] | None = None,
+    **options: Any,
+) -> Explanation:
+    """One method's scores for a text or a pair, with the edits that test them. The keywords are `evaluate`'s."""
+    texts = [text] if isinstance(text, str) else list(text) if isinstance(text, Sequence) else []
+    if not texts or not all(isinstance(one, str) for one in texts):
+        raise UserError("cfbench.explain takes a text first, or a pair of texts.")
+    with _settings(data, model, tokenizer, method or (), options) as settings:
+        if len(split_names(one for one in settings.methods if "=" not in one)) > 1 or "all" in settings.methods:
+            raise UserError("cfbench.explain takes one method. Call it for each.")
+        return Explanation(*explained(os.fspath(task or ""), texts, settings)[0])
+
+
+@contextmanager
+def _settings(data: Any, model: Any, tokenizer: Any, method: Methods, options: dict[str, Any]) -> Iterator[Settings]:
+    known = {field.name: field for field in fields(Settings) if field.name not in _INTERNAL}
+    values: dict[str, Any] = {"profile": ""}
+    for key, value in ({"method": method} | options).items():
+        if (name := _PLURALS.get(key, key)) not in known:
+            raise unknown("option", key, [*known.keys() - _PLURALS.values(), *_PLURALS])
+        if value is not None and not (key == "batch_size" and value == "auto"):
+            values[name] = _as_list(name, value) if known[name].default == () else _as_text(value)
+    functions = {one: _as_method(one) for one in values["methods"] if callable(one)}
+    values["methods"] = [functions[one].name if callable(one) else one for one in values["methods"]]
+    values["functions"] = list(functions.values())
+    with data_path(data) as path, model_settings(model, tokenizer) as own:
+        try:
+            settings = TypeAdapter(Settings).validate_python(own | values | {"data": path})
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise UserError(f"The option '{problem['loc'][0]}': {problem['msg']}.") from error
+        yield settings
+
+
+def _as_list(name: str, value: Any) -> list[Any]:
+    if isinstance(value, Mapping):
+        return [f"{key}={'' if own is None else own}" for key, own in value.items()]
+    if isinstance(value, str) and name in _BY_COMMAS:
+        return split_names([value])
+    entries = [value] if isinstance(value, str | int | os.PathLike) or callable(value) else value
+    return [one if callable(one) else str(one) for one in entries]
+
+
+def _as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _as_method(function: Callable[..., Any]) -> registry.Method:
+    """A plain function of an item goes by its own name."""
+    if found := registry.method_of(function):
+        return found
+    if not registry.is_name(name := getattr(function, "__name__", None)):
+        raise UserError('A method needs a name. Define it with def, or give it @cfbench.method("my-method").')
+    return registry.Method(str(name), function, batched=False, version=1)

@@ -1,0 +1,90 @@
+"""Giving what is in memory a name that the pipeline can load it by. The caller's objects are never changed."""
+
+import copy
+import json
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from cfbench.errors import UserError
+from cfbench.models.functions import lent
+from cfbench.storage import OTHER_CACHE, cache_dir, ensure_writable, write_atomically
+
+
+@contextmanager
+def _scratch() -> Iterator[Path]:
+    ensure_writable(cache_dir(), OTHER_CACHE)
+    with tempfile.TemporaryDirectory(prefix="lent-", dir=cache_dir()) as folder:
+        yield Path(folder)
+
+
+@contextmanager
+def model_settings(model: Any, tokenizer: Any) -> Iterator[dict[str, Any]]:
+    if hasattr(model, "task") and hasattr(model, "tokenizer"):  # a transformers pipeline
+        model, tokenizer = model.model, model.tokenizer if tokenizer is None else tokenizer
+    if hasattr(model, "save_pretrained"):
+        with _scratch() as folder:
+            yield {"model": str(folder), "model_name": _save(model, tokenizer, folder)}
+    elif tokenizer is not None:
+        raise UserError("'tokenizer' goes with a transformers model in memory. Leave it out.")
+    elif model is None or isinstance(model, str | os.PathLike):
+        yield {"model": model and os.fspath(model)}
+    elif callable(function := getattr(model, "predict_proba", model)):
+        labels = {"labels": list(map(str, model.classes_))} if hasattr(model, "classes_") else {}
+        with lent(function) as name:
+            yield {"model": name, "model_name": getattr(model, "__name__", type(model).__name__), **labels}
+    else:
+        raise UserError(f"A {type(model).__name__} is no model. Give a name, a transformers model, or a function.")
+
+
+def _save(model: Any, tokenizer: Any, folder: Path) -> str:
+    if tokenizer is None:
+        raise UserError("A model in memory needs its tokenizer. Give it as tokenizer=….")
+    if hasattr(model, "merge_and_unload"):
+        model = copy.deepcopy(model).merge_and_unload()
+    if not type(model).__module__.startswith(("transformers.", "transformers_modules.")):
+        raise UserError(
+            f"{type(model).__name__} is a class of your own, which would not be loaded as it is. "
+            "Give a function from texts to probabilities instead."
+        )
+    config = model.config
+    earlier = dict(vars(config))  # saving writes the architecture and dtype into it
+    try:
+        model.save_pretrained(folder)
+    finally:
+        vars(config).clear()
+        vars(config).update(earlier)
+    tokenizer.save_pretrained(folder)
+    return model.name_or_path or type(model).__name__
+
+
+@contextmanager
+def data_path(data: Any) -> Iterator[Path | None]:
+    if data is None or isinstance(data, str | os.PathLike):
+        yield None if data is None else Path(data)
+        return
+    with _scratch() as folder:
+        write_atomically(folder / "data.jsonl", (f"{json.dumps(row, default=_plain)}\n" for row in _rows(data)))
+        yield folder / "data.jsonl"
+
+
+def _rows(data: Any) -> Iterator[Mapping[str, Any]]:
+    if hasattr(data, "columns") and hasattr(data, "to_dict"):
+        data = data.astype(object).where(data.notna(), None).to_dict("records")
+    elif isinstance(data, Mapping):
+        if len(set(map(len, data.values()))) > 1:
+            raise UserError("The columns of 'data' differ in length. Give each a value for every row.")
+        data = (dict(zip(data, row, strict=True)) for row in zip(*data.values(), strict=True))
+    for row in data:
+        if isinstance(row, tuple | list):
+            if len(row) != 2 or not all(isinstance(text, str) for text in row):
+                raise UserError("A tuple in 'data' is a pair of texts. For labels, give dicts with 'text' and 'label'.")
+            row = {"text": row[0], "text_pair": row[1]}
+        yield {str(key): value for key, value in row.items()} if isinstance(row, Mapping) else {"text": row}
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)

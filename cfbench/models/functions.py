@@ -1,0 +1,95 @@
+"""A plain function as the model: finding it by name, and reading its answers."""
+
+import importlib
+import re
+import sys
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cfbench.attribution.finding import import_file
+from cfbench.errors import UserError, brief
+
+Function = Callable[[list[Any]], Any]
+_NAME = re.compile(r"(.+\.py|[\w.]+):([\w.]+)")
+_lent: dict[str, Function] = {}
+_SHAPE = "It must return, for each text, the labels' probabilities: a row of numbers, or a dict by label."
+
+
+def is_function(name: str) -> bool:
+    return bool(_NAME.fullmatch(name)) and not Path(name).is_dir()
+
+
+@contextmanager
+def lent(function: Function) -> Iterator[str]:
+    """A name under which a function in memory is found."""
+    _lent[name := f"memory:{uuid.uuid4().hex}"] = function
+    try:
+        yield name
+    finally:
+        del _lent[name]
+
+
+@cache
+def revision_of(name: str) -> str:
+    """New in every run: nothing can tell what a function depends on, so its stored answers are never used again."""
+    return uuid.uuid4().hex
+
+
+def find_function(name: str) -> Function:
+    """`name` is FILE.py:FUNCTION or MODULE:FUNCTION."""
+    return _lent.get(name) or _imported(name, Path.cwd())
+
+
+@cache
+def _imported(name: str, folder: Path) -> Function:
+    home, _, attributes = name.rpartition(":")
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+    try:
+        found: Any = import_file(Path(home)) if home.endswith(".py") else importlib.import_module(home)
+        for attribute in attributes.split("."):
+            found = getattr(found, attribute)
+    except Exception as error:
+        cause = brief(error.__cause__ if isinstance(error, UserError) and error.__cause__ else error)
+        raise UserError(f"Can't load the function {name} ({cause}). Write it as FILE.py:FUNCTION.") from error
+    return found
+
+
+def ask(function: Function, texts: list[Any], labels: Sequence[str] = ()) -> tuple[np.ndarray, list[str]]:
+    """Probabilities (texts, labels), and the labels' names if the function gives any."""
+    try:
+        answer = function(texts)
+    except Exception as error:
+        given = "pairs of texts" if isinstance(texts[0], tuple) else "texts"
+        raise UserError(f"The model's function fails ({brief(error)}). It must take a list of {given}.") from error
+    try:
+        if hasattr(answer, "to_dict"):
+            answer = answer.to_dict("records") if answer.ndim == 2 else answer.tolist()
+        rows = [_by_label(row) for row in (answer.tolist() if hasattr(answer, "tolist") else answer)]
+        names = []
+        if isinstance(rows[0], Mapping):
+            names = list(labels) if set(labels) == rows[0].keys() else sorted(rows[0])
+            rows = [[row[name] for name in names] for row in rows]
+        found = np.array(rows, dtype=np.float64)
+    except (TypeError, ValueError, KeyError, IndexError) as error:
+        raise UserError(f"Can't read the answer of the model's function ({brief(error)}). {_SHAPE}") from error
+    if found.shape in ((len(texts),), (len(texts), 1)):  # the second of two labels
+        found = np.column_stack([1 - found, found])
+    if found.ndim != 2 or len(found) != len(texts) or (labels and found.shape[1] != len(labels)):
+        wanted = f" and {len(labels)} labels" * bool(labels)
+        raise UserError(f"The model's function gives the shape {found.shape} for {len(texts)} texts{wanted}. {_SHAPE}")
+    if (found < 0).any() or (abs(found.sum(1) - 1) > 0.02).any():
+        raise UserError(f"The model's function gives numbers that are no probabilities. Apply a softmax. {_SHAPE}")
+    return found, names
+
+
+def _by_label(row: Any) -> Any:
+    if isinstance(row, list) and row and isinstance(row[0], Mapping):  # a transformers pipeline's
+        row = {one["label"]: one["score"] for one in row}
+    return {str(label): value for label, value in row.items()} if isinstance(row, Mapping) else row

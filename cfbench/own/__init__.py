@@ -1,0 +1,1 @@
+"""A task made from a user's model and file, in place of a task file."""

@@ -1,0 +1,75 @@
+"""How good the predictor's answers on the sample are."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from cfbench.console import note, warn
+from cfbench.predictors.predictions import Prediction
+from cfbench.results.metrics import macro_f1
+
+ONE_SIDED_Z = 1.645  # 95%
+LOPSIDED_SHARE = 0.9
+FEWEST_TO_MATCH = 20
+LABELS_SHOWN = 12
+
+
+def report_quality(predictions: Sequence[Prediction], labels: Sequence[str]) -> None:
+    pairs = [(one.example.label, one.target) for one in predictions if one.example.label is not None]
+    gold, predicted = Counter(label for label, _ in pairs), Counter(one.target for one in predictions)
+    shown = sorted(sorted(range(len(labels)), key=lambda i: -predicted[i])[:LABELS_SHOWN])
+    balance = ", ".join(f"{labels[i]} {predicted[i]}" + f" (gold {gold[i]})" * bool(pairs) for i in shown)
+    balance += ", …" * (len(labels) > LABELS_SHOWN)
+    if not pairs:
+        note(f"No labels, so no accuracy. Predicted: {balance}.")
+    else:
+        accuracy = sum(label == target for label, target in pairs) / len(pairs)
+        f1 = macro_f1(*zip(*pairs, strict=True))
+        note(f"Accuracy {accuracy:.1%} on {len(pairs)} examples, macro F1 {f1:.2f}. Predicted: {balance}.")
+        if doubt := _in_another_order(pairs, labels, accuracy) or _near_chance(pairs, accuracy):
+            warn(doubt)
+            return
+    if len(predictions) > 1 and max(predicted.values()) > LOPSIDED_SHARE * len(predictions):
+        warn("The predictor gives nearly every example the same label, so flips test one direction only.")
+
+
+def best_matching(pairs: Sequence[tuple[int, int]], labels: int) -> tuple[list[int], float] | None:
+    """For each label in the data, the output that goes with it, and their agreement. None where that is unclear."""
+    from scipy.optimize import linear_sum_assignment
+
+    counts = np.zeros((labels, labels))
+    np.add.at(counts, tuple(zip(*pairs, strict=True)), 1)
+    own, outputs = linear_sum_assignment(counts, maximize=True)
+    agreed, totals = counts[own, outputs], counts.sum(1)
+    is_clear = len(pairs) >= FEWEST_TO_MATCH and (2 * agreed > totals)[totals > 0].all()
+    return (outputs.tolist(), agreed.sum() / len(pairs)) if is_clear else None
+
+
+def _in_another_order(pairs: Sequence[tuple[int, int]], labels: Sequence[str], accuracy: float) -> str:
+    if accuracy > 0.6 or not (found := best_matching(pairs, len(labels))) or found[1] < accuracy + 0.3:
+        return ""
+    swaps = ", ".join(f"{labels[own]} as {labels[output]}" for own, output in enumerate(found[0]) if own != output)
+    return (
+        f"The data's labels seem to be in another order than the model's: reading {swaps} would give {found[1]:.0%}. "
+        "Correct that with --label-map, or in the task file."
+    )
+
+
+def _near_chance(pairs: Sequence[tuple[int, int]], accuracy: float) -> str:
+    n, gold = len(pairs), Counter(label for label, _ in pairs)
+    majority = max(gold.values()) / n
+    # Where one label dominates, a good predictor may hardly beat it in accuracy, but does on the rarer labels.
+    recall = sum(1 / gold[label] for label, target in pairs if label == target) / len(gold)
+    recall_error = math.sqrt(sum((len(gold) - 1) / count for count in gold.values())) / len(gold) ** 2
+    if (
+        accuracy > majority + ONE_SIDED_Z * math.sqrt(majority * (1 - majority) / n)
+        or recall > 1 / len(gold) + ONE_SIDED_Z * recall_error
+    ):
+        return ""
+    return (
+        f"The predictor is near chance: on {n} examples, {accuracy:.0%} can't be told from always answering the "
+        f"commonest label ({majority:.0%}). Explanations of a guessing model say little; "
+        "try more examples, another prompt or another model."
+    )

@@ -1,0 +1,135 @@
+"""From a user's file and model to a task."""
+
+import csv
+from pathlib import Path
+
+import pytest
+import tiny
+
+from cfbench.data.examples import load_split
+from cfbench.errors import UserError
+from cfbench.own.cues import cue_from_texts
+from cfbench.own.labels import Value, given_matches, match_values
+from cfbench.own.prompts import prompt_keys
+from cfbench.own.task import own_task
+from cfbench.predictors.prompts import build_prompt
+from cfbench.settings import Settings
+
+TEXTS = tiny.TEXTS[:12]
+SENTIMENTS = ["negative", "positive"] * 6
+EXPECTED = {text: i % 2 for i, text in enumerate(TEXTS)}
+
+
+def write(columns, name="reviews.csv", above="", header=True, separator=","):
+    with Path(name).open("w", newline="", encoding="utf-8") as file:
+        file.write(above)
+        csv.writer(file, delimiter=separator).writerows(
+            [list(columns)] * header + list(zip(*columns.values(), strict=True))
+        )
+    return Path(name)
+
+
+@pytest.fixture
+def task_of(saved):
+    return lambda path, **more: own_task(Settings(**{"profile": "quick", "model": saved("bert")} | more, data=path))[0]
+
+
+def rows(task):
+    return {" ".join(one.fields.values()): one.label for one in load_split(task, "test").examples}
+
+
+@pytest.mark.parametrize(
+    ("columns", "saving"),
+    [
+        ({"text": TEXTS, "label": SENTIMENTS}, {}),
+        (
+            {"Nr": range(12), "Kommentar": TEXTS, "Urteil": [" NEGATIV", "Positiv "] * 6},
+            {"separator": ";", "above": "Export;;\n\n"},
+        ),
+        ({"title": TEXTS[::-1], "reviewText": TEXTS, "predicted label": SENTIMENTS[::-1], "Sentiment": [0, 1] * 6}, {}),
+        ({"": range(12), "What did you think of it?": TEXTS, "class": ["1,0", "2,0"] * 6}, {"above": "Survey\n"}),
+        ({"review": [1, 5] * 6, "x": TEXTS, "y": [-1, 1] * 6}, {"separator": "\t"}),
+        ({"a": ["neg", "pos"] * 6, "b": TEXTS}, {"header": False}),
+        ({"a": TEXTS, "b": [False, True] * 6}, {}),
+    ],
+)
+def test_clear_columns_and_labels_are_found(task_of, columns, saving):
+    assert rows(task_of(write(columns, **saving))) == EXPECTED
+
+
+@pytest.mark.parametrize(("name", "header"), [("a.csv", True), ("a.txt", False)])
+def test_a_list_of_texts_needs_no_labels(task_of, name, header):
+    texts = [*TEXTS, "NA", "007", 'He said "no",\nand left.']
+    assert rows(task_of(write({"text": texts}, name, header=header))) == dict.fromkeys(texts)
+
+
+def test_a_pair_is_found_by_its_names(task_of):
+    task = task_of(write({"Hypothesis": TEXTS, "Premise": TEXTS[::-1], "label": SENTIMENTS}))
+    assert task.columns == {"premise": "Premise", "hypothesis": "Hypothesis"}
+
+
+@pytest.mark.parametrize(
+    ("columns", "more", "words"),
+    [
+        ({"a": TEXTS, "b": TEXTS[::-1]}, {}, "--text-column.*'a', 'b'"),
+        ({"text": TEXTS, "class": SENTIMENTS, "gold": SENTIMENTS}, {}, "'class', 'gold'. Name it with --label-column"),
+        ({"text": TEXTS, "label": SENTIMENTS}, {"text_columns": ["txt"]}, "no column 'txt'.*'text', 'label'"),
+        ({"text": TEXTS, "label": [*SENTIMENTS[:11], "postive"]}, {}, "line 13: the label 'postive' is none"),
+        ({"text": TEXTS, "label": [1, 3, 5] * 4}, {}, "line 3: the label '3'.*--label-map"),
+        ({"text": TEXTS}, {"labels": ["a", "b", "c"]}, "names 3 labels, and the model has 2"),
+        ({"text": TEXTS}, {"prompt": "{text}"}, "Only a causal"),
+        ({"text": range(1001), "label": range(1001)}, {}, "over 1,000 values"),
+    ],
+)
+def test_what_is_unclear_is_asked_for(task_of, columns, more, words):
+    with pytest.raises(UserError, match=words):
+        task_of(write(columns), **more)
+
+
+@pytest.mark.parametrize(
+    ("values", "labels", "given", "expected"),
+    [
+        ("2 0", "LABEL_0 LABEL_1 LABEL_2", [], [2, 0]),
+        ("4 0", "bad good", [], [1, 0]),
+        ("-1 0 1 2", "a b c", [], [None, 0, 1, 2]),
+        ("10 1", "10_stars 1_star", [], [0, 1]),
+        ("n/a pos", "NEGATIVE POSITIVE", [], [None, 1]),
+        ("1 3 5", "negative positive", ["1=neg", "3=", "5.0=positive"], [0, None, 1]),
+    ],
+)
+def test_values_are_matched_to_labels(values, labels, given, expected):
+    values, labels = values.split(), labels.split()
+    found = match_values({value: Value(value, "") for value in values}, labels, given_matches(given, labels))
+    assert [found[value] for value in values] == expected
+
+
+def test_names_are_matched_to_unnamed_outputs_by_the_predictions(task_of, capsys):
+    Path("rule.py").write_text("def f(texts):\n    return [[0.9, 0.1] if 'ball' in t else [0.2, 0.8] for t in texts]\n")
+    texts = [f"the {'ball' if i % 2 else 'bank'} number {i}" for i in range(40)]
+    task = task_of(write({"text": texts, "label": ["Finance", "Sport"] * 20}), model="rule.py:f")
+    assert task.labels == ["Sport", "Finance"] and "sport" in task.cues["Sport"]
+    task = task_of(write({"text": texts, "label": ["Finance"] * 20 + ["Sport"] * 20}), model="rule.py:f")
+    assert set(rows(task).values()) == {None} and "so they are not used" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("labels", [{"label": [1, 0] * 40}, {}])
+def test_cues_for_nameless_labels_come_from_rows_that_are_not_evaluated(task_of, labels):
+    Path("rule.py").write_text("def f(texts):\n    return [0.1 if 'ball' in t else 0.9 for t in texts]\n")
+    words = [f"w{chr(97 + i // 26)}{chr(97 + i % 26)}" for i in range(80)]
+    texts = [f"the {'ball' if i % 2 else 'bank'} of {word}" for i, word in enumerate(words)]
+    task = task_of(write({"text": texts} | labels), model="rule.py:f")
+    assert [cue.split()[0] for cue in task.cues.values()] == ["ball", "bank"]
+    assert not {text.split()[-1] for text in rows(task)} & set(" ".join(task.cues.values()).split())
+
+
+def test_a_cue_holds_the_words_that_set_a_label_apart():
+    assert cue_from_texts(["the news of goals", "goals and news"], ["the news of shares"]).startswith("goals , news")
+
+
+def test_a_prompt_takes_either_name_and_keeps_other_braces():
+    keys = prompt_keys(r'{"a": 1} {% x %} {Review}\nAnswer:', {"text": "review"}, ["no", "yes"])
+    task = tiny.DEMO.model_copy(update={"doc_to_text": keys["doc_to_text"]})
+    assert build_prompt(task, "plain", None).fill({"text": "{{ 7 }}"})[0] == '{"a": 1} {% x %} {{ 7 }}\nAnswer:'
+    assert keys["chat"]["answer"] == "Answer:"
+    with pytest.raises(UserError, match="must hold {text} exactly once"):
+        prompt_keys("Is it good?", {"text": "review"}, ["no", "yes"])
