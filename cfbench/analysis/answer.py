@@ -93,7 +93,7 @@ def _too_few(ranking: Ranking, best: Comparison, n: int, size: float, needed: in
         return f"{found} These examples show no difference to size a sample by: try 100 or more, or another strategy."
     if needed <= n:
         return f"{found} {needed:,} examples would have shown a gain of {size:.1f}, so try other methods or editors."
-    return f"{found} About {needed:,} examples would show a gain of {size:.1f}: run again with --limit {needed}."
+    return f"{found} About {needed:,} examples would show a gain of {size:.1f}: try --limit {needed}, if you have them."
 
 
 def _percent(ranking: Ranking, method: str) -> str:

@@ -16,6 +16,7 @@ from cfbench.attribution import registry
 from cfbench.config.choices import split_names
 from cfbench.errors import UserError, unknown
 from cfbench.explaining import explained
+from cfbench.models.functions import forget_functions
 from cfbench.planning import evaluation_plans, seconds_of
 from cfbench.settings import Settings
 from cfbench.storage import ensure_writable
@@ -86,6 +87,7 @@ def explain(
 
 @contextmanager
 def _settings(data: Any, model: Any, tokenizer: Any, method: Methods, options: dict[str, Any]) -> Iterator[Settings]:
+    forget_functions()
     known = {field.name: field for field in fields(Settings) if field.name not in _INTERNAL}
     values: dict[str, Any] = {"profile": ""}
     for key, value in ({"method": method} | options).items():

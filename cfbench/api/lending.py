@@ -6,6 +6,7 @@ import os
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,12 +33,16 @@ def model_settings(model: Any, tokenizer: Any) -> Iterator[dict[str, Any]]:
         raise UserError("'tokenizer' goes with a transformers model in memory. Leave it out.")
     elif model is None or isinstance(model, str | os.PathLike):
         yield {"model": model and os.fspath(model)}
-    elif callable(function := getattr(model, "predict_proba", model)):
-        labels = {"labels": list(map(str, model.classes_))} if hasattr(model, "classes_") else {}
-        with lent(function) as name:
-            yield {"model": name, "model_name": getattr(model, "__name__", type(model).__name__), **labels}
+    elif callable(model) or hasattr(model, "predict_proba"):
+        with lent(partial(_by_class, model) if hasattr(model, "predict_proba") else model) as name:
+            yield {"model": name, "model_name": getattr(model, "__name__", type(model).__name__)}
     else:
         raise UserError(f"A {type(model).__name__} is no model. Give a name, a transformers model, or a function.")
+
+
+def _by_class(model: Any, texts: list[Any]) -> Any:
+    rows = model.predict_proba(texts)
+    return [dict(zip(model.classes_, row, strict=True)) for row in rows] if hasattr(model, "classes_") else rows
 
 
 def _save(model: Any, tokenizer: Any, folder: Path) -> str:
@@ -71,19 +76,29 @@ def data_path(data: Any) -> Iterator[Path | None]:
         yield folder / "data.jsonl"
 
 
-def _rows(data: Any) -> Iterator[Mapping[str, Any]]:
-    if hasattr(data, "columns") and hasattr(data, "to_dict"):
+def _rows(data: Any) -> list[Mapping[Any, Any]]:
+    if hasattr(data, "to_pylist"):  # Arrow's
+        data = data.to_pylist()
+    elif hasattr(data, "to_dicts"):  # Polars'
+        data = data.to_dicts()
+    elif hasattr(data, "columns") and hasattr(data, "notna"):
         data = data.astype(object).where(data.notna(), None).to_dict("records")
     elif isinstance(data, Mapping):
+        if any(hasattr(one, "features") for one in data.values()):
+            raise UserError(f"'data' has splits. Give one of them, as in data[{next(iter(data))!r}].")
         if len(set(map(len, data.values()))) > 1:
             raise UserError("The columns of 'data' differ in length. Give each a value for every row.")
-        data = (dict(zip(data, row, strict=True)) for row in zip(*data.values(), strict=True))
-    for row in data:
-        if isinstance(row, tuple | list):
-            if len(row) != 2 or not all(isinstance(text, str) for text in row):
-                raise UserError("A tuple in 'data' is a pair of texts. For labels, give dicts with 'text' and 'label'.")
-            row = {"text": row[0], "text_pair": row[1]}
-        yield {str(key): value for key, value in row.items()} if isinstance(row, Mapping) else {"text": row}
+        data = [dict(zip(data, row, strict=True)) for row in zip(*data.values(), strict=True)]
+    if not (rows := list(data)):
+        raise UserError("'data' is empty. Give it some texts.")
+    if isinstance(rows[0], tuple | list):
+        if not all(len(row) == 2 for row in rows):
+            raise UserError("A tuple in 'data' is a pair of texts, or a text and its label. Give dicts instead.")
+        are_texts = any(isinstance(second, str) and len(second.split()) > 2 for _, second in rows)
+        return [{"text": first, "text_pair" if are_texts else "label": second} for first, second in rows]
+    return [
+        {str(key): cell for key, cell in row.items()} if isinstance(row, Mapping) else {"text": row} for row in rows
+    ]
 
 
 def _plain(value: Any) -> Any:

@@ -15,7 +15,7 @@ from cfbench.digests import DIGEST_LENGTH
 from cfbench.errors import UserError
 from cfbench.text import Fields, Unit
 
-SAME_RUN = "Give 'cfbench export' the same task, profile, model, seed and limit as this run."
+SAME_RUN = "Give 'cfbench export' the same options as this run."
 OFFSETS = "'start' and 'end' count the characters of a text in the export's 'fields', from 0 and without the end."
 
 

@@ -20,6 +20,9 @@ from cfbench.storage import ensure_writable, write_atomically
 @options.limit
 @click.option("--output", type=click.Path(dir_okay=False, path_type=Path), help="A new file. [default: print the rows]")
 @options.attribution
+@click.option(
+    "--strategy", "strategies", multiple=True, help="With --data, the evaluation's: it decides the rows kept apart."
+)
 def export(task_name: str | None, output: Path | None, **chosen: Any) -> None:
     """Write the sample's texts, targets and foils as JSON Lines, for a tool that scores them elsewhere.
 

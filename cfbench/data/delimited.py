@@ -36,8 +36,22 @@ def possible_headers(opening: list[str]) -> Iterator[tuple[Header, list[list[str
                 below = list(islice(reader, HEADER_LINES))
             except csv.Error:
                 continue
+            if _is_a_sentence(opening[start], separator, below):
+                continue
             is_quoted = all(cell.strip().startswith('"') for cell in opening[start].split(separator) if cell.strip())
             yield Header(end, names, start + 1, separator, is_quoted), below
+
+
+def _is_a_sentence(line: str, separator: str, below: list[list[str]]) -> bool:
+    """Whether the separator is only punctuation, in a file that has one text on each line."""
+    if (
+        separator in _RARE_IN_TEXT
+        or len(line.split()) < 5
+        or not 0 < line.count(separator) == line.count(f"{separator} ")
+    ):
+        return False
+    columns = zip(*filter(None, below), strict=False)
+    return '"' not in line and all(sum(len(cell.split()) for cell in cells) > 1.5 * len(cells) for cells in columns)
 
 
 def read_cells(lines: Callable[[], Iterable[str]], header: Header) -> Cells:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from cfbench.errors import UserError
 
@@ -49,18 +50,41 @@ class Header:
         return len(cells) >= last and is_blank(cells[last:])  # spreadsheets pad rows with empty cells
 
 
-def likelihood(header: Header, below: Sequence[Sequence[str]], needed: Sequence[str]) -> tuple[int, ...]:
-    """Of being the header, given the rows below. The first of the likeliest is taken."""
-    names = set(map(folded, header.names))
-    rows = [cells for cells in below if not is_blank(cells)]
+class Likelihood(NamedTuple):
+    """Of being the header. An earlier key outweighs the later ones, and the first of the likeliest is taken."""
+
+    needed_names: int
+    known_names_over_a_table: int
+    stands_on_its_rows: bool  # a block of notes ends with an empty line
+    names_over_a_table: bool
+    known_names: bool
+    is_over_a_table: bool
+    opens_a_list: bool
+
+
+def likelihood(header: Header, below: Sequence[Sequence[str]], needed: Sequence[str]) -> Likelihood:
+    rows = [
+        cells for cells in below if not is_blank(cells) and list(map(folded, cells)) != list(map(folded, header.names))
+    ]
     # A title padded to the table's width names fewer columns than the rows fill. An index column has no name.
     full = [cells for cells in rows if header.fits(cells) and sum(map(bool, cells)) <= header.named + 1]
     is_table = header.named > 1 and len(full) >= max(0.8 * len(rows), min(3, header.first_line))
-    if needed:
-        return len(names.intersection(map(folded, needed))), is_table, header.named > 1 and len(needed) > 1
-    is_known = bool(names & (TEXT_NAMES | LABEL_NAMES))
-    opens_a_list = is_known and header.first_line == 1 and bool(below and not is_blank(below[0]))
-    return is_known and header.named > 1, opens_a_list and header.named == 1, is_table, is_known
+    is_data = any(
+        (len(name.split()) > 3 and not name.endswith("?")) or any(folded(cells[i]) == folded(name) for cells in full)
+        for i, name in enumerate(header.names)
+        if name
+    )
+    known = sum(len(words := words_of(name)) < 4 and bool(words & (TEXT_NAMES | LABEL_NAMES)) for name in header.names)
+    are_names = is_table and not is_data
+    return Likelihood(
+        len(set(map(folded, header.names)).intersection(map(folded, needed))),
+        known * are_names,
+        bool(known) and are_names and not any(map(is_blank, below[:4])),
+        are_names and not any(re.fullmatch(r"[\d.,+-]+", name) for name in header.names),
+        bool(known) and header.named > 1 and (not is_data or header.first_line == 1),
+        is_table or (len(needed) > 1 and header.named > 1),
+        bool(known) and not is_data and any(folded(name) in TEXT_NAMES for name in header.names),
+    )
 
 
 def positions(place: str, names: Sequence[str], columns: Sequence[str]) -> dict[str, int]:

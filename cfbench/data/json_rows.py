@@ -66,10 +66,12 @@ def _table_in(value: Any) -> list[Row] | None:
     if isinstance(value, list):
         if all(isinstance(one, str) for one in value):
             return [{"text": one} for one in value]
+        if _are_lists(value):
+            return [{str(number): cell for number, cell in enumerate(row, start=1)} for row in value]
         return value if all(isinstance(one, dict) for one in value) else None
     if not (isinstance(value, dict) and value):
         return None
-    if isinstance(value.get("columns"), list) and isinstance(value.get("data"), list):  # pandas' "split"
+    if isinstance(value.get("columns"), list) and _are_lists(value.get("data")):  # pandas' "split"
         return [dict(zip(map(str, value["columns"]), row, strict=False)) for row in value["data"]]
     if all(isinstance(one, dict) for one in value.values()):  # pandas' default has columns of numbered rows
         numbers = dict.fromkeys(number for one in value.values() for number in one)
@@ -82,3 +84,7 @@ def _table_in(value: Any) -> list[Row] | None:
     if len(lists) == len(value) and len(set(map(len, lists))) == 1:
         return [dict(zip(value, row, strict=True)) for row in zip(*lists, strict=True)]
     return None
+
+
+def _are_lists(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(one, list) for one in value)

@@ -35,6 +35,7 @@ class Opened(NamedTuple):
     names: list[str]
     rows: Callable[[dict[str, int]], Rows]  # given the columns that are wanted, with their positions
     counted_in: str = "row"
+    sheet: str | None = None
 
 
 def tables_in(home: Path) -> list[Path]:
@@ -75,7 +76,7 @@ def open_table(path: Path, needed: Sequence[str], table: Table) -> Opened:
         sheet, header = find_sheet(path, table.sheet, needed if table.header else ())
         header = header if table.header else header.numbered()
         rows = partial(_picked, lambda: read_sheet(path, sheet, header))
-        return Opened(f"{path}, sheet '{sheet}', row {header.line}", header.names, rows)
+        return Opened(f"{path}, sheet '{sheet}', row {header.line}", header.names, rows, sheet=sheet)
     return _json(path, table) if _suffix(path) in JSON_SUFFIXES else _delimited(path, needed, table)
 
 

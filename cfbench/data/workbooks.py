@@ -15,6 +15,8 @@ from cfbench.data.headers import HEADER_LINES, Header, is_blank, likelihood, lis
 from cfbench.data.lines import refuse_over
 from cfbench.errors import UserError, brief, unknown
 
+LONG_ROWS = 10
+
 
 def find_sheet(path: Path, wanted: str | None, needed: Sequence[str]) -> tuple[str, Header]:
     """The sheet with the likeliest header. Notes and charts beside it don't count, but a second table does."""
@@ -35,7 +37,10 @@ def find_sheet(path: Path, wanted: str | None, needed: Sequence[str]) -> tuple[s
             ]
             ranked = [(likelihood(one, rows[i + 1 :], needed), one) for i, one in enumerate(headers[:HEADER_LINES])]
             if ranked:
-                found[sheet.title] = max(ranked, key=lambda pair: pair[0])
+                rank, header = max(ranked, key=lambda pair: pair[0])
+                # Two sheets of some length are both tables, whichever has the better names.
+                is_long = len(rows) > LONG_ROWS
+                found[sheet.title] = (rank.needed_names, is_long, () if is_long else rank), header
     if not found:
         raise UserError(f"{path} is empty. Copy the file again, or remove it.")
     best = max(rank for rank, _ in found.values())

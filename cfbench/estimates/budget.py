@@ -32,8 +32,9 @@ class Budget:
     def __init__(self, run: Run, examples: Sequence[Example], deadline: float, runs: int, later: int) -> None:
         """Narrows the run to the methods that fit, and to the sample that should. Of the `runs`, some come `later`."""
         check_models(run.plan)
+        scored = [len(method.file.rows) for method in run.plan.methods if method.file]
         share = (deadline - time.monotonic()) / runs
-        self._deadline, self._most = deadline - later * share, min(run.plan.limit, len(examples))
+        self._deadline, self._most = deadline - later * share, min(run.plan.limit, len(examples), *scored)
         run.narrow(run.plan.methods, min(self._most, MEASURED_EXAMPLES))
         missing = survey(run, examples)
         missing = replace(missing, steps={label: {} for label in run.plan.strategies})  # any may get work later

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from cfbench.attribution.finding import import_file
+from cfbench.data.labels import by_name
 from cfbench.errors import UserError, brief
 
 Function = Callable[[list[Any]], Any]
@@ -39,6 +40,12 @@ def lent(function: Function) -> Iterator[str]:
 def revision_of(name: str) -> str:
     """New in every run: nothing can tell what a function depends on, so its stored answers are never used again."""
     return uuid.uuid4().hex
+
+
+def forget_functions() -> None:
+    """Before each run of a process that has several, since a function's file may have been edited."""
+    revision_of.cache_clear()
+    _imported.cache_clear()
 
 
 def find_function(name: str) -> Function:
@@ -74,7 +81,7 @@ def ask(function: Function, texts: list[Any], labels: Sequence[str] = ()) -> tup
         rows = [_by_label(row) for row in (answer.tolist() if hasattr(answer, "tolist") else answer)]
         names = []
         if isinstance(rows[0], Mapping):
-            names = list(labels) if set(labels) == rows[0].keys() else sorted(rows[0])
+            names = _in_order(list(rows[0]), labels)
             rows = [[row[name] for name in names] for row in rows]
         found = np.array(rows, dtype=np.float64)
     except (TypeError, ValueError, KeyError, IndexError) as error:
@@ -84,9 +91,22 @@ def ask(function: Function, texts: list[Any], labels: Sequence[str] = ()) -> tup
     if found.ndim != 2 or len(found) != len(texts) or (labels and found.shape[1] != len(labels)):
         wanted = f" and {len(labels)} labels" * bool(labels)
         raise UserError(f"The model's function gives the shape {found.shape} for {len(texts)} texts{wanted}. {_SHAPE}")
-    if (found < 0).any() or (abs(found.sum(1) - 1) > 0.02).any():
+    if not ((found >= 0).all() and (abs(found.sum(1) - 1) < 0.02).all()):
         raise UserError(f"The model's function gives numbers that are no probabilities. Apply a softmax. {_SHAPE}")
     return found, names
+
+
+def _in_order(names: list[str], labels: Sequence[str]) -> list[str]:
+    """The function's names, in the order of the labels that they stand for."""
+    if not labels or set(names) == {str(number) for number in range(len(names))}:
+        return sorted(names, key=lambda name: (len(name) * name.isdecimal(), name))
+    found = [names[position] for position in by_name(labels, names) if position is not None]
+    if sorted(found) != sorted(names) or len(names) != len(labels):
+        raise UserError(
+            f"The function's labels ({', '.join(names[:20])}) are not the run's ({', '.join(labels[:20])}). "
+            "Have it return a probability for each, under those names or as a row in that order."
+        )
+    return found
 
 
 def _by_label(row: Any) -> Any:

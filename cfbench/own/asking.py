@@ -21,8 +21,16 @@ CUE_ROWS, PREDICTED_CUE_ROWS = 4000, 300
 FEWEST_A_LABEL = 3
 
 
-def matches_by_agreement(task: Task, settings: Settings, values: Sequence[str]) -> Matches:
+def matches_by_agreement(task: Task, settings: Settings, values: Sequence[str], may_predict: bool) -> Matches:
     """The output that goes with each value, whose number is its label in `task`. Empty where that is unclear."""
+    if not may_predict:
+        note(
+            f"A real run tries to match the values of {task.doc_to_target!r} to the outputs by the model's predictions."
+        )
+        return {}
+    if not 0 < len(values) <= len(task.labels):
+        note(f"The values of {task.doc_to_target!r} don't seem to be this model's labels, so they are not used.")
+        return {}
     from cfbench.predictors.quality import best_matching
 
     labelled = task.model_copy(
@@ -32,8 +40,9 @@ def matches_by_agreement(task: Task, settings: Settings, values: Sequence[str]) 
     pairs = [(one.label or 0, int(np.argmax(scores))) for one, scores in _scored(task, settings, examples)]
     if not (pairs and (found := best_matching(pairs, len(task.labels)))):
         warn(
-            f"Can't tell which of {', '.join(task.labels[:20])} the file's labels ({', '.join(values[:20])}) stand "
-            "for, so they are not used. Give --labels with a name for each output in order, or --label-map."
+            f"Can't tell which of {', '.join(task.labels[:20])} the values of {task.doc_to_target!r} "
+            f"({', '.join(values[:20])}) stand for, so they are not used. If they are the labels, give --label-map, or "
+            "--labels with a name for each output in order."
         )
         return {}
     note(f"The file's labels are matched to the outputs by {len(pairs)} predictions, of which {found[1]:.0%} agree.")

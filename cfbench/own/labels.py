@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cfbench.config.task import Table
+from cfbench.console import warn
 from cfbench.data import limits
 from cfbench.data.labels import by_name, spelling
 from cfbench.data.tables import read_table
@@ -14,8 +15,9 @@ from cfbench.models.files import model_config
 from cfbench.models.functions import ask, find_function
 from cfbench.predictors.source import Source
 
-NO_LABEL = {"na", "n/a", "#n/a", "nan", "none", "null", "?", "-", "unknown", "unlabeled", "unlabelled"}
-_TRUTHS = ({"false": 0, "true": 1}, {"no": 0, "yes": 1})
+MISSING = {"na", "n/a", "#n/a", "nan", "null", "?", "-", "unlabeled", "unlabelled"}
+NO_LABEL = MISSING | {"none", "unknown"}  # these two may be classes, unless the model says otherwise
+_TRUTHS = {"false": 0, "no": 0, "true": 1, "yes": 1}
 
 
 class Value(NamedTuple):
@@ -44,6 +46,8 @@ def output_names(source: Source, trial: str | tuple[str, ...]) -> list[str]:
     else:
         config = model_config(source.model)
         names = [str(name) for _, name in sorted((config.get("id2label") or {}).items(), key=lambda pair: int(pair[0]))]
+        if config.get("problem_type") == "multi_label_classification":
+            warn(f"{source.model} gives several labels at once. cfbench explains its highest against its second.")
         count = len(names) or config.get("num_labels", 2)
     if count < 2:
         raise UserError(f"{source.model} has one output. Wrap it in a function that gives each label's probability.")
@@ -92,15 +96,19 @@ def match_values(values: Mapping[str, Value], labels: Sequence[str], given: Matc
     """By name, or by number. None where only the model's predictions can tell."""
     named = dict(zip(values, by_name(list(values), labels), strict=True))
     matches: Matches = {value: None for value in values if value in NO_LABEL and named[value] is None}
+    numbered = _by_number([value for value in values if value not in matches], labels)
     matches |= {value: position for value, position in named.items() if position is not None} | given
     if not (left := [value for value in values if value not in matches]):
         return matches
+    if numbered and not given:  # also where some look like names, as 0 to 4 do beside '1 star' to '5 stars'
+        is_short = len(set(numbered.values()) - {None}) in range(2, len(labels)) and not all(map(says_nothing, labels))
+        return None if is_short else matches | numbered
     is_untouched = all(position is None for position in matches.values())
-    if is_untouched and (numbered := _by_number(left, len(labels))):
-        return matches | numbered
-    if is_untouched and len(left) <= len(labels):
+    if is_untouched and not given and len(left) <= len(labels):
         return None
-    odd = next((value for value in left if not (is_untouched and _by_number([value], len(labels)))), left[0])
+    if is_untouched and (numbered := _by_number(left, labels)):
+        return matches | numbered
+    odd = next((value for value in left if not (is_untouched and _by_number([value], labels))), left[0])
     raise UserError(
         f"{values[odd].place}: the label {values[odd].text!r} is none of the model's ({', '.join(labels[:20])}). "
         f"Correct it, or say what each value means, as in --label-map '{values[odd].text}={labels[0]}' (with nothing "
@@ -108,10 +116,12 @@ def match_values(values: Mapping[str, Value], labels: Sequence[str], given: Matc
     )
 
 
-def _by_number(values: Sequence[str], count: int) -> Matches | None:
-    for truths in _TRUTHS:
-        if count == 2 and set(values) <= truths.keys():
-            return {value: truths[value] for value in values}
+def _by_number(values: Sequence[str], labels: Sequence[str]) -> Matches | None:
+    if not values:
+        return None
+    count, truths = len(labels), [_TRUTHS.get(spelling(label)) for label in labels]
+    if count == 2 and set(values) <= _TRUTHS.keys() | ({"0", "1"} if truths == [1, 0] else set()):
+        return {value: (int(_TRUTHS.get(value, value)) + (truths == [1, 0])) % 2 for value in values}
     numbers = {}
     for value in values:
         if not (number := re.fullmatch(r"(?:label_)?(-?\d{1,9})", value)):

@@ -3,14 +3,14 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from cfbench.config.choices import parse_choices
 from cfbench.config.files import validated
 from cfbench.config.profile import Profile, load_profile
 from cfbench.config.task import Table, Task
-from cfbench.console import note, warn
+from cfbench.console import warn
 from cfbench.data.labels import by_name
 from cfbench.data.tables import tables_in
 from cfbench.errors import UserError
@@ -18,6 +18,7 @@ from cfbench.own import asking
 from cfbench.own.columns import Columns, find_columns
 from cfbench.own.cues import cues_from_names
 from cfbench.own.labels import (
+    MISSING,
     NO_LABEL,
     Matches,
     Value,
@@ -28,11 +29,11 @@ from cfbench.own.labels import (
     read_values,
 )
 from cfbench.own.prompts import places_in, prompt_keys
+from cfbench.own.sharing import SMALL_SHARE, editor_kinds, share_needed
+from cfbench.own.showing import show_task
 from cfbench.plan import choose_predictor
 from cfbench.predictors.source import Source, resolve_source
 from cfbench.settings import Settings
-
-TRAINING_SHARE, SMALL_SHARE = 0.5, 0.25  # of the rows, kept apart to train on, or for less than training
 
 
 def own_task(settings: Settings, texts: int = 1, may_predict: bool = True) -> tuple[Task, Settings]:
@@ -44,8 +45,7 @@ def own_task(settings: Settings, texts: int = 1, may_predict: bool = True) -> tu
     source = resolve_source(spec := choose_predictor(profile, settings))
     if settings.prompt and source.family != "causal":
         raise UserError(f"Only a causal language model takes --prompt, and {source.model} is none. Leave it out.")
-    has_outputs = source.family != "causal" and not spec.training
-    outputs = output_names(source, "") if has_outputs and source.family == "classifier" else []
+    outputs = output_names(source, "") if source.family == "classifier" and not spec.training else []
     columns = _columns(settings, paths, texts, settings.labels or outputs)
     if source.family == "function":
         outputs = output_names(source, "A text." if len(columns.texts) == 1 else ("A text.", "Another."))
@@ -53,31 +53,32 @@ def own_task(settings: Settings, texts: int = 1, may_predict: bool = True) -> tu
     labels, in_order = _labels(settings.labels, outputs, values, source)
     style = settings.prompt_style or ("plain" if settings.prompt else None)
     settings = replace(settings, is_own=True, labels_in_order=in_order, prompt_style=style)
+    task_with = partial(_task, settings, source, columns)
+    apart = settings.train_share or share_needed(settings, profile)
 
-    def task_with(labels: list[str], matches: Matches, apart: float = 0) -> Task:
-        return _task(settings, source, columns, labels, matches, apart)
-
-    apart = settings.train_share or _share_needed(settings, profile)
-    if (matches := match_values(values, labels, given_matches(settings.label_map, labels))) is None:
+    is_sure = columns.is_label_sure or bool(settings.label_map) or not outputs
+    if (
+        matches := match_values(values, labels, given_matches(settings.label_map, labels)) if is_sure else None
+    ) is None:
         spelled = [value for value in values if value not in NO_LABEL]
         trial = task_with(labels, dict.fromkeys(values) | {value: i for i, value in enumerate(spelled)}, apart)
-        agreed = asking.matches_by_agreement(trial, settings, spelled) if may_predict else {}
+        agreed = asking.matches_by_agreement(trial, settings, spelled, may_predict)
         if outputs and not _are_named(labels):
             called = {position: values[value].text for value, position in agreed.items()}
             labels = [called.get(position, label) for position, label in enumerate(labels)]
         matches = dict.fromkeys(values) | agreed
+
     cues = cues_from_names(labels, len(columns.texts) > 1) | _given_cues(settings.cues, labels)
-    is_prompted = "prompted" in _editor_kinds(settings, profile)
+    is_prompted = "prompted" in editor_kinds(settings, profile)
     lacks_cues = is_prompted and len(cues) < len(labels)
     task = task_with(labels, matches, apart or SMALL_SHARE * bool(lacks_cues and paths))
     if lacks_cues and paths:
         cues = (asking.cues_from_rows(task, settings) if may_predict else dict.fromkeys(labels, "…")) | cues
     elif lacks_cues:
         settings = _without_prompted(settings, profile)
-    task = task.model_copy(
-        update={"cues": {label: cues[label] for label in labels} if len(cues) == len(labels) else {}}
-    )
-    _announce(task, settings, values, is_prompted)
+    if len(cues) == len(labels):
+        task = task.model_copy(update={"cues": {label: cues[label] for label in labels}})
+    show_task(task, settings, values, is_prompted)
     return task, settings
 
 
@@ -98,7 +99,7 @@ def _labels(
 ) -> tuple[list[str], bool]:
     """The task's labels, and whether they are in the order of a classifier's outputs."""
     if not outputs:
-        own = sorted(value.text for spelled, value in values.items() if spelled not in NO_LABEL)
+        own = sorted(value.text for spelled, value in values.items() if spelled not in MISSING)
         are_numbers = source.family == "causal" and all(spelled.lstrip("-").isdecimal() for spelled in values)
         if len(found := list(given) or own * (not are_numbers)) < 2:
             raise UserError(f"{source.model} needs the words to choose from, as in --labels negative,positive.")
@@ -109,7 +110,7 @@ def _labels(
             f"({', '.join(outputs[:20])}). Name each, in their order."
         )
     is_reordered = bool(given) and set(by_name(given, outputs)) == set(range(len(outputs)))
-    if source.family == "function" and _are_named(outputs) and given and set(given) != set(outputs):
+    if source.family == "function" and _are_named(outputs) and given and not is_reordered:
         raise UserError(f"The function names its labels itself ({', '.join(outputs[:20])}). Leave out --labels.")
     return list(given) or outputs, source.family == "classifier" and not is_reordered
 
@@ -144,26 +145,6 @@ def _task(
     return validated(Task, content, "The labels and prompt")
 
 
-def _strategy_names(settings: Settings, profile: Profile) -> list[str]:
-    names = [choice.name for choice in parse_choices(settings.strategies)] or profile.strategies
-    return list(profile.editors) if names == ["all"] else names
-
-
-def _editor_kinds(settings: Settings, profile: Profile) -> set[str]:
-    return {profile.editors[name].kind for name in _strategy_names(settings, profile) if name in profile.editors}
-
-
-def _share_needed(settings: Settings, profile: Profile) -> float:
-    from cfbench.attribution.finding import find_methods
-
-    predictor, known = choose_predictor(profile, settings), find_methods(settings.include_paths, settings.functions)
-    if predictor.training or _editor_kinds(settings, profile) - {"prompted"}:
-        return TRAINING_SHARE
-    choices = [choice for choice in parse_choices(settings.methods) if choice.name in known]
-    is_aided = any(known[one.name].uses == "donors" or one.options.get("generator", "mlm") != "mlm" for one in choices)
-    return SMALL_SHARE * bool(is_aided or predictor.num_fewshot or predictor.calibration_texts)
-
-
 def _given_cues(entries: Sequence[str], labels: Sequence[str]) -> dict[str, str]:
     cues = {}
     for entry in entries:
@@ -182,22 +163,3 @@ def _without_prompted(settings: Settings, profile: Profile) -> Settings:
         raise UserError(problem)
     warn(f"{problem} It is left out.")
     return replace(settings, strategies=[name for name in profile.strategies if name not in profile.editors])
-
-
-def _announce(task: Task, settings: Settings, values: dict[str, Value], is_prompted: bool) -> None:
-    if settings.data:
-        texts = " and ".join(map(repr, task.columns.values()))
-        labels = f"labels in {task.doc_to_target!r}" if task.doc_to_target else "no labels"
-        note(f"Data: {settings.data.name}, with texts in {texts} and {labels}.")
-    if task.table and task.training_split:
-        note(f"{1 - task.table.test_share:.0%} of the rows are kept apart, for training, cues or calibration.")
-    note("Labels:")
-    for position, label in list(enumerate(task.labels))[:30]:
-        spelled = ", ".join(repr(values[value].text) for value in task.label_values[label] if value in values)
-        parts = [f"output {position}"] * settings.labels_in_order + [f"{spelled} in the file"] * bool(spelled)
-        parts += [f"cue {task.cues[label]!r}"] if is_prompted and task.cues else []
-        note(f"  {label}: {'; '.join(parts)}".rstrip(": "))
-    if len(task.labels) > 30:
-        note(f"  and {len(task.labels) - 30} more")
-    if unlabelled := [repr(values[value].text) for value in task.unlabelled if value in values]:
-        note(f"  no label: {', '.join(unlabelled[:30])} in the file")

@@ -25,8 +25,8 @@ class Source:
 def resolve_source(spec: PredictorSpec) -> Source:
     model, adapter = spec.model, spec.adapter
     if is_function(model):
-        if adapter or spec.training or spec.num_fewshot or spec.prompt != "auto":
-            raise UserError("A function takes no adapter, prompt or training. Leave those options out.")
+        if adapter or spec.training or spec.num_fewshot or spec.prompt != "auto" or spec.max_tokens:
+            raise UserError("A function takes no adapter, prompt, token limit or training. Leave those options out.")
         return Source(model, None, "function", "", False, None, "function")
     settings = adapter_config(adapter or model)
     if adapter and not settings:

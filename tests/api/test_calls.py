@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pandas
 import peft
+import pyarrow
 import pytest
 import tiny
 import torch
@@ -50,6 +51,24 @@ def test_a_scikit_learn_pipeline_is_explained_by_its_words(profile):
     assert found.to_dataframe().sort_values("score").iloc[-1]["text"] == "dull"
     assert "dull" not in found.to_dataframe("edits").query("strategy == 'erase'").iloc[0]["text"]
     assert "<i>" not in found._repr_html_()
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        {"text": TEXTS, "label": [1] * 6},
+        [(text, "positive") for text in TEXTS],
+        pyarrow.table({"text": TEXTS, "y": [1] * 6}),
+    ],
+)
+def test_rows_come_in_many_shapes_and_a_dict_of_probabilities_goes_by_name(data):
+    def model(texts):
+        return [{"POS": 0.9, "neg": 0.1} for _ in texts]
+
+    found = cfbench.evaluate(data=data, model=model, labels="negative,positive", method="random", strategy="erase")
+    assert found.to_dataframe("examples")[["gold", "target"]].to_numpy().tolist() == [["positive"] * 2] * 6
+    with pytest.raises(cfbench.UserError, match="are not the run's"):
+        cfbench.explain("The team won.", task="ag_news", model=model, profile="quick", strategy="erase")
 
 
 def test_functions_in_memory_are_never_answered_from_the_cache():

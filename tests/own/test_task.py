@@ -50,7 +50,10 @@ def rows(task):
         ({"": range(12), "What did you think of it?": TEXTS, "class": ["1,0", "2,0"] * 6}, {"above": "Survey\n"}),
         ({"review": [1, 5] * 6, "x": TEXTS, "y": [-1, 1] * 6}, {"separator": "\t"}),
         ({"a": ["neg", "pos"] * 6, "b": TEXTS}, {"header": False}),
-        ({"a": TEXTS, "b": [False, True] * 6}, {}),
+        ({"a": TEXTS, "gold": [False, True] * 6}, {}),
+        ({"Kommentar": TEXTS, "Urteil": SENTIMENTS}, {"separator": ";", "above": "Reviews\n"}),
+        ({"text": TEXTS, "Urteil": SENTIMENTS}, {"above": "Description,Customer survey\nAuthor,A\n\n"}),
+        ({"Kommentar": TEXTS, "Urteil": SENTIMENTS, "id": range(12)}, {"above": "Review,export 2024\n\n"}),
     ],
 )
 def test_clear_columns_and_labels_are_found(task_of, columns, saving):
@@ -61,6 +64,24 @@ def test_clear_columns_and_labels_are_found(task_of, columns, saving):
 def test_a_list_of_texts_needs_no_labels(task_of, name, header):
     texts = [*TEXTS, "NA", "007", 'He said "no",\nand left.']
     assert rows(task_of(write({"text": texts}, name, header=header))) == dict.fromkeys(texts)
+
+
+@pytest.mark.parametrize(
+    ("content", "count"),
+    [
+        ("Anfrage;Typ\n" + "".join(f"Frage {i};{'bug' if i % 3 else 'question'}\n" for i in range(12)), 12),
+        ("Loved it,negative\n" + "".join(f"A fine film {i},{SENTIMENTS[i]}\n" for i in range(11)), 12),
+        ("Bewertung\n" + "".join(f"Good film {i}, I liked it a lot\n" for i in range(12)), 12),
+    ],
+)
+def test_no_row_is_taken_for_the_header(task_of, content, count):
+    Path("a.csv").write_text(content)
+    assert len(rows(task_of(Path("a.csv"), text_columns=["1"], label_column="none"))) == count
+
+
+@pytest.mark.parametrize("other", [{"verified": ["yes", "no"] * 6}, {"category": ["books", "toys", "dvd"] * 4}])
+def test_an_unrelated_column_is_not_the_label(task_of, other):
+    assert rows(task_of(write({"review": TEXTS} | other))) == dict.fromkeys(TEXTS)
 
 
 def test_a_pair_is_found_by_its_names(task_of):
@@ -90,6 +111,8 @@ def test_what_is_unclear_is_asked_for(task_of, columns, more, words):
     ("values", "labels", "given", "expected"),
     [
         ("2 0", "LABEL_0 LABEL_1 LABEL_2", [], [2, 0]),
+        ("true false", "yes no", [], [0, 1]),
+        ("0 1 2", "1_star 2_stars 3_stars", [], [0, 1, 2]),
         ("4 0", "bad good", [], [1, 0]),
         ("-1 0 1 2", "a b c", [], [None, 0, 1, 2]),
         ("10 1", "10_stars 1_star", [], [0, 1]),

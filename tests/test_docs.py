@@ -1,0 +1,105 @@
+"""The docs' commands and snippets, with tiny models and the built-in reviews under the real ones' names."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+
+import click
+import pandas
+import pytest
+import tiny
+
+from cfbench.cli.main import main
+from cfbench.plan import Plan
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+# These record how figures were measured, or start other programs. Their commands are parsed, and not run.
+RECORDS = {"measurements", "paper", "shortcuts", "speed", "detection", "running"}
+BLOCK = re.compile(r'^```(sh|python|yaml)(?: title="([^"]*)")?\n(.*?)^```', re.MULTILINE | re.DOTALL)
+STAND_INS = {
+    "HuggingFaceTB/SmolLM2-135M-Instruct": ("llama", None),
+    "distilbert/distilgpt2": ("gpt2", None),
+    "distilbert/distilbert-base-uncased": ("distilbert", "masked"),
+    "distilbert/distilbert-base-uncased-finetuned-sst-2-english": ("distilbert", None),
+    "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2": ("bert", "masked"),
+    "FacebookAI/xlm-roberta-base": ("xlm-roberta", "masked"),
+}
+
+
+def commands(block):
+    """Those of cfbench, as its arguments."""
+    variables = {}
+    for line in block.replace("\\\n", " ").splitlines():
+        if assigned := re.fullmatch(r"(\w+)=(\S+)", line):
+            variables[assigned[1]] = assigned[2]
+        elif line.startswith("cfbench "):
+            yield shlex.split(re.sub(r"\$(\w+)", lambda name: variables[name[1]], line), comments=True)[1:]
+
+
+@pytest.fixture
+def stand_ins(saved, monkeypatch, request):
+    for name, model in STAND_INS.items():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).symlink_to(saved(*model))
+    if request.node.callspec.params["page"].stem != "models":  # which trains its own
+        Path("my-classifier").symlink_to(saved("bert"))
+    texts = [" ".join(text.split()[:8]) for text in tiny.TEXTS[:90]]
+    rows = [
+        {"text": text, "sentence": text, "premise": "A film.", "hypothesis": text, "label": i % 2}
+        for i, text in enumerate(texts)
+    ]
+    for folder in ("sst2", "imdb", "snli", "xnli/zh"):
+        Path("data", folder).mkdir(parents=True)
+        for split, own in (("train", rows[:30]), ("validation", rows[30:60]), ("test", rows[60:])):
+            Path("data", folder, f"{split}.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in own))
+    pandas.DataFrame(rows)[["text", "label"]].to_csv("reviews.csv", index=False)
+    pandas.DataFrame(rows)[["premise", "hypothesis"]].to_csv("pairs.csv", index=False)
+    monkeypatch.setenv("CFBENCH_DATA_DIR", "data")
+    monkeypatch.setattr(Plan, "limit", property(lambda plan: 20 if plan.settings.limit == 2000 else 2))
+    monkeypatch.setattr("cfbench.reports.figures.figure_files", lambda *_: {})  # slow, and tested elsewhere
+    monkeypatch.setattr("cfbench.training.loop.step_count", lambda *_: 2)
+
+
+def runs(page):
+    return page.stem not in RECORDS and BLOCK.search(page.read_text("utf-8"))
+
+
+@pytest.mark.parametrize("page", list(filter(runs, PAGES)), ids=lambda page: page.stem)
+def test_a_guide_runs_from_top_to_bottom(page, stand_ins, cli):
+    namespace = {}
+    for language, title, block in BLOCK.findall(page.read_text("utf-8")):
+        if title:
+            Path(title).parent.mkdir(exist_ok=True)
+            Path(title).write_text(block)
+            if title.startswith("methods/") or re.search("^(task|profile):", block, re.MULTILINE):
+                cli("validate", title)
+        elif language == "python":
+            exec(block, namespace)
+        else:
+            assert language == "sh", "A YAML block needs a title, so that it is checked."
+            for arguments in commands(block):
+                cli("", *arguments, *["--trees", "10"] * (arguments[0] == "detect"))
+
+
+@pytest.mark.parametrize("name", sorted(RECORDS))
+def test_a_recorded_command_still_parses(name):
+    Path("results").mkdir()
+    Path("benchmarks").symlink_to(ROOT / "benchmarks")
+    for language, _, block in BLOCK.findall((ROOT / "docs" / f"{name}.md").read_text("utf-8")):
+        for command, *arguments in commands(block) if language == "sh" else ():
+            assert main.get_command(click.Context(main), command).make_context(command, arguments).params
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall("^#+ (.*)", path.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings], (
+                target,
+                anchor,
+            )
