@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test format benchmark
+.PHONY: setup demo site browser test format benchmark
 
 setup: .venv/.installed
 
@@ -15,11 +15,20 @@ demo: setup
 	$(BIN)/cfbench evaluate --task demo --profile quick --method gradnorm2,gradinp,erasure,random --limit 50 --output results/demo-run
 	$(BIN)/cfbench leaderboard results/demo-run --output site
 
-test: setup
+site: setup
+	$(BIN)/cfbench validate leaderboard/results --suite all
+	$(BIN)/cfbench leaderboard leaderboard/results --output site --readme README.md
+
+# The pages' tests take any Chromium or Chrome that is installed, and otherwise Playwright's own.
+browser: setup
+	command -v chromium || command -v chromium-browser || command -v google-chrome || \
+		$(BIN)/playwright install chromium-headless-shell || echo "No browser could be installed: the pages' tests will skip."
+
+test: setup browser
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4
 
 format: setup
 	$(BIN)/ruff check --fix .

@@ -83,7 +83,7 @@ def make_plan(task: Task, settings: Settings, with_defaults: bool = True) -> Pla
     if with_defaults and not (asked or settings.attributions):
         raise UserError(f"No method was named. Give --method with some of: {', '.join(sorted(known))}.")
     predictor = choose_predictor(profile, settings)
-    methods = choose_methods(asked, known, profile, task, predictor, unaided=settings.is_own)
+    methods = choose_methods(asked, known, profile, task, predictor, settings.is_own, settings.skips_misfits)
     methods += outside_methods(settings.attributions, known)
     choices = parse_choices(settings.strategies)
     strategies = choose_strategies(choices, profile, task) if choices or with_defaults else {}
@@ -92,7 +92,7 @@ def make_plan(task: Task, settings: Settings, with_defaults: bool = True) -> Pla
     ):
         note(f"Leaving out {', '.join(unfit)}: a plain function has no tokens to put in or to hide.")
         strategies = {label: editor for label, editor in strategies.items() if label not in unfit}
-    if (asked and not methods) or (with_defaults and not strategies):
+    if (asked and not methods and not settings.skips_misfits) or (with_defaults and not strategies):
         raise UserError(
             "Nothing that was named suits a plain function. Try --method erasure,lime --strategy prompted,erase."
         )

@@ -14,6 +14,7 @@ class Settings:
     methods: Sequence[str] = ()
     functions: Sequence[Any] = ()  # the `Method`s in memory, which `methods` may name
     attributions: Sequence[str] = ()
+    skips_misfits: bool = False  # a method that doesn't suit the predictor is left out, and not refused
     strategies: Sequence[str] = ()
     include_paths: Sequence[Path] = ()
     data_dir: Path | None = None

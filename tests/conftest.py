@@ -40,9 +40,9 @@ def saved(tmp_path_factory):
     """The folder of a tiny model, saved once."""
     root = tmp_path_factory.mktemp("models")
 
-    def folder(architecture, family=None):
-        path = root / f"{architecture}-{family or 'model'}"
-        return str(path) if path.exists() else tiny.save(path, architecture, family)
+    def folder(architecture, family=None, labels=("negative", "positive")):
+        path = root / f"{architecture}-{family or 'model'}{'-nli' * (len(labels) > 2)}"
+        return str(path) if path.exists() else tiny.save(path, architecture, family, labels=labels)
 
     return folder
 

@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import click
@@ -12,6 +13,7 @@ import tiny
 
 from cfbench.cli.main import main
 from cfbench.plan import Plan
+from cfbench.submissions.suites import suite_files
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -24,6 +26,7 @@ STAND_INS = {
     "distilbert/distilbert-base-uncased": ("distilbert", "masked"),
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english": ("distilbert", None),
     "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2": ("bert", "masked"),
+    "cross-encoder/nli-MiniLM2-L6-H768": ("roberta", None, ("entailment", "neutral", "contradiction")),
     "FacebookAI/xlm-roberta-base": ("xlm-roberta", "masked"),
 }
 
@@ -56,6 +59,11 @@ def stand_ins(saved, monkeypatch, request):
             Path("data", folder, f"{split}.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in own))
     pandas.DataFrame(rows)[["text", "label"]].to_csv("reviews.csv", index=False)
     pandas.DataFrame(rows)[["premise", "hypothesis"]].to_csv("pairs.csv", index=False)
+    # The suites' pins are of the real models, so these begin unpinned.
+    suites = {name: Path(shutil.copy(path, ".")) for name, path in suite_files().items()}
+    for path in suites.values():
+        path.write_text(path.read_text().replace("limit: 100", "limit: 2"))
+    monkeypatch.setattr("cfbench.submissions.suites.suite_files", lambda: suites)
     monkeypatch.setenv("CFBENCH_DATA_DIR", "data")
     monkeypatch.setattr(Plan, "limit", property(lambda plan: 20 if plan.settings.limit == 2000 else 2))
     monkeypatch.setattr("cfbench.reports.figures.figure_files", lambda *_: {})  # slow, and tested elsewhere
@@ -80,7 +88,7 @@ def test_a_guide_runs_from_top_to_bottom(page, stand_ins, cli):
         else:
             assert language == "sh", "A YAML block needs a title, so that it is checked."
             for arguments in commands(block):
-                cli("", *arguments, *["--trees", "10"] * (arguments[0] == "detect"))
+                cli("", *arguments, *{"detect": ["--trees", "10"], "submit": ["--pin"]}.get(arguments[0], []))
 
 
 @pytest.mark.parametrize("name", sorted(RECORDS))

@@ -11,7 +11,7 @@ from cfbench.analysis.boards import Board, Ranking
 from cfbench.analysis.comparisons import Comparison, compare
 from cfbench.analysis.rows import Row, with_interval
 from cfbench.names import BASELINE
-from cfbench.results.metrics import in_id_order
+from cfbench.results.schema import in_id_order
 from cfbench.results.statistics import estimate
 
 TELLING_DIFFERENCE = 5.0  # points of mask %, for sizing a sample that shows no gain at all
@@ -137,7 +137,10 @@ def _cautions(ranking: Ranking, method: str | None) -> Iterator[str]:
         if summary.failures:
             yield f"{method} failed on {summary.failures} of {summary.n} examples."
         if summary.about.notice:
-            yield f"{method}: {summary.about.notice}"
+            free = [one.method for one in ranking.entries if one.against_baseline and one.against_baseline.is_better]
+            free = [name for name in free if not ranking.results[name].summary.about.notice]
+            instead = f" The best without such a limit is {free[0]} ({_percent(ranking, free[0])})." if free else ""
+            yield f"{method}: {summary.about.notice}{instead}"
     if (summary := next(iter(ranking.results.values())).summary).truncated:
         yield f"{summary.truncated} of {summary.n} texts were cut to {summary.setup.predictor['truncated_to']} tokens."
 

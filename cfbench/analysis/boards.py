@@ -8,14 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from cfbench.analysis.comparisons import Comparison, against, best_first, between, compare, rank_bands
+from cfbench.analysis.comparisons import (
+    MOST_EXACT,
+    Comparison,
+    against,
+    approximate_bands,
+    best_first,
+    between,
+    compare,
+    rank_bands,
+)
 from cfbench.digests import digest
 from cfbench.errors import UserError
 from cfbench.names import BASELINE, ORACLE
 from cfbench.results.files import setup_id
 from cfbench.results.merging import conflict, joined
-from cfbench.results.metrics import first_flip_levels
-from cfbench.results.schema import Figures, Fitness, Record, Result, Summary
+from cfbench.results.schema import Figures, Fitness, Record, Result, Summary, first_flip_levels
 
 
 @dataclass(frozen=True)
@@ -51,7 +59,7 @@ class Ranking:
 
     @cached_property
     def levels(self) -> dict[str, np.ndarray]:
-        return {method: first_flip_levels(result.records, self.strategy) for method, result in self.results.items()}
+        return {method: result.levels(self.strategy) for method, result in self.results.items()}
 
     @cached_property
     def pairs(self) -> list[Comparison]:
@@ -61,7 +69,8 @@ class Ranking:
     def entries(self) -> list[Entry]:
         """Best first."""
         methods, gains = best_first(self.levels), against(self.levels, BASELINE)
-        bands, entries = rank_bands(methods, self.pairs), []
+        bands = rank_bands(methods, self.pairs) if len(methods) <= MOST_EXACT else approximate_bands([[self.levels]])
+        entries = []
         for method in methods:
             summary = self.results[method].summary
             figures, is_own = summary.results[self.strategy], _uses(summary, self.strategy)
@@ -69,7 +78,11 @@ class Ranking:
         return entries
 
     def entry(self, method: str) -> Entry | None:
-        return next((entry for entry in self.entries if entry.method == method), None)
+        return self._by_method.get(method)
+
+    @cached_property
+    def _by_method(self) -> dict[str, Entry]:
+        return {entry.method: entry for entry in self.entries}
 
     @property
     def fitness(self) -> Fitness | None:
@@ -78,8 +91,7 @@ class Ranking:
     @cached_property
     def oracle_records(self) -> list[Record] | None:
         """Those of any method that ran beside it, since it is the same for all."""
-        runs = (result.records for result in self.results.values())
-        return next((own for own in runs if has_control(own, self.strategy, ORACLE)), None)
+        return next((own.records for own in self.results.values() if own.has_control(self.strategy, ORACLE)), None)
 
     def oracle_against(self, method: str) -> Comparison | None:
         if self.oracle_records is None or method not in self.levels:
@@ -129,10 +141,6 @@ class Board:
         return self.summaries[0].config.get("task", {}).get("description", "")
 
 
-def has_control(records: Sequence[Record], strategy: str, control: str) -> bool:
-    return all(control in record.strategies[strategy].controls for record in records)
-
-
 def make_boards(results: Sequence[Result]) -> list[Board]:
     groups: dict[tuple[str, str], list[Result]] = defaultdict(list)
     for result in results:
@@ -142,7 +150,7 @@ def make_boards(results: Sequence[Result]) -> list[Board]:
 
 
 def _board(id_: str, results: list[Result]) -> Board:
-    if len({frozenset(record.id for record in result.records) for result in results}) > 1:
+    if len({result.ids for result in results}) > 1:
         raise UserError(f"The results of set-up {id_} hold different examples. Run the changed ones again.")
     # Editors of one name but other weights or settings are different strategies.
     columns: dict[tuple[str, str], list[Result]] = defaultdict(list)

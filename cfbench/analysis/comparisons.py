@@ -8,6 +8,7 @@ import numpy as np
 
 from cfbench.results.statistics import ALPHA, Estimate, estimate, examples_needed, holm, sign_flip_p
 
+MOST_EXACT = 60  # methods, whose 1,770 pairs take about a second
 Levels = Mapping[str, np.ndarray]  # each method's first-flip levels, with the examples in one order
 
 
@@ -69,3 +70,32 @@ def rank_bands(methods: Sequence[str], pairs: Sequence[Comparison]) -> dict[str,
         best[pair.other] += pair.is_better
         worst[pair.method] -= pair.is_better
     return {method: (best[method], worst[method]) for method in methods}
+
+
+def approximate_bands(samples: Sequence[Sequence[Levels]]) -> dict[str, tuple[int, int]]:
+    """`rank_bands` for very many methods or for several tasks, by the permutation test's normal approximation.
+
+    Each pair is compared on the runs that have both. The runs of one sample have the same examples, whose differences
+    are added up first, since they are not independent.
+    """
+    from scipy.special import ndtr
+
+    methods = list(dict.fromkeys(method for runs in samples for levels in runs for method in levels))
+    leads, squares, step = np.zeros((len(methods),) * 2), np.zeros((len(methods),) * 2), 0
+    for runs in samples:
+        absent = 0 * next(iter(runs[0].values()))
+        rows = [np.array([levels.get(method, absent) for method in methods], dtype=float) for levels in runs]
+        both = [np.outer(has := own.any(1), has) for own in rows]
+        for own, shared in zip(rows, both, strict=True):
+            leads += shared * (own.sum(1) - own.sum(1)[:, None])
+            step = np.gcd(step, np.gcd.reduce(own.astype(int), axis=None))
+            for other, also in zip(rows, both, strict=True):
+                diagonal = (products := own @ other.T).diagonal()
+                squares += shared * also * (diagonal + diagonal[:, None] - products - products.T)
+    first, second = np.triu_indices(len(methods), 1)
+    lead, spread = leads[first, second], np.sqrt(squares[first, second].clip(min=1))
+    # A change of one sign moves the sum by two steps, so half of that is the correction for continuity.
+    decided = np.array(holm((2 * ndtr(-(np.abs(lead) - step).clip(min=0) / spread)).tolist())) < ALPHA
+    winners, losers = np.where(lead > 0, [first, second], [second, first])[:, decided]
+    wins, losses = (np.bincount(side, minlength=len(methods)).tolist() for side in (winners, losers))
+    return {method: (1 + losses[i], len(methods) - wins[i]) for i, method in enumerate(methods)}

@@ -5,15 +5,14 @@ from itertools import pairwise
 from statistics import fmean
 
 from cfbench.analysis.agreement import agreement, agreement_differences
-from cfbench.analysis.boards import Board, Ranking, has_control
+from cfbench.analysis.boards import Board, Ranking
 from cfbench.analysis.comparisons import Comparison, compare
 from cfbench.analysis.pairing import unpaired
 from cfbench.analysis.rows import Findings, Row, place, tested, with_interval
 from cfbench.analysis.seeds import across_seeds
 from cfbench.analysis.validity import ground_truth, validity
 from cfbench.names import BASELINE, ORACLE, PLACEBO, REVERSED
-from cfbench.results.metrics import first_flip_levels
-from cfbench.results.schema import RULE_THRESHOLD, Record
+from cfbench.results.schema import RULE_THRESHOLD, Record, first_flip_levels
 from cfbench.results.statistics import estimate, share
 
 DEFAULT_DIFFERENCE = 2.0  # points of mask %
@@ -141,8 +140,8 @@ def controls(ranking: Ranking) -> Iterator[Row]:
     if ranking.oracle_records:
         yield row(ORACLE, None, ranking.oracle_records, ranking.oracle_against(BASELINE))
     for control in (PLACEBO, REVERSED):
-        runs = {entry.method: ranking.results[entry.method].records for entry in ranking.entries}
-        runs = {method: records for method, records in runs.items() if has_control(records, strategy, control)}
+        results = {entry.method: ranking.results[entry.method] for entry in ranking.entries}
+        runs = {method: own.records for method, own in results.items() if own.has_control(strategy, control)}
         controlled = {f"{method} {control}": first_flip_levels(own, strategy, control) for method, own in runs.items()}
         for one in compare(ranking.levels | controlled, list(zip(runs, controlled, strict=True))):
             yield row(control, one.method, runs[one.method], one)

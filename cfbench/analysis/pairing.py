@@ -31,7 +31,7 @@ def unpaired(boards: Sequence[Board]) -> list[Unpaired]:
         is_alike = board.task == other_board.task and _kind(one) == _kind(other)
         if is_alike and ((ours - theirs and theirs - ours) or (BASELINE in ours) != (BASELINE in theirs)):
             differences = [*setup_differences(board.summaries[0], other_board.summaries[0])]
-            if one.is_editor and (changed := _changed(one.identity, other.identity)):
+            if one.is_editor and (changed := changed_keys(one.identity, other.identity)):
                 differences.append(f"their {_kind(one)} editors differ in {changed}")
             if differences:
                 found.append(Unpaired(board.task, ", ".join(ours), ", ".join(theirs), "; ".join(differences)))
@@ -62,8 +62,8 @@ def setup_differences(first: Summary, second: Summary) -> Iterator[str]:
         yield f"their seeds differ ({ours.seed} and {ours.method_seed}, against {theirs.seed} and {theirs.method_seed})"
     if ours.model != theirs.model:
         named = [one.model | {"name": one.predictor["name"]} for one in (ours, theirs)]
-        yield f"their predictors differ in {_changed(*named)}"
-    if changed := _changed(*(one.model_dump(include={"task_version", "labels", "unit"}) for one in (ours, theirs))):
+        yield f"their predictors differ in {changed_keys(*named)}"
+    if changed := changed_keys(*(one.model_dump(include={"task_version", "labels", "unit"}) for one in (ours, theirs))):
         yield f"their runs differ in {changed}"
 
 
@@ -71,7 +71,7 @@ def _kind(ranking: Ranking) -> str:
     return ranking.strategy.partition(":")[0]
 
 
-def _changed(first: dict[str, Any], second: dict[str, Any]) -> str:
+def changed_keys(first: dict[str, Any], second: dict[str, Any]) -> str:
     named = []
     for key in first | second:
         if (values := (first.get(key), second.get(key)))[0] != values[1]:

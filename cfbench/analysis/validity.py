@@ -8,8 +8,7 @@ from cfbench.analysis.boards import Board, Ranking
 from cfbench.analysis.rows import Row, number, with_interval
 from cfbench.names import BASELINE, TRUTH
 from cfbench.results.classic import METRICS
-from cfbench.results.metrics import first_flip_levels, in_id_order
-from cfbench.results.schema import Record, Result
+from cfbench.results.schema import Record, Result, first_flip_levels, in_id_order
 from cfbench.results.statistics import estimate, spearman
 from cfbench.strategies.selection import rank_units
 

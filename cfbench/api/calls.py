@@ -26,7 +26,7 @@ Methods = str | Callable[..., Any] | Sequence[str | Callable[..., Any]]
 _PLURALS = {"strategy": "strategies", "control": "controls", "cue": "cues", "text_column": "text_columns"}
 _PLURALS |= {"include_path": "include_paths", "method": "methods"}
 _BY_COMMAS = ("controls", "labels", "label_map")
-_INTERNAL = {"functions", "model_name", "is_own", "labels_in_order"}
+_INTERNAL = {"functions", "skips_misfits", "model_name", "is_own", "labels_in_order"}
 
 
 def evaluate(

@@ -102,6 +102,7 @@ def choose_methods(
     task: Task,
     predictor: PredictorSpec | None = None,
     unaided: bool = False,
+    skips_misfits: bool = False,
 ) -> list[ChosenMethod]:
     """`predictor` takes the profile's place. Where `unaided`, 'all' is those that need no generator or donors."""
     predictor = predictor or profile.predictor
@@ -115,8 +116,9 @@ def choose_methods(
             one = chosen_method(choice.label, method, options)
             misfit, slow = _misfit(method, predictor), SLOW * bool(unaided and method.uses)
             lack = misfit or _lack(one, profile, task)
-            if (choice is not asked and (misfit or slow or lack or method.only_by_name)) or misfit == NO_MODEL:
-                left_out[misfit or slow or lack or method.only_by_name].append(choice.label)
+            reason = misfit or slow or lack or method.only_by_name
+            if (reason and choice is not asked) or (misfit and (skips_misfits or misfit == NO_MODEL)):
+                left_out[reason].append(choice.label)
             elif lack:
                 raise UserError(f"{choice.label} can't run: {lack}")
             else:

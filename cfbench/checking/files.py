@@ -11,7 +11,8 @@ from cfbench.config.files import read_yaml, yaml_files
 from cfbench.config.profile import load_profile, profile_files
 from cfbench.config.task import TaskIndex, load_task_file
 from cfbench.errors import UserError, unknown
-from cfbench.results.files import read_results, summaries_in
+from cfbench.results.auditing import audited
+from cfbench.results.files import summaries_in, summary_files
 
 
 def check_path(path: Path, choices: Sequence[Choice], include_paths: Sequence[Path]) -> Iterator[str]:
@@ -69,5 +70,5 @@ def _task_or_profile(path: Path, include_paths: Sequence[Path]) -> str:
 
 
 def _results(path: Path) -> Iterator[str]:
-    results = read_results([path])
+    results = [audited(file).summary.method for file in summary_files([path])]
     yield f"{path}: {len(results)} result{'s' * (len(results) != 1)}, with figures that follow from the records."

@@ -9,6 +9,7 @@ import click
 from cfbench.analysis.boards import make_boards
 from cfbench.cli import options
 from cfbench.cli.spellings import read_settings
+from cfbench.config.choices import split_names
 from cfbench.console import duration, note, stdout
 from cfbench.planning import evaluation_plans, seconds_of
 from cfbench.reports.tables import LEGEND
@@ -16,6 +17,8 @@ from cfbench.reports.terminal import print_answer, print_board
 from cfbench.results.files import read_results, summary_path
 from cfbench.settings import Settings
 from cfbench.storage import write_atomically
+from cfbench.submissions.running import missing_plans
+from cfbench.submissions.suites import BOARD, load_suite
 
 
 def _seeds(_context: click.Context, _option: click.Parameter, value: str | None) -> list[int]:
@@ -27,6 +30,7 @@ def _seeds(_context: click.Context, _option: click.Parameter, value: str | None)
 
 @click.command()
 @options.tasks
+@options.suite(None, "Run what is missing of a leaderboard's suite: for --method, or else for its own methods.")
 @options.limit
 @click.option("--budget", metavar="TIME", help="Such as 20m: picks the methods and the sample size to fit.")
 @options.output
@@ -43,7 +47,13 @@ def _seeds(_context: click.Context, _option: click.Parameter, value: str | None)
 @click.option("--fitness/--no-fitness", default=True, help="Check each editor against a placebo. [default: yes]")
 @click.option("--log_samples", is_flag=True, hidden=True, expose_value=False)  # lm-eval's; samples are always written
 def evaluate(
-    tasks: tuple[str, ...], output: Path, dry_run: bool, seeds: list[int], budget: str | None, **chosen: Any
+    tasks: tuple[str, ...],
+    suite: str | None,
+    output: Path,
+    dry_run: bool,
+    seeds: list[int],
+    budget: str | None,
+    **chosen: Any,
 ) -> None:
     """Score attribution methods on tasks, or on your own --data and --model, and write the results.
 
@@ -53,7 +63,12 @@ def evaluate(
     settings, deadline = read_settings(chosen), started + seconds_of(budget) if budget else None
     if seeds and settings.seed not in (Settings.seed, *seeds):
         raise click.UsageError("Give --seed or --seeds, not both.")
-    plans = evaluation_plans(tasks, settings, seeds, bool(budget), dry_run)
+    if suite and (seeds or budget):
+        raise click.UsageError("A suite sets the seed and the sample. Leave out --seeds and --budget.")
+    if not suite:
+        plans = evaluation_plans(tasks, settings, seeds, bool(budget), dry_run)
+    elif not (plans := missing_plans(load_suite(suite), split_names(tasks), settings, [output, BOARD])):
+        return
     if not dry_run:
         options.check_output(output)
 

@@ -4,17 +4,28 @@ from pathlib import Path
 
 import click
 
-from cfbench.analysis.boards import make_boards
 from cfbench.cli import options
 from cfbench.console import note
-from cfbench.reports.leaderboard import write_leaderboard
-from cfbench.results.files import read_results
+from cfbench.results.skimming import skim_results
+from cfbench.site.building import write_site
+from cfbench.site.contents import make_groups
+from cfbench.site.text import update_readme
+from cfbench.submissions.marks import read_marks
 
 
 @click.command()
 @click.argument("results", nargs=-1, type=click.Path(path_type=Path))
 @click.option("--output", type=options.OUTPUT, default="site", show_default=True, help="Where the pages go.")
-def leaderboard(results: tuple[Path, ...], output: Path) -> None:
-    """Turn RESULTS (folders or summary files; by default ./results) into a Markdown and an HTML leaderboard."""
-    pages = write_leaderboard(make_boards(read_results(results or [Path("results")])), output)
-    note(f"Wrote {' and '.join(map(str, pages))}")
+@click.option(
+    "--readme",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="Also put the first overall table into this file, between its <!-- leaderboard --> marks.",
+)
+def leaderboard(results: tuple[Path, ...], output: Path, readme: Path | None) -> None:
+    """Turn RESULTS (folders or summary files; by default ./results) into a static site, with Markdown beside it."""
+    paths = results or [Path("results")]
+    groups, marks = make_groups(skim_results(paths)), read_marks(paths)
+    write_site(groups, marks, output)
+    if readme:
+        update_readme(readme, groups[0], marks)
+    note(f"Wrote {output / 'index.html'} and {output / 'README.md'}")

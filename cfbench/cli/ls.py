@@ -45,14 +45,22 @@ def _profiles(include_paths: Sequence[Path]) -> Listing:
     return [["profile", "description", "examples"], *([p.profile, p.description, str(p.limit)] for p in profiles)]
 
 
-LISTINGS = {"tasks": _tasks, "methods": _methods, "strategies": _strategies, "profiles": _profiles}
+def _suites(_include_paths: Sequence[Path]) -> Listing:
+    from cfbench.submissions.suites import load_suite, suite_files
+
+    suites = map(load_suite, suite_files())
+    rows = [[one.suite, one.description, ", ".join(run.name for run in one.runs)] for one in suites]
+    return [["suite", "description", "runs"], *rows]
+
+
+LISTINGS = {"tasks": _tasks, "methods": _methods, "strategies": _strategies, "profiles": _profiles, "suites": _suites}
 
 
 @click.command()
 @click.argument("what", type=click.Choice(list(LISTINGS)), required=False)
 @options.include_path
 def ls(what: str | None, include_paths: tuple[Path, ...]) -> None:
-    """List the tasks, methods, strategies or profiles."""
+    """List the tasks, methods, strategies, profiles or suites."""
     for name in [what] if what else LISTINGS:
         header, *rows = LISTINGS[name](include_paths)
         print_table(Table(name, header, [[Cell(text) for text in row] for row in rows], name_columns=len(header)))

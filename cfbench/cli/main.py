@@ -23,7 +23,9 @@ COMMANDS = {
     "detect": "Measure how easily perturbed texts are told from real ones.",
     "train": "Train an editor or a predictor.",
     "leaderboard": "Turn results into a Markdown and an HTML leaderboard.",
-    "ls": "List the tasks, methods, strategies or profiles.",
+    "submit": "Put a suite's results on the board, for a pull request.",
+    "review": "Check a checkout as a pull request is checked.",
+    "ls": "List the tasks, methods, strategies, profiles or suites.",
     "cache": "Show the stored work and trained models, or clear them.",
     "completion": "Print the script that completes names in a shell.",
 }

@@ -53,6 +53,10 @@ def profile(default: str | None) -> Decorator:
     )
 
 
+def suite(default: str | None, purpose: str = "A suite's name or YAML file.") -> Decorator:
+    return click.option("--suite", default=default, show_default=True, help=purpose)
+
+
 _task = partial(click.option, "--task", shell_complete=completion.tasks)
 task = _task("task_name", required=True, help="A task's name or YAML file.")
 task_if_any = _task("task_name", help="A task's name or YAML file.")

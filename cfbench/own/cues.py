@@ -22,7 +22,7 @@ CHARACTERS_READ = 2000  # of a text
 
 def cues_from_names(labels: Sequence[str], is_pair: bool) -> dict[str, str]:
     """For those labels whose names say something."""
-    known = TaskIndex().load(["snli"])[0].cues if is_pair else SENTIMENTS
+    known = _relations() if is_pair else SENTIMENTS
     cues = {}
     for label, position in zip(labels, by_name(labels, list(known)), strict=True):
         words = " ".join(re.findall(r"[^\W_]+", label)).lower()
@@ -31,6 +31,13 @@ def cues_from_names(labels: Sequence[str], is_pair: bool) -> dict[str, str]:
         elif words and not says_nothing(label):
             cues[label] = f"{words} :" if is_pair else f"{words} . this is about {words} :"
     return cues
+
+
+def _relations() -> dict[str, str]:
+    """A yes about a pair mostly says that its texts agree."""
+    cues = TaskIndex().load(["snli"])[0].cues
+    agreeing, differing = ("yes", "true", "duplicate", "equivalent"), ("no", "false", "not")
+    return cues | dict.fromkeys(agreeing, cues["entailment"]) | dict.fromkeys(differing, cues["contradiction"])
 
 
 def cue_from_texts(own: Sequence[str], others: Sequence[str]) -> str:

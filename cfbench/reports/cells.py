@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 from rich import box
@@ -43,9 +44,14 @@ def of_columns(title: str, rows: list[dict[str, Cell]], name_columns: int = 1, n
 def figure(value: float | None, form: str = ".1f", interval: Sequence[float] = (), mark: str = "") -> Cell:
     if value is None:
         return Cell(ABSENT)
-    form = re.sub(r"^\+?(?=.*f$)", r"\g<0>z", form)  # no -0.0
+    form = _without_negative_zero(form)
     bounds = ", ".join(format(bound, form.lstrip("+")) for bound in interval)
     return Cell(format(value, form) + mark, f"[{bounds}]" if bounds else "")
+
+
+@cache
+def _without_negative_zero(form: str) -> str:
+    return re.sub(r"^\+?(?=.*f$)", r"\g<0>z", form)
 
 
 def p_value(value: float | None) -> Cell:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 
 from cfbench.console import printable
 from cfbench.reports.cells import Cell, Table
@@ -12,16 +13,21 @@ from cfbench.reports.tables import LEGEND
 _SYNTAX = re.compile(r"[\\`*\[\]|#~$!]|(?<![^\W_])_|_(?![^\W_])")
 
 
+@lru_cache(maxsize=4096)
 def markdown_text(text: str) -> str:
     escaped = _SYNTAX.sub(r"\\\g<0>", " ".join(printable(text).split()))
     return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 
 
 def markdown_table(table: Table) -> str:
+    body = [markdown_rows(table)] if table.rows else []
+    return "\n\n".join([f"### {markdown_text(table.title)}", *body, *map(markdown_text, table.notes)])
+
+
+def markdown_rows(table: Table) -> str:
     rule = ["---" if i < table.name_columns else "---:" for i in range(len(table.header))]
     lines = [map(markdown_text, table.header), rule, *(map(_cell, row) for row in table.rows)]
-    body = ["\n".join(f"| {' | '.join(line)} |" for line in lines)] if table.rows else []
-    return "\n\n".join([f"### {markdown_text(table.title)}", *body, *map(markdown_text, table.notes)])
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def markdown_report(sections: Sequence[Section]) -> str:

@@ -80,13 +80,13 @@ def _cost(cost: Cost | None, examples: int) -> dict[str, Cell]:
     }
 
 
-def checks(board: Board) -> list[Table]:
+def checks(board: Board, with_classic: bool = True) -> list[Table]:
     """What goes with every ranking: the editors' fitness, and whatever controls and other metrics were run."""
     return [
         *control_tables.fitness(findings.of_rankings(board, findings.fitness)),
         *control_tables.controls(findings.of_rankings(board, findings.controls)),
         *control_tables.out_of_distribution(findings.of_rankings(board, findings.out_of_distribution)),
-        *control_tables.classic(findings.of_rankings(board, findings.classic)),
+        *control_tables.classic(findings.of_rankings(board, findings.classic) if with_classic else []),
     ]
 
 
@@ -105,4 +105,4 @@ def _is_in_doubt(ranking: Ranking) -> bool:
 
 
 def _leads(ranking: Ranking, entry: Entry) -> bool:
-    return entry.rank == 1 and any(other.rank > 1 for other in ranking.entries)
+    return entry.rank == 1 and any(other.rank > 1 for other in reversed(ranking.entries))

@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
+from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined, select_autoescape
 
 from cfbench.console import printable
 from cfbench.reports import marking, tables
@@ -12,7 +12,7 @@ from cfbench.reports.markdown import markdown_table, markdown_text
 @cache
 def environment() -> Environment:
     found = Environment(
-        loader=PackageLoader("cfbench.reports"),
+        loader=ChoiceLoader([PackageLoader("cfbench.reports"), PackageLoader("cfbench.site")]),
         autoescape=select_autoescape(["html"]),
         undefined=StrictUndefined,
         trim_blocks=True,

@@ -1,25 +1,29 @@
 """Writing results without losing earlier ones, and reading them back with their figures recomputed."""
 
+import gzip
 import json
 import re
+import zlib
 from collections.abc import Sequence
 from functools import cache
 from itertools import count
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from filelock import FileLock
+from pydantic import BaseModel, ValidationError
 
 from cfbench.config.files import validated
 from cfbench.console import warn
 from cfbench.digests import digest
 from cfbench.errors import UserError, brief
 from cfbench.results.merging import conflict, joined, superseded
-from cfbench.results.metrics import summary_figures
-from cfbench.results.schema import FORMAT_VERSION, Record, Result, Search, Setup, Summary, Walk
+from cfbench.results.metrics import flip_curve, summary_figures
+from cfbench.results.schema import FORMAT_VERSION, LEVELS, Record, Result, Search, Setup, Summary, Walk
 from cfbench.storage import file_name, write_atomically
 
-SAMPLES_SUFFIX = ".samples.jsonl"
+SAMPLES_SUFFIX, PACKED_SUFFIX = ".samples.jsonl", ".samples.jsonl.gz"
+R = TypeVar("R", bound=BaseModel)
 
 
 def setup_id(task: str, setup: Setup) -> str:
@@ -44,14 +48,25 @@ def save_result(output: Path, result: Result) -> Result:
         if path.exists():
             result = _with_earlier(result, path)
         # The summary goes last: it is what readers look for.
-        write_atomically(_samples_path(path), (f"{record_json(record)}\n" for record in result.records))
+        write_atomically(path.with_suffix(SAMPLES_SUFFIX), (f"{record_json(record)}\n" for record in result.records))
         write_atomically(path, f"{result.summary.model_dump_json(indent=2)}\n")
     return result
 
 
-def record_json(record: Record) -> str:
-    """In ASCII, so that no reader takes a text's own line separators for the end of the row."""
-    return json.dumps(record.model_dump(mode="json"))
+def record_json(record: Record, is_brief: bool = False) -> str:
+    """In ASCII, so that no reader takes a text's own line separators for the end of the row.
+
+    A brief one leaves out the texts that it lacks.
+    """
+    row = record.model_dump(mode="json")
+    return json.dumps(_without_empty_texts(row) if is_brief else row)
+
+
+def _without_empty_texts(value: Any) -> Any:
+    if isinstance(value, dict):
+        kept = {key: own for key, own in value.items() if own is not None or key not in ("fields", "prompt")}
+        return {key: _without_empty_texts(own) for key, own in kept.items()}
+    return list(map(_without_empty_texts, value)) if isinstance(value, list) else value
 
 
 def _with_earlier(result: Result, path: Path) -> Result:
@@ -77,44 +92,61 @@ def set_aside(path: Path, reason: str) -> None:
 
 
 def _samples_path(summary: Path) -> Path:
-    return summary.with_suffix(SAMPLES_SUFFIX)
+    """A submitted result's is compressed."""
+    plain, packed = summary.with_suffix(SAMPLES_SUFFIX), summary.with_suffix(PACKED_SUFFIX)
+    return packed if packed.exists() and not plain.exists() else plain
 
 
-def read_result(path: Path) -> Result:
-    samples = _samples_path(path)
+def read_stored(path: Path, kind: type[R]) -> tuple[Summary, list[R]]:
+    """A summary as it was written, and its samples as rows of this kind."""
+    samples, rows = _samples_path(path), []
     try:
         content = json.loads(path.read_bytes())
         version = content.get("format_version") if isinstance(content, dict) else None
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise UserError(f"{path} has format version {version}, newer than this cfbench reads. Upgrade cfbench.")
         summary = validated(Summary, content, str(path))
-        with samples.open("rb") as file:
-            lines = enumerate((line for line in file if line.strip()), start=1)
-            records = [validated(Record, json.loads(line), f"{samples}, row {i}") for i, line in lines]
-    except (OSError, ValueError) as error:
+        with gzip.open(samples) if samples.suffix == ".gz" else samples.open("rb") as file:
+            for number, line in enumerate(filter(bytes.strip, file), start=1):
+                try:
+                    rows.append(kind.model_validate_json(line))
+                except ValidationError:  # the slow way words the message
+                    rows.append(validated(kind, json.loads(line), f"{samples}, row {number}"))
+    except (OSError, ValueError, EOFError, zlib.error) as error:
         raise UserError(f"Can't read {path} with its samples file ({brief(error)}). Run that method again.") from error
+    return summary, rows
+
+
+def read_result(path: Path) -> Result:
+    """With the figures that its records give. A summary that claims another score is refused."""
+    summary, records = read_stored(path, Record)
     for record in records:  # a run stopped between its two files leaves the samples one strategy ahead
         record.strategies = {name: search for name, search in record.strategies.items() if name in summary.results}
-    return Result(_recomputed(summary, records, path), records)
+    require_agreement(path, summary, records)
+    return Result(summary.model_copy(update=summary_figures(records, summary.setup.labels)), records)
 
 
-def _recomputed(summary: Summary, records: list[Record], path: Path) -> Summary:
-    """The summary with the figures that its records give. One that claims others is refused."""
+def require_agreement(path: Path, summary: Summary, rows: Sequence[Any]) -> None:
+    """Each row has an `id`, and `strategies` with their `flipped_at`."""
 
     def refuse(problem: str) -> NoReturn:
         raise UserError(f"{path} doesn't agree with {_samples_path(path).name}: {problem}. Run that method again.")
 
-    if len({record.id for record in records}) != summary.n or len(records) != summary.n:
-        refuse(f"it counts {summary.n} examples, and the samples differ")
+    if (distinct := len({row.id for row in rows})) != summary.n or len(rows) != summary.n:
+        refuse(f"it counts {summary.n} examples, and the samples have {distinct} in {len(rows)} rows")
     expected = summary.results.keys()
-    if summary.strategies.keys() != expected or any(record.strategies.keys() != expected for record in records):
+    if summary.strategies.keys() != expected or not all(expected <= row.strategies.keys() for row in rows):
         refuse("they hold different strategies")
-    recomputed = summary.model_copy(update=summary_figures(records, summary.setup.labels))
-    for strategy, found in recomputed.results.items():
-        for figure in ("mask_percent", "flip_rate"):
-            if abs(getattr(found, figure) - getattr(summary.results[strategy], figure)) > 1e-6:
-                refuse(f"the samples give another {figure} under {strategy}")
-    return recomputed
+    for strategy, claimed in summary.results.items():
+        flips = [row.strategies[strategy].flipped_at for row in rows]
+        curve, mask_percent = flip_curve(flips), sum(flip or LEVELS[-1] for flip in flips) / len(flips)
+        for figure, found, said in (
+            ("mask_percent", mask_percent, claimed.mask_percent),
+            ("flip_rate", curve[LEVELS[-1]], claimed.flip_rate),
+            *(("flip_curve", curve[level], claimed.flip_curve.get(level, -1)) for level in LEVELS),
+        ):
+            if not abs(found - said) < 1e-6:
+                refuse(f"the samples give another {figure} under {strategy} ({found:g}, not {said:g})")
 
 
 def outline(result: Result) -> Result:
@@ -136,16 +168,19 @@ def outline(result: Result) -> Result:
 
 
 def read_results(paths: Sequence[Path]) -> list[Result]:
+    return list(map(read_result, summary_files(paths)))
+
+
+def summary_files(paths: Sequence[Path]) -> list[Path]:
     """Each path is a summary file, or a folder with results at any depth."""
     files: list[Path] = []
     for path in paths:
         if not path.exists():
             raise UserError(f"{path} doesn't exist. Give the folder that 'cfbench evaluate --output' wrote.")
-        found = summaries_in(path) if path.is_dir() else [path]
-        if not found:
+        if not (found := summaries_in(path) if path.is_dir() else [path]):
             raise UserError(f"There are no results in {path}. Make some with 'cfbench evaluate --output {path}'.")
         files += found
-    return [read_result(file) for file in {file.resolve(): file for file in files}.values()]
+    return list({file.resolve(): file for file in files}.values())
 
 
 def summaries_in(folder: Path) -> list[Path]:

@@ -10,19 +10,8 @@ import numpy as np
 
 from cfbench.results import edits
 from cfbench.results.classic import METRICS, Metric
-from cfbench.results.schema import LEVELS, Classic, Figures, Record
+from cfbench.results.schema import LEVELS, Classic, Figures, Record, first_flip_levels
 from cfbench.results.statistics import estimate, share
-
-
-def in_id_order(records: Sequence[Record]) -> list[Record]:
-    """The order in which runs are paired."""
-    return sorted(records, key=lambda record: record.id)
-
-
-def first_flip_levels(records: Sequence[Record], strategy: str, control: str = "") -> np.ndarray:
-    """In the order of the examples' ids."""
-    searches = (record.strategies[strategy] for record in in_id_order(records))
-    return np.array([(one.controls[control] if control else one).flipped_at or LEVELS[-1] for one in searches])
 
 
 def figures(records: Sequence[Record], strategy: str) -> Figures:
@@ -38,7 +27,7 @@ def figures(records: Sequence[Record], strategy: str) -> Figures:
         mask_percent_ci=mask_percent.interval,
         flip_rate=flip_rate.mean,
         flip_rate_ci=flip_rate.interval,
-        flip_curve={level: 100 * sum(flip <= level for flip in flips if flip) / len(flips) for level in LEVELS},
+        flip_curve=flip_curve(flips),
         changed_other_text=100 * sum(not step.kept_unselected for step in steps) / max(1, len(steps)),
         changed_nothing=100 * fmean(unchanged) if unchanged else None,
         steps=len(steps),
@@ -47,6 +36,11 @@ def figures(records: Sequence[Record], strategy: str) -> Figures:
         out_of_distribution=edits.out_of_distribution(records, strategy),
         classic={name: found for name, found in classic.items() if found},
     )
+
+
+def flip_curve(flips: Sequence[int | None]) -> dict[int, float]:
+    counts = Counter(flips)
+    return {level: 100 * sum(counts[own] for own in counts if own and own <= level) / len(flips) for level in LEVELS}
 
 
 def _classic(metric: Metric, records: Sequence[Record], strategy: str) -> Classic | None:

@@ -1,8 +1,10 @@
 """What result files hold. docs/results.md describes each key."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from pydantic import BaseModel, Field
 
 from cfbench.names import TRUTH
@@ -139,6 +141,12 @@ class About(BaseModel):
     notice: str = ""
 
 
+class Submission(BaseModel):
+    suite: str
+    version: int  # the suite's
+    tuned_on: str
+
+
 class RuleCheck(BaseModel):
     rule: str
     cases: int
@@ -179,6 +187,7 @@ class Summary(BaseModel):
     about: About = About()
     replacements: list[str] = []  # the token strategies that the method itself used
     shortcut: RuleCheck | None = None
+    submission: Submission | None = None
     setup: Setup
     method_identity: dict[str, Any]
     strategies: dict[str, dict[str, Any]]
@@ -197,3 +206,28 @@ class Result:
 
     summary: Summary
     records: list[Record]
+
+    @property
+    def ids(self) -> tuple[str, ...]:
+        """In the order in which runs are paired."""
+        return tuple(sorted(record.id for record in self.records))
+
+    @property
+    def has_texts(self) -> bool:
+        return self.records[0].fields is not None
+
+    def levels(self, strategy: str) -> np.ndarray:
+        return first_flip_levels(self.records, strategy)
+
+    def has_control(self, strategy: str, control: str) -> bool:
+        return all(control in record.strategies[strategy].controls for record in self.records)
+
+
+def in_id_order(records: Sequence[Record]) -> list[Record]:
+    return sorted(records, key=lambda record: record.id)
+
+
+def first_flip_levels(records: Sequence[Record], strategy: str, control: str = "") -> np.ndarray:
+    """In the order of the examples' ids."""
+    searches = (record.strategies[strategy] for record in in_id_order(records))
+    return np.array([(one.controls[control] if control else one).flipped_at or LEVELS[-1] for one in searches])

@@ -8,7 +8,7 @@ import tiny
 
 from cfbench.data.examples import load_split
 from cfbench.errors import UserError
-from cfbench.own.cues import cue_from_texts
+from cfbench.own.cues import cue_from_texts, cues_from_names
 from cfbench.own.labels import Value, given_matches, match_values
 from cfbench.own.prompts import prompt_keys
 from cfbench.own.task import own_task
@@ -147,6 +147,11 @@ def test_cues_for_nameless_labels_come_from_rows_that_are_not_evaluated(task_of,
 
 def test_a_cue_holds_the_words_that_set_a_label_apart():
     assert cue_from_texts(["the news of goals", "goals and news"], ["the news of shares"]).startswith("goals , news")
+
+
+def test_a_yes_or_no_about_a_pair_is_cued_as_a_relation():
+    cues = cues_from_names(["entailment", "contradiction", "True", "not_duplicate", "LABEL_0"], is_pair=True)
+    assert list(cues.values()) == [cues["entailment"], cues["contradiction"]] * 2
 
 
 def test_a_prompt_takes_either_name_and_keeps_other_braces():

@@ -8,9 +8,10 @@ from markdown_it import MarkdownIt
 
 from cfbench.analysis.boards import make_boards
 from cfbench.errors import UserError
-from cfbench.reports.leaderboard import write_leaderboard
 from cfbench.reports.terminal import print_board
 from cfbench.results.files import save_result
+from cfbench.site.building import write_site
+from cfbench.site.contents import make_groups
 
 
 def test_different_predictors_and_editors_never_share_a_ranking():
@@ -27,23 +28,25 @@ def test_two_different_results_of_one_method_are_refused():
 
 def test_names_stay_text_everywhere(capsys):
     name = "<script>x</script>|*a*[b](c)[red]\x1b[2J"
-    boards = make_boards([made_up.result(name, [10], name=name), made_up.result("random", [30], name=name)])
-    page, markdown = (path.read_text() for path in write_leaderboard(boards, Path("site")))
+    groups = make_groups([made_up.result(name, [10], name=name), made_up.result("random", [30], name=name)])
+    write_site(groups, {}, Path("site"))
+    page, markdown = (Path("site", file).read_text() for file in ("index.html", "README.md"))
     rendered = MarkdownIt("commonmark").enable("table").render(markdown)
     for html in (page, rendered):
-        assert "<script" not in html and "&lt;script&gt;x&lt;/script&gt;|*a*[b](c)[red]" in html
-        assert html.count("<table") == 3 and "+20.0" in html
-    print_board(boards[0])
+        assert "<script>" not in html and "&lt;script&gt;x&lt;/script&gt;|*a*[b](c)[red]" in html
+        assert "<table" in html and "+20.0" in html
+    print_board(groups[0].boards[0])
     shown = capsys.readouterr().out
     assert "[b](c)[red]" in shown and "\x1b" not in shown
 
 
 def test_somebody_elses_readme_is_not_overwritten():
-    boards = make_boards([made_up.result("a", [10])])
-    assert write_leaderboard(boards, Path("site")) == write_leaderboard(boards, Path("site"))
+    for method in "ab":
+        write_site(groups := make_groups([made_up.result(method, [10])]), {}, Path("site"))
+    assert [path.name for path in Path("site/methods").iterdir()] == ["b.html"]
     Path("README.md").write_text("mine")
-    with pytest.raises(UserError, match="not a cfbench leaderboard"):
-        write_leaderboard(boards, Path())
+    with pytest.raises(UserError, match="not from a leaderboard"):
+        write_site(groups, {}, Path())
     assert Path("README.md").read_text() == "mine"
 
 

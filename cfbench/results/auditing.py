@@ -1,0 +1,60 @@
+"""Checking that all of a result follows from its records, and each record from its scores."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cfbench.errors import UserError
+from cfbench.results.files import read_result, read_stored
+from cfbench.results.schema import LEVELS, Record, Result, Summary
+from cfbench.strategies.selection import rank_units, select
+
+INTERVAL_TOLERANCE = 1.0  # points: another NumPy may draw other resamples
+
+
+def audited(path: Path) -> Result:
+    result, (claimed, _) = read_result(path), read_stored(path, Record)
+    for problem in _differences(claimed.model_dump(), result.summary.model_dump(), ""):
+        raise UserError(f"{path}: {problem}. Run that method again.")
+    for record in result.records:
+        for problem in _faults(record, claimed):
+            raise UserError(f"{path}: in the example {record.id}, {problem}. Run that method again.")
+    return result
+
+
+def _differences(claimed: Any, found: Any, name: str) -> Iterator[str]:
+    if isinstance(claimed, dict) and isinstance(found, dict):
+        for key in found | claimed:
+            yield from _differences(claimed.get(key), found.get(key), f"{name}.{key}".lstrip("."))
+    elif isinstance(claimed, tuple) and isinstance(found, tuple):
+        if not np.allclose(claimed, found, rtol=0, atol=INTERVAL_TOLERANCE):
+            yield f"it says that {name} is {claimed}, and its records give {found}"
+    elif claimed != found and not (
+        _is_number(claimed) and _is_number(found) and math.isclose(claimed, found, abs_tol=1e-6)
+    ):
+        yield f"it says that {name} is {claimed}, and its records give {found}"
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float)
+
+
+def _faults(record: Record, summary: Summary) -> Iterator[str]:
+    if record.scores is None:
+        if any(search.flipped_at or search.steps for search in record.strategies.values()):
+            yield "the method failed, and yet there are edits"
+        return
+    if len(record.scores) != len(record.units) or not np.isfinite(record.scores).all():
+        yield "there is not one finite score for each unit"
+    ranking = rank_units(np.array(record.scores), summary.setup.seed, record.id)
+    for strategy, search in record.strategies.items():
+        levels = tuple(step.percent for step in search.steps)
+        if search.flipped_at != next((step.percent for step in search.steps if step.flipped), None):
+            yield f"the margins under {strategy} give another flipped_at than {search.flipped_at}"
+        if levels != LEVELS[: len(levels)] or (search.flipped_at is None and levels != LEVELS):
+            yield f"the search under {strategy} leaves out a level"
+        if any(tuple(step.selected) != select(ranking, step.percent) for step in search.steps):
+            yield f"the units selected under {strategy} are not those with the highest scores"

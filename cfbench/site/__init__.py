@@ -1,0 +1,1 @@
+"""The leaderboard: static pages, Markdown and downloads, all from the same boards."""

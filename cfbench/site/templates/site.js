@@ -1,0 +1,111 @@
+// The view lives in the address's query, so a link keeps it. Results' words reach the page only as text.
+"use strict";
+
+const view = new URLSearchParams(location.search);
+const all = (selector, within = document) => [...within.querySelectorAll(selector)];
+const data = JSON.parse(document.getElementById("examples")?.textContent ?? "null");
+
+function change(name, ...values) {
+  view.delete(name);
+  values.forEach((value) => view.append(name, value));
+  history.replaceState(null, "", `?${view}`);
+  show();
+}
+
+function show() {
+  const strategy = document.querySelector("[name=strategy]:checked")?.value;
+  all("[data-strategy]").forEach((section) => (section.hidden = section.dataset.strategy !== strategy));
+  all("[data-sortable]").forEach(arrange);
+  if (data) showExample(strategy);
+}
+
+// A cell's value is written so that the better one is lower. Cells without one go last either way.
+function arrange(table) {
+  const headings = all("thead th", table);
+  const sort = view.get("sort") ?? "rank";
+  const sign = sort.startsWith("-") ? -1 : 1;
+  const column = headings.findIndex((heading) => heading.dataset.key === sort.replace(/^-/, ""));
+  const rows = all("tbody tr", table);
+  headings.forEach((heading, i) => (heading.ariaSort = i !== column ? null : sign > 0 ? "ascending" : "descending"));
+  if (column >= 0) {
+    const isEmpty = (cell) => cell.textContent === "–";
+    rows.sort((first, second) => {
+      const [a, b] = [first.cells[column], second.cells[column]];
+      if (isEmpty(a) || isEmpty(b)) return isEmpty(a) - isEmpty(b);
+      return sign * (a.dataset.value ? a.dataset.value - b.dataset.value : a.textContent.localeCompare(b.textContent));
+    });
+    table.tBodies[0].append(...rows);
+  }
+  const words = (view.get("filter") ?? "").toLowerCase().split(/[\s,]+/).filter(Boolean);
+  for (const row of rows) {
+    row.hidden = words.length > 0 && !words.some((word) => row.cells[0].textContent.toLowerCase().includes(word));
+  }
+}
+
+function element(tag, className, ...children) {
+  const made = Object.assign(document.createElement(tag), { className });
+  made.append(...children);
+  return made;
+}
+
+function heatPiece([text, share]) {
+  if (share === null) return text;
+  const piece = element("span", share < 0 ? "foil" : "", text);
+  piece.style.setProperty("--heat", Math.abs(share));
+  return piece;
+}
+
+function editPiece([text, kind]) {
+  return kind === "kept" ? text : element({ removed: "del", added: "ins", hidden: "mark" }[kind], "", text);
+}
+
+function card(name, own, strategy) {
+  const texts = (fields, piece) => fields.map((pieces) => element("bdi", "text", ...pieces.map(piece)));
+  const steps = own.edits[strategy];
+  const flip = steps?.find((step) => step.margin < 0);
+  const outcome = flip ? `flipped at ${flip.percent}%` : steps ? "never flipped" : "not run";
+  const heading = element("h4", "", `${name} `, element("span", "faint", outcome));
+  if (own.error) return element("div", "card", heading, element("p", "caution", `It failed: ${own.error}`));
+  const rows = (steps ?? []).map((step) => {
+    const margin = step.margin === null ? "no score" : `${step.margin < 0 ? "" : "+"}${step.margin.toFixed(1)}`;
+    const figures = element("div", step === flip ? "best" : "faint", `${step.percent}%`, element("br", ""), margin);
+    return element("div", "step", figures, element("div", "", ...texts(step.fields, editPiece)));
+  });
+  return element("div", "card", heading, ...texts(own.heat, heatPiece), ...rows);
+}
+
+function showExample(strategy) {
+  const example = data.examples[document.querySelector("[name=example]").selectedIndex];
+  const gold = example.gold && example.gold !== example.target ? ` The data says ${example.gold}.` : "";
+  document.getElementById("prediction").textContent = `The model says ${example.target} rather than ${example.foil}.${gold}`;
+  const cards = all("[name=methods]").map((box, i) => box.checked && card(data.methods[i], example.methods[i], strategy));
+  document.getElementById("cards").replaceChildren(...cards.filter(Boolean));
+}
+
+for (const heading of all("th[data-key]")) {
+  heading.querySelector("button").onclick = () =>
+    change("sort", (heading.ariaSort === "ascending" ? "-" : "") + heading.dataset.key);
+}
+for (const box of all("[name=filter]")) {
+  box.value = view.get("filter") ?? "";
+  box.oninput = () => change("filter", box.value);
+}
+for (const radio of all("[name=strategy]")) {
+  if (radio.value === view.get("strategy")) radio.checked = true;
+  radio.onchange = () => change("strategy", radio.value);
+}
+for (const box of all("[name=methods]")) {
+  if (view.has("methods")) box.checked = view.getAll("methods").includes(box.value);
+  box.onchange = () => change("methods", ...all("[name=methods]:checked").map((one) => one.value));
+}
+for (const list of all("[name=example]")) {
+  list.selectedIndex = Math.max(0, data.examples.findIndex((example) => example.id === view.get("example")));
+  list.onchange = () => change("example", list.value);
+  for (const button of all("[data-move]")) {
+    button.onclick = () => {
+      list.selectedIndex = (list.selectedIndex + Number(button.dataset.move) + list.length) % list.length;
+      list.onchange();
+    };
+  }
+}
+show();

@@ -1,0 +1,97 @@
+"""Computing some of a result's examples again, from nothing."""
+
+import os
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+from cfbench.attribution.finding import find_methods
+from cfbench.console import note
+from cfbench.data.examples import load_sample
+from cfbench.errors import UserError
+from cfbench.results.schema import Record, Result
+from cfbench.settings import Settings
+from cfbench.storage import trained_dir
+from cfbench.submissions.running import plan_of
+from cfbench.submissions.suites import Suite
+
+# Another processor rounds otherwise, which now and then swaps two units or two of an editor's words.
+SCORE_TOLERANCE, DIFFERING_SHARE = 0.02, 0.1
+
+
+def repeat(suite: Suite, results: Sequence[Result], count: int, settings: Settings) -> Iterator[tuple[Result, int]]:
+    """Yields each result that could be repeated, with how many examples were. One that differs is refused."""
+    from cfbench.evaluation import setup_of
+    from cfbench.execution.starting import started
+
+    known = find_methods(settings.include_paths)
+    for run in suite.runs:
+        own = {one.summary.method: one for one in results if suite.run_of(one.summary) == run}
+        for label in [label for label in own if label.partition(":")[0] not in known]:
+            del own[label]
+            note(f"{label} on {run.name} can't be repeated without its code. Give --include-path.")
+        if not own:
+            continue
+        plan = plan_of(suite, run, replace(settings, methods=list(own)))
+        ids = set(random.sample(pinned := suite.pins[run.name].ids, min(count, len(pinned))))
+        examples = [
+            one for one in load_sample(plan.task, suite.seed, suite.limit, settings.data_dir).examples if one.id in ids
+        ]
+        if len(examples) < len(ids):
+            raise UserError(f"This copy of {run.task} lacks some of the suite's examples. Use the hub's.")
+        with _empty_cache(), started([replace(plan, settings=replace(plan.settings, fitness=False))]) as runs:
+            for going in runs:
+                going.predict(examples)
+                going.attribute()
+                going.search(list(plan.strategies))
+                for method in plan.methods:
+                    summary = own[method.label].summary
+                    editors = {label: going.strategy_identity(label) for label in plan.strategies}
+                    if (setup_of(going).model, editors) != (summary.setup.model, summary.strategies):
+                        note(
+                            f"{method.label} on {run.name} can't be repeated: it ran with other weights than are here."
+                        )
+                    else:
+                        require_alike(own[method.label], going.records(method))
+                        yield own[method.label], len(examples)
+
+
+def require_alike(result: Result, again: Sequence[Record]) -> None:
+    claimed, name = (
+        {record.id: record for record in result.records},
+        f"{result.summary.method} on {result.summary.task}",
+    )
+    differing = []
+    for record in again:
+        theirs, ours = np.array(claimed[record.id].scores or []), np.array(record.scores or [])
+        if theirs.shape != ours.shape or not np.allclose(
+            theirs, ours, 0, SCORE_TOLERANCE * np.abs(ours).max(initial=0)
+        ):
+            raise UserError(f"{name} doesn't repeat: the example {record.id} gets other scores. Run it again.")
+        for strategy, search in record.strategies.items():
+            if (said := claimed[record.id].strategies[strategy].flipped_at) != search.flipped_at:
+                differing.append(
+                    (strategy, f"{record.id} flips at {search.flipped_at} under {strategy}, not at {said}")
+                )
+    for strategy in result.summary.results:
+        if len(own := [words for other, words in differing if other == strategy]) > DIFFERING_SHARE * len(again):
+            raise UserError(f"{name} doesn't repeat on {len(own)} of {len(again)} examples: {own[0]}. Run it again.")
+
+
+@contextmanager
+def _empty_cache() -> Iterator[None]:
+    """Stored work would only repeat itself. Trained models stay."""
+    earlier, trained = os.environ.get("CFBENCH_CACHE_DIR"), trained_dir()
+    with TemporaryDirectory() as folder:
+        trained.mkdir(parents=True, exist_ok=True)
+        Path(folder, trained.name).symlink_to(trained.resolve())
+        os.environ["CFBENCH_CACHE_DIR"] = folder
+        try:
+            yield
+        finally:
+            os.environ["CFBENCH_CACHE_DIR"] = earlier or ""

@@ -1,0 +1,69 @@
+"""The plans of a suite's runs."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from cfbench.attribution.choosing import ChosenMethod
+from cfbench.console import note
+from cfbench.errors import UserError
+from cfbench.plan import Plan, evaluation_plan
+from cfbench.planning import one_task
+from cfbench.results.files import summaries_in
+from cfbench.results.schema import Result
+from cfbench.results.skimming import Skimmed
+from cfbench.settings import Settings
+from cfbench.submissions.rules import misfit
+from cfbench.submissions.suites import Suite, SuiteRun
+
+# All other settings are the suite's.
+FREE = ("methods", "attributions", "include_paths", "data_dir", "device", "batch_size", "device_map")
+
+
+def plan_of(suite: Suite, run: SuiteRun, given: Settings) -> Plan:
+    """Without the methods that don't suit its predictor."""
+    settings = Settings(
+        **{name: getattr(given, name) for name in FREE},
+        profile=run.profile,
+        strategies=suite.strategies,
+        limit=suite.limit,
+        seed=suite.seed,
+        ood=suite.ood,
+        dtype="float32",
+        fitness=True,
+        skips_misfits=True,
+    )
+    if not (settings.methods or settings.attributions):
+        settings = replace(settings, methods=run.methods)
+    return evaluation_plan(*one_task(run.task, settings))
+
+
+def missing_plans(suite: Suite, tasks: Sequence[str], given: Settings, folders: Sequence[Path]) -> list[Plan]:
+    """For what none of the folders has a result of. `tasks` may name some of the runs."""
+    for name, value in vars(given).items():
+        is_the_suites = (name, value) in (("dtype", "float32"), ("fitness", True))
+        if name not in FREE and value and value != getattr(Settings, name) and not is_the_suites:
+            raise UserError(f"The suite '{suite.suite}' sets '{name}' itself. Leave that option out, or --suite.")
+    if odd := [task for task in tasks if not any(task in (run.task, run.name) for run in suite.runs)]:
+        raise UserError(f"The suite has no run '{odd[0]}'. Choose from: {', '.join(run.name for run in suite.runs)}.")
+    runs = [run for run in suite.runs if not tasks or {run.task, run.name} & set(tasks)]
+    if given.attributions and len(runs) > 1:
+        raise UserError(f"A file of scores is for one run. Name it, as in --task {runs[0].name}.")
+    stored = [Skimmed(path) for folder in folders if folder.is_dir() for path in summaries_in(folder)]
+    plans = []
+    for run in runs:
+        plan = plan_of(suite, run, given)
+        done = [one for one in stored if suite.run_of(one.summary) == run and not misfit(suite, one)]
+        if methods := [method for method in plan.methods if not any(_is_of(one, method) for one in done)]:
+            plans.append(replace(plan, methods=methods))
+        else:
+            note(f"Nothing is missing in {run.name}.")
+    return plans
+
+
+def _is_of(result: Result, method: ChosenMethod) -> bool:
+    """What is on the board stands. A user's own result must be of the method as it is now."""
+    summary = result.summary
+    return summary.method == method.label and bool(
+        summary.submission or method.identity.items() <= summary.method_identity.items()
+    )

@@ -1,0 +1,1 @@
+"""The leaderboard's suites, shipped as cfbench.suites."""
