@@ -12,8 +12,8 @@ import pytest
 import tiny
 
 from cfbench.cli.main import main
+from cfbench.config.files import suite_files
 from cfbench.plan import Plan
-from cfbench.submissions.suites import suite_files
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]

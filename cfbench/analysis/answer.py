@@ -35,8 +35,9 @@ class Answer:
 
 
 def deciding_ranking(board: Board) -> Ranking:
-    """The first editor's, of those that all methods ran under."""
-    return max(board.rankings, key=lambda ranking: len(ranking.results))
+    """The editor's that most methods ran under, unless that is less than half of them."""
+    half = len(board.summaries) / 2
+    return max(board.rankings, key=lambda one: (one.is_editor and len(one.results) >= half, len(one.results)))
 
 
 def answer(board: Board) -> Answer:

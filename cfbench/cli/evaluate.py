@@ -18,7 +18,7 @@ from cfbench.results.files import read_results, summary_path
 from cfbench.settings import Settings
 from cfbench.storage import write_atomically
 from cfbench.submissions.running import missing_plans
-from cfbench.submissions.suites import BOARD, load_suite
+from cfbench.submissions.suites import load_suite
 
 
 def _seeds(_context: click.Context, _option: click.Parameter, value: str | None) -> list[int]:
@@ -67,7 +67,7 @@ def evaluate(
         raise click.UsageError("A suite sets the seed and the sample. Leave out --seeds and --budget.")
     if not suite:
         plans = evaluation_plans(tasks, settings, seeds, bool(budget), dry_run)
-    elif not (plans := missing_plans(load_suite(suite), split_names(tasks), settings, [output, BOARD])):
+    elif not (plans := missing_plans(load_suite(suite), split_names(tasks), settings, output)):
         return
     if not dry_run:
         options.check_output(output)

@@ -8,8 +8,10 @@ import click
 from cfbench.attribution.finding import find_methods
 from cfbench.attribution.listing import method_listing
 from cfbench.cli import options
+from cfbench.config.files import read_yaml, suite_files
 from cfbench.config.profile import TOKEN_STRATEGIES, load_profile, profile_files
 from cfbench.config.task import TaskIndex, load_task_file
+from cfbench.console import printable
 from cfbench.reports.cells import Cell, Table, print_table
 
 Listing = list[list[str]]  # a header, then rows
@@ -46,10 +48,10 @@ def _profiles(include_paths: Sequence[Path]) -> Listing:
 
 
 def _suites(_include_paths: Sequence[Path]) -> Listing:
-    from cfbench.submissions.suites import load_suite, suite_files
-
-    suites = map(load_suite, suite_files())
-    rows = [[one.suite, one.description, ", ".join(run.name for run in one.runs)] for one in suites]
+    rows = [
+        [name, own["description"], ", ".join(f"{run['task']}/{run['profile']}" for run in own["runs"])]
+        for name, own in ((name, read_yaml(path)) for name, path in suite_files().items())
+    ]
     return [["suite", "description", "runs"], *rows]
 
 
@@ -58,9 +60,13 @@ LISTINGS = {"tasks": _tasks, "methods": _methods, "strategies": _strategies, "pr
 
 @click.command()
 @click.argument("what", type=click.Choice(list(LISTINGS)), required=False)
+@click.option("--markdown", is_flag=True, help="Print the rows as the docs have them.")
 @options.include_path
-def ls(what: str | None, include_paths: tuple[Path, ...]) -> None:
+def ls(what: str | None, markdown: bool, include_paths: tuple[Path, ...]) -> None:
     """List the tasks, methods, strategies, profiles or suites."""
     for name in [what] if what else LISTINGS:
         header, *rows = LISTINGS[name](include_paths)
+        if markdown:
+            click.echo("".join(printable(f"| `{first}` | {' | '.join(rest)} |\n") for first, *rest in rows))
+            continue
         print_table(Table(name, header, [[Cell(text) for text in row] for row in rows], name_columns=len(header)))

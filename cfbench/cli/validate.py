@@ -8,7 +8,7 @@ from cfbench.checking.files import check_path
 from cfbench.cli import options
 from cfbench.config.choices import parse_choices
 from cfbench.console import printable
-from cfbench.errors import UserError
+from cfbench.errors import UserError, unknown
 from cfbench.settings import Settings
 from cfbench.submissions.checking import ALL_SUITES, check_suites
 from cfbench.submissions.marks import add_marks, mark_of
@@ -44,12 +44,15 @@ def validate(
         for line in (line for path in paths for line in check_path(path, choices, include_paths)):
             click.echo(printable(line))
         return
-    for own, results in check_suites(paths, suite or ALL_SUITES):
+    checked, labels = check_suites(paths, suite or ALL_SUITES), {choice.label for choice in choices}
+    known = {one.summary.method for _, results in checked for one in results.values()}
+    for label in labels - known:
+        raise unknown("entry", label, known)
+    for own, results in checked:
         click.echo(f"{len(results)} results follow from their records, and are of the suite '{own.suite}'.")
         if rerun:
             from cfbench.submissions.repeating import repeat
 
-            labels = {choice.label for choice in choices}
             wanted = [one for one in results.values() if one.summary.method in labels or not labels]
             for result, count in repeat(own, wanted, rerun, Settings(include_paths=include_paths)):
                 place = f"{result.summary.task} with {result.summary.setup.predictor['name']}"

@@ -74,6 +74,15 @@ def builtin_folder() -> Path:
     return Path(str(resources.files("cfbench.tasks")))
 
 
+def suite_files() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(_suite_folder().glob("*.yaml"))}
+
+
+@cache
+def _suite_folder() -> Path:
+    return Path(str(resources.files("cfbench.suites")))
+
+
 def yaml_files(builtin: Path | None, include_paths: Iterable[Path], *keys: str) -> list[Path]:
     """The files that have one of these top-level keys. A user's folder may hold any other YAML too."""
     paths = sorted(builtin.iterdir()) if builtin else []
@@ -94,7 +103,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > MAX_YAML_BYTES:
             raise UserError(f"{path} is over {MAX_YAML_BYTES:,} bytes, too large for a task or profile file.")
-        is_builtin = path.parent in (builtin_folder(), builtin_folder() / "profiles")
+        is_builtin = path.parent in (builtin_folder(), builtin_folder() / "profiles", _suite_folder())
         content = deepcopy(_parsed(path.read_bytes(), is_builtin))
     except OSError as error:
         raise UserError(f"Can't read {path}: {error.strerror}.") from error

@@ -12,7 +12,7 @@ from cfbench.results.files import read_result, read_stored
 from cfbench.results.schema import LEVELS, Record, Result, Summary
 from cfbench.strategies.selection import rank_units, select
 
-INTERVAL_TOLERANCE = 1.0  # points: another NumPy may draw other resamples
+INTERVAL_TOLERANCE = 0.06  # of its width: another NumPy may draw other resamples
 
 
 def audited(path: Path) -> Result:
@@ -30,7 +30,7 @@ def _differences(claimed: Any, found: Any, name: str) -> Iterator[str]:
         for key in found | claimed:
             yield from _differences(claimed.get(key), found.get(key), f"{name}.{key}".lstrip("."))
     elif isinstance(claimed, tuple) and isinstance(found, tuple):
-        if not np.allclose(claimed, found, rtol=0, atol=INTERVAL_TOLERANCE):
+        if not np.allclose(claimed, found, rtol=0, atol=1e-6 + INTERVAL_TOLERANCE * np.ptp(found)):
             yield f"it says that {name} is {claimed}, and its records give {found}"
     elif claimed != found and not (
         _is_number(claimed) and _is_number(found) and math.isclose(claimed, found, abs_tol=1e-6)

@@ -3,7 +3,8 @@
 import numpy as np
 
 from cfbench.results.metrics import summary_figures
-from cfbench.results.schema import Record, Result, Search, Step
+from cfbench.results.schema import LEVELS, Record, Result, Search, Step
+from cfbench.strategies.selection import rank_units, select
 
 
 def conflict(result: Result, earlier: Result) -> str:
@@ -11,7 +12,8 @@ def conflict(result: Result, earlier: Result) -> str:
     if earlier.summary.method_identity != result.summary.method_identity:
         return "came from other code or options"
     by_id = {record.id: record for record in earlier.records}
-    return "" if all(_same_answer(record, by_id.get(record.id)) for record in result.records) else "has other scores"
+    seed = result.summary.setup.seed
+    return "" if all(_same_answer(one, by_id.get(one.id), seed) for one in result.records) else "has other scores"
 
 
 def superseded(result: Result, earlier: Result) -> list[str]:
@@ -36,12 +38,15 @@ def joined(result: Result, earlier: Result) -> Result:
     return Result(summary.model_copy(update=changes), records)
 
 
-def _same_answer(record: Record, earlier: Record | None) -> bool:
-    """Up to rounding. A method can change without its own file changing, through a file that it imports."""
+def _same_answer(record: Record, earlier: Record | None, seed: int) -> bool:
+    """Up to such rounding as selects the same units. A method can change through data that it reads."""
     if earlier is None or (earlier.target, earlier.foil) != (record.target, record.foil):
         return False
     new, old = np.array(record.scores or []), np.array(earlier.scores or [])
-    return new.shape == old.shape and np.allclose(new, old, rtol=0, atol=1e-3 * np.abs(new).max(initial=0))
+    if new.shape != old.shape or not np.allclose(new, old, rtol=0, atol=1e-3 * np.abs(new).max(initial=0)):
+        return False
+    ours, theirs = (rank_units(scores, seed, record.id) for scores in (new, old))
+    return all(select(ours, level) == select(theirs, level) for level in LEVELS)
 
 
 def _fuller(new: Search, old: Search) -> Search:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, NonNegativeFloat, NonNegativeInt
 
 from cfbench.names import TRUTH
 from cfbench.results.statistics import ALPHA
@@ -123,10 +123,10 @@ class Figures(BaseModel):
 
 
 class Cost(BaseModel):
-    forward_tokens: int
-    backward_tokens: int
-    generator_tokens: int = 0
-    seconds: float
+    forward_tokens: NonNegativeInt
+    backward_tokens: NonNegativeInt
+    generator_tokens: NonNegativeInt = 0
+    seconds: NonNegativeFloat
 
     @property
     def tokens(self) -> int:

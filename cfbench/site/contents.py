@@ -9,11 +9,12 @@ from typing import NamedTuple
 from cfbench.analysis.answer import deciding_ranking
 from cfbench.analysis.boards import Board, make_boards
 from cfbench.analysis.overall import Standing, counted_boards, overall
+from cfbench.config.files import suite_files
 from cfbench.digests import digest
 from cfbench.results.schema import Result, Summary
 from cfbench.storage import file_name
 from cfbench.submissions.marks import Marks, mark_of
-from cfbench.submissions.suites import load_suite, suite_files
+from cfbench.submissions.suites import load_suite, run_name
 
 
 class Group(NamedTuple):
@@ -69,7 +70,9 @@ def command(summary: Summary) -> str:
     """The one that repeats the result."""
     method = ["--attributions", f"{summary.method}=FILE"] if summary.cost is None else ["--method", summary.method]
     if summary.submission:
-        return shlex.join(["cfbench", "evaluate", "--suite", summary.submission.suite, *method])
+        return shlex.join(
+            ["cfbench", "evaluate", "--suite", summary.submission.suite, "--task", run_name(summary), *method]
+        )
     config, setup = summary.config, summary.setup
     words = ["cfbench", "evaluate", "--task", summary.task]
     if ((task := config.get("task", {})).get("table") or {}).get("labels_optional"):
@@ -78,5 +81,7 @@ def command(summary: Summary) -> str:
     if config.get("predictor", {}).get("model") != config.get("profile", {}).get("predictor", {}).get("model"):
         words += ["--model", setup.predictor["name"]]
     words += ["--limit", str(summary.n), *["--seed", str(setup.seed)] * bool(setup.seed)]
+    words += ["--method-seed", str(setup.method_seed)] * (setup.method_seed != setup.seed)
+    words += ["--dtype", setup.predictor["dtype"]] * (setup.predictor["dtype"] != "float32")
     words += ["--unit", setup.unit] * (setup.unit != "token")
     return shlex.join([*words, "--strategy", ",".join(summary.results), *method])

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from cfbench.errors import UserError
 from cfbench.results.auditing import audited
-from cfbench.results.files import summary_files, summary_path
+from cfbench.results.files import summary_files
 from cfbench.results.schema import Result
-from cfbench.submissions.rules import require_anchors, require_fit, require_no_texts
+from cfbench.submissions.rules import require_anchors, require_fit, require_no_texts, require_pinned_labels
 from cfbench.submissions.suites import Suite, load_suite
 
 ALL_SUITES = "all"
@@ -30,12 +30,13 @@ def check_suites(paths: Sequence[Path], name: str) -> Checked:
             suites[submission.suite] = load_suite(submission.suite)
         suite = suites[submission.suite if submission else next(iter(suites))]
         require_fit(suite, result, path)
+        require_pinned_labels(result, path)
         if submission:
             if submission.version != suite.version:
                 raise UserError(
                     f"{path} is of version {submission.version} of its suite, not {suite.version}. Run it again."
                 )
-            if path.resolve().parts[-4:] != (expected := summary_path(Path(suite.suite), result.summary)).parts:
+            if path.resolve().parts[-4:] != (expected := suite.path_of(result.summary)).parts:
                 raise UserError(f"{path} holds {result.summary.method}, and so belongs at {expected}. Move it there.")
             require_no_texts(suite, result, path)
         groups[suite.suite][path] = result

@@ -8,17 +8,17 @@ from pathlib import Path
 from cfbench.console import note
 from cfbench.errors import UserError
 from cfbench.results.auditing import audited
-from cfbench.results.files import PACKED_SUFFIX, record_json, summaries_in, summary_path
+from cfbench.results.files import PACKED_SUFFIX, record_json, summaries_in
 from cfbench.results.metrics import summary_figures
 from cfbench.results.schema import Result, Submission
 from cfbench.results.skimming import Skimmed, skim_results
 from cfbench.storage import ensure_writable, write_atomically, written_atomically
-from cfbench.submissions.rules import misfit, require_anchors, require_fit
+from cfbench.submissions.rules import kind_of, misfit, require_anchors, require_fit
 from cfbench.submissions.suites import Pin, Suite
 
 
 def submit(
-    suite: Suite, folders: Sequence[Path], methods: Sequence[str], tuned_on: str, board: Path, pin: bool
+    suite: Suite, folders: Sequence[Path], methods: Sequence[str], tuned_on: str, board: Path, pin: bool, replaces: bool
 ) -> list[Path]:
     """Returns the summaries that were written. Without `methods`, it takes all that the board lacks."""
     found = [one for one in skim_results(folders) if suite.run_of(one.summary)]
@@ -33,10 +33,10 @@ def submit(
         suite = _pinned(suite, fitting)
     for one in fitting:
         require_fit(suite, one, one.path)
-    there = [Skimmed(path) for path in summaries_in(board / suite.suite)]
-    new = {summary_path(board / suite.suite, one.summary): one for one in fitting}
-    for path in [path for path in new if path.exists()]:
-        note(f"{new.pop(path).summary.method} is on the board already, as {path}")
+    new = {board / suite.path_of(one.summary): one for one in fitting}
+    for path in [path for path in new if path.exists() and not replaces]:
+        note(f"{new.pop(path).summary.method} is on the board already, as {path}. --replace renews it.")
+    there = [Skimmed(path) for path in summaries_in(board / suite.suite) if path not in new]
     packed = {path: _for_the_board(audited(one.path), suite, tuned_on) for path, one in new.items()}
     require_anchors([*there, *packed.values()])
     ensure_writable(board, "Run this in a checkout of cfbench, or give --board.")
@@ -67,7 +67,7 @@ def _for_the_board(result: Result, suite: Suite, tuned_on: str) -> Result:
         record.strategies = {name: record.strategies[name] for name in suite.strategies}
         if not suite.keeps_texts:
             record.fields = record.prompt = None
-            record.error = record.error and record.error.partition(":")[0]  # a message may quote the text
+            record.error = record.error and kind_of(record.error)
             for search in record.strategies.values():
                 for step in (step for walk in (search, *search.controls.values()) for step in walk.steps):
                     step.fields = None

@@ -14,7 +14,7 @@ from cfbench.attribution.finding import find_methods
 from cfbench.console import note
 from cfbench.data.examples import load_sample
 from cfbench.errors import UserError
-from cfbench.results.schema import Record, Result
+from cfbench.results.schema import LEVELS, Record, Result
 from cfbench.settings import Settings
 from cfbench.storage import trained_dir
 from cfbench.submissions.running import plan_of
@@ -22,6 +22,7 @@ from cfbench.submissions.suites import Suite
 
 # Another processor rounds otherwise, which now and then swaps two units or two of an editor's words.
 SCORE_TOLERANCE, DIFFERING_SHARE = 0.02, 0.1
+POINTS = 0.25  # of mask %, beyond one example, by which all such differences may favour the method
 
 
 def repeat(suite: Suite, results: Sequence[Result], count: int, settings: Settings) -> Iterator[tuple[Result, int]]:
@@ -66,21 +67,31 @@ def require_alike(result: Result, again: Sequence[Record]) -> None:
         {record.id: record for record in result.records},
         f"{result.summary.method} on {result.summary.task}",
     )
-    differing = []
     for record in again:
-        theirs, ours = np.array(claimed[record.id].scores or []), np.array(record.scores or [])
+        said, theirs, ours = (
+            claimed[record.id],
+            np.array(claimed[record.id].scores or []),
+            np.array(record.scores or []),
+        )
+        if (said.target, said.foil, said.units) != (record.target, record.foil, record.units):
+            raise UserError(f"{name} doesn't repeat: the example {record.id} gets another prediction. Run it again.")
         if theirs.shape != ours.shape or not np.allclose(
             theirs, ours, 0, SCORE_TOLERANCE * np.abs(ours).max(initial=0)
         ):
             raise UserError(f"{name} doesn't repeat: the example {record.id} gets other scores. Run it again.")
-        for strategy, search in record.strategies.items():
-            if (said := claimed[record.id].strategies[strategy].flipped_at) != search.flipped_at:
-                differing.append(
-                    (strategy, f"{record.id} flips at {search.flipped_at} under {strategy}, not at {said}")
-                )
     for strategy in result.summary.results:
-        if len(own := [words for other, words in differing if other == strategy]) > DIFFERING_SHARE * len(again):
-            raise UserError(f"{name} doesn't repeat on {len(own)} of {len(again)} examples: {own[0]}. Run it again.")
+        flips = [
+            (one.id, claimed[one.id].strategies[strategy].flipped_at, one.strategies[strategy].flipped_at)
+            for one in again
+        ]
+        differing = [flip for flip in flips if flip[1] != flip[2]]
+        gained = sum((found or LEVELS[-1]) - (told or LEVELS[-1]) for _, told, found in differing)
+        if len(differing) > DIFFERING_SHARE * len(again) or gained > LEVELS[-1] - LEVELS[0] + POINTS * len(again):
+            id_, told, found = differing[0]
+            raise UserError(
+                f"{name} doesn't repeat on {len(differing)} of {len(again)} examples under {strategy}: {id_} flips at "
+                f"{found}, not at {told}. Run it again."
+            )
 
 
 @contextmanager

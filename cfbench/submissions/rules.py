@@ -1,11 +1,13 @@
 """What a suite and the board ask of a result."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from cfbench.analysis.boards import make_boards
 from cfbench.analysis.pairing import changed_keys
+from cfbench.digests import digest
 from cfbench.errors import UserError
 from cfbench.names import BASELINE
 from cfbench.results.schema import Result
@@ -60,10 +62,23 @@ def require_fit(suite: Suite, result: Result, path: Path) -> None:
         raise UserError(f"The suite has not pinned {run.name} yet. Its first result does, by 'cfbench submit --pin'.")
 
 
+def kind_of(error: str) -> str:
+    """An exception's name alone, since a message may quote a text or a path."""
+    return found[1] if (found := re.match(r"([A-Za-z]*(?:Error|Exception))(:|$)", error)) else "failed"
+
+
+def require_pinned_labels(result: Result, path: Path) -> None:
+    labels = result.summary.setup.labels
+    examples = sorted((one.id, labels.index(one.gold) if one.gold in labels else -1) for one in result.records)
+    if digest(examples) != result.summary.setup.examples:
+        raise UserError(f"{path} has other gold labels than the suite's. Run it with 'cfbench evaluate --suite'.")
+
+
 def require_no_texts(suite: Suite, result: Result, path: Path) -> None:
     for record in () if suite.keeps_texts else result.records:
         walks = [walk for search in record.strategies.values() for walk in (search, *search.controls.values())]
-        if record.fields or record.prompt or any(step.fields for walk in walks for step in walk.steps):
+        quotes = record.error and record.error != kind_of(record.error)
+        if quotes or record.fields or record.prompt or any(step.fields for walk in walks for step in walk.steps):
             raise UserError(f"{path} holds the data set's texts. Put it on the board with 'cfbench submit'.")
 
 

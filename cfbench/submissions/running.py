@@ -1,6 +1,7 @@
 """The plans of a suite's runs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,10 +15,11 @@ from cfbench.results.schema import Result
 from cfbench.results.skimming import Skimmed
 from cfbench.settings import Settings
 from cfbench.submissions.rules import misfit
-from cfbench.submissions.suites import Suite, SuiteRun
+from cfbench.submissions.suites import BOARD, Suite, SuiteRun
 
 # All other settings are the suite's.
 FREE = ("methods", "attributions", "include_paths", "data_dir", "device", "batch_size", "device_map")
+_USUAL: dict[str, tuple[object, ...]] = {"profile": ("",), "dtype": ("auto", "float32"), "fitness": (True,)}
 
 
 def plan_of(suite: Suite, run: SuiteRun, given: Settings) -> Plan:
@@ -38,18 +40,17 @@ def plan_of(suite: Suite, run: SuiteRun, given: Settings) -> Plan:
     return evaluation_plan(*one_task(run.task, settings))
 
 
-def missing_plans(suite: Suite, tasks: Sequence[str], given: Settings, folders: Sequence[Path]) -> list[Plan]:
-    """For what none of the folders has a result of. `tasks` may name some of the runs."""
+def missing_plans(suite: Suite, tasks: Sequence[str], given: Settings, output: Path) -> list[Plan]:
+    """For what `output` lacks, and of the suite's own methods the board too. `tasks` may name some of the runs."""
     for name, value in vars(given).items():
-        is_the_suites = (name, value) in (("dtype", "float32"), ("fitness", True))
-        if name not in FREE and value and value != getattr(Settings, name) and not is_the_suites:
+        if name not in FREE and value not in _USUAL.get(name, (getattr(Settings, name), [])):
             raise UserError(f"The suite '{suite.suite}' sets '{name}' itself. Leave that option out, or --suite.")
     if odd := [task for task in tasks if not any(task in (run.task, run.name) for run in suite.runs)]:
         raise UserError(f"The suite has no run '{odd[0]}'. Choose from: {', '.join(run.name for run in suite.runs)}.")
     runs = [run for run in suite.runs if not tasks or {run.task, run.name} & set(tasks)]
     if given.attributions and len(runs) > 1:
         raise UserError(f"A file of scores is for one run. Name it, as in --task {runs[0].name}.")
-    stored = [Skimmed(path) for folder in folders if folder.is_dir() for path in summaries_in(folder)]
+    stored = [*_readable(output), *(() if given.methods or given.attributions else _readable(BOARD / suite.suite))]
     plans = []
     for run in runs:
         plan = plan_of(suite, run, given)
@@ -59,6 +60,13 @@ def missing_plans(suite: Suite, tasks: Sequence[str], given: Settings, folders: 
         else:
             note(f"Nothing is missing in {run.name}.")
     return plans
+
+
+def _readable(folder: Path) -> Iterator[Result]:
+    """A damaged result counts as missing."""
+    for path in summaries_in(folder):
+        with suppress(UserError):
+            yield Skimmed(path)
 
 
 def _is_of(result: Result, method: ChosenMethod) -> bool:

@@ -1,14 +1,15 @@
 """A suite: the runs that a leaderboard compares, with their examples and set-ups pinned."""
 
 import json
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, Field, PositiveInt
 
-from cfbench.config.files import Schema, read_yaml, validated
+from cfbench.config.files import Schema, read_yaml, suite_files, validated
+from cfbench.digests import digest
 from cfbench.errors import UserError, brief, unknown
+from cfbench.results.files import summary_path
 from cfbench.results.schema import Setup, Summary
 
 BOARD = Path("leaderboard/results")  # in a checkout
@@ -48,12 +49,18 @@ class Suite(SuiteFile):
     pins: dict[str, Pin]  # by the run's name
 
     def run_of(self, summary: Summary) -> SuiteRun | None:
-        profile = summary.config.get("profile", {}).get("profile")
-        return next((run for run in self.runs if run.name == f"{summary.task}/{profile}"), None)
+        return next((run for run in self.runs if run.name == run_name(summary)), None)
+
+    def path_of(self, summary: Summary) -> Path:
+        """Within a board. Results of editors with other weights lie apart, as those of other predictors do."""
+        path = summary_path(Path(self.suite), summary)
+        weights = [own["weights"] for name in self.strategies if (own := summary.strategies[name]).get("trained")]
+        return path.parent.with_name(f"{path.parent.name}-{digest(weights, length=6)}") / path.name if weights else path
 
 
-def suite_files() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(Path(str(resources.files("cfbench.suites"))).glob("*.yaml"))}
+def run_name(summary: Summary) -> str:
+    profile = summary.config.get("profile")
+    return f"{summary.task}/{profile.get('profile') if isinstance(profile, dict) else ''}"
 
 
 def load_suite(name: str) -> Suite:

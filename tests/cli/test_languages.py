@@ -129,7 +129,7 @@ def test_all_leaves_out_what_cannot_run_and_says_so(cli, saved):
     Path("bare.yaml").write_text("include: demo.yaml\ntask: bare\ntraining_split:\n")
     Path("own.yaml").write_text(f"profile: own\npredictor: {{model: {saved('bert')}}}\nstrategies: [erase]\n")
     command = "--task bare.yaml --profile own.yaml"
-    left_out = {"ime", "ime-ilm", "ime-elm", "lime-lm", "shapley"}
+    left_out = {name for name, method in find_methods().items() if method.uses or method.only_by_name}
     said = cli(f"evaluate {command} --method all --limit 1").stderr
     assert {path.stem for path in Path("results").rglob("*.json")} == find_methods().keys() - left_out
     assert {name for line in re.findall("Leaving out (.*) on bare", said) for name in line.split(", ")} == left_out

@@ -25,9 +25,9 @@ def entered(cli, profile):
     cli(f"submit {SUITE} --tuned-on nothing --board base/leaderboard/results --pin")
     shutil.copytree("base", "change")
     cli("new method mine --output change/methods")
-    cli(f"evaluate {SUITE} --include-path change/methods --method mine")
-    cli(f"submit {SUITE} --method mine --tuned-on nothing --board {BOARD}")
-    return next(BOARD.rglob("mine.json"))
+    cli(f"evaluate {SUITE} --include-path change/methods --method mine:strategy=mask")
+    cli(f"submit {SUITE} --method mine:strategy=mask --tuned-on nothing --board {BOARD}")
+    return next(BOARD.rglob("mine*.json"))
 
 
 def rewrite(path, change):
@@ -46,12 +46,14 @@ def test_a_new_method_gets_on_the_board_without_any_text(entered, cli):
     stored = gzip.decompress(entered.with_suffix(".samples.jsonl.gz").read_bytes()).decode()
     assert '"fields"' not in stored and '"prompt"' not in stored and str(ROOT) not in entered.read_text()
     said = cli(f"review change --base base {SUITE}").stdout
-    assert "mine repeats its submitted result" in said and "**mine** has rank" in said
-    repeated = cli(f"validate {BOARD} {SUITE} --method mine --include-path change/methods --rerun 2 --mark").stdout
-    assert "mine repeats on 2 examples" in repeated
+    assert "mine:strategy=mask repeats its submitted result" in said and "mask** has rank" in said
+    repeated = cli(
+        f"validate {BOARD} {SUITE} --method mine:strategy=mask --include-path change/methods --rerun 2 --mark"
+    ).stdout
+    assert "mask repeats on 2 examples" in repeated
     cli(f"leaderboard {BOARD}")
     rankings = json.loads(Path("site/results.json").read_text())["rankings"]
-    expected = {"mine": "repeated", "random": "self-reported", "gradnorm2": "self-reported"}
+    expected = {"mine:strategy=mask": "repeated", "random": "self-reported", "gradnorm2": "self-reported"}
     assert {row["method"]: row["status"] for row in rankings} == expected and not Path("site/examples").exists()
     assert "repeated.json is no file that" in cli(f"review change --base base {SUITE}", status=2).stdout
 
@@ -76,6 +78,7 @@ def test_each_kind_of_tampering_is_refused_by_name(entered, cli):
             guidance=9
         ),
         "another flipped_at": lambda result: setattr(result.records[0].strategies["erase"], "flipped_at", 15),
+        "other gold labels": lambda result: setattr(result.records[0], "gold", None),
         "not those with the highest scores": reverse_scores,
         "holds the data set's texts": lambda result: setattr(result.records[0], "prompt", "A film."),
     }
@@ -92,13 +95,13 @@ def test_each_kind_of_tampering_is_refused_by_name(entered, cli):
     shutil.copytree("sound", BOARD, dirs_exist_ok=True)
     rewrite(entered, flip_early)
     cli(f"validate {BOARD} {SUITE}")
-    assert "mine on demo doesn't repeat" in cli(f"review change --base base {SUITE}", status=2).stdout
+    assert "mask on demo doesn't repeat" in cli(f"review change --base base {SUITE}", status=2).stdout
     rewrite(entered.with_stem("random"), flip_early)
     assert "random.json was changed" in cli(f"validate {BOARD} --against base/leaderboard/results", status=2).stderr
     assert "sets 'limit' itself" in cli(f"evaluate {SUITE} --limit 3", status=2).stderr
 
 
-def test_an_entry_with_weights_of_its_own_brings_its_anchors(cli, profile):
+def test_an_entry_with_weights_of_its_own_brings_its_anchors(cli, profile, monkeypatch):
     suite = {
         "suite": "own",
         "version": 1,
@@ -111,6 +114,12 @@ def test_an_entry_with_weights_of_its_own_brings_its_anchors(cli, profile):
     assert "not pinned" in cli(f"submit {SUITE} --tuned-on nothing", status=2).stderr
     assert "weights that gradnorm2 didn't" in cli(f"submit {SUITE} --tuned-on nothing --pin", status=2).stderr
     assert not Path("leaderboard").exists()
+    for machine in (1, 2):  # the second trains other weights
+        monkeypatch.setenv("CFBENCH_CACHE_DIR", f"cache{machine}")
+        monkeypatch.setattr("cfbench.training.loop.step_count", lambda *_, steps=machine: steps)
+        cli(f"evaluate {SUITE} --method random,gradnorm2 --output run{machine}")
+        cli(f"submit run{machine} {SUITE} --tuned-on nothing --pin")
+    assert "4 results" in cli(f"validate leaderboard/results {SUITE}").stdout
 
 
 def test_the_projects_own_board_is_sound_and_small(cli):
