@@ -11,6 +11,7 @@ from cfbench.analysis.boards import Board, Ranking
 from cfbench.analysis.comparisons import Comparison, compare
 from cfbench.analysis.rows import Row, with_interval
 from cfbench.names import BASELINE
+from cfbench.results.metrics import beats_chance
 from cfbench.results.schema import in_id_order
 from cfbench.results.statistics import estimate
 
@@ -115,6 +116,10 @@ def _costs(ranking: Ranking) -> dict[str, float]:
 
 
 def _cautions(ranking: Ranking, method: str | None) -> Iterator[str]:
+    first = next(iter(ranking.results.values()))
+    pairs = [(record.gold, record.target) for record in first.records if record.gold is not None]
+    if pairs and not beats_chance(pairs):
+        yield f"The model's accuracy of {first.summary.accuracy:.0%} can't be told from chance, so it may be guessing."
     if not ranking.is_editor:
         yield (
             f"No editor ran: {ranking.title} gives the model text that it never saw, which can mislead. "
@@ -142,7 +147,7 @@ def _cautions(ranking: Ranking, method: str | None) -> Iterator[str]:
             free = [name for name in free if not ranking.results[name].summary.about.notice]
             instead = f" The best without such a limit is {free[0]} ({_percent(ranking, free[0])})." if free else ""
             yield f"{method}: {summary.about.notice}{instead}"
-    if (summary := next(iter(ranking.results.values())).summary).truncated:
+    if (summary := first.summary).truncated:
         yield f"{summary.truncated} of {summary.n} texts were cut to {summary.setup.predictor['truncated_to']} tokens."
 
 

@@ -14,10 +14,10 @@ from cfbench.names import BASELINE
 from cfbench.pipeline import Run
 from cfbench.text import Example
 
-# The built-in methods, most promising first, as docs/measurements.md has them. A user's own come before all.
+# The built-in methods by their promise for their cost, with unlike ones first. A user's own come before all.
 PROMISE = (
-    *("attnlrp", "gradnorm2", "gim", "grad-rollout", "erasure", "decompx", "smoothgrad", "attention", "lime"),
-    *("kernelshap", "gradnorm1", "deeplift", "rollout", "ig", "gradientshap", "gradinp", "sig", "position"),
+    *("attnlrp", "gradnorm2", "gim", "erasure", "grad-rollout", "decompx", "smoothgrad", "attention", "lime"),
+    *("kernelshap", "gradientshap", "gradnorm1", "ig", "sig", "deeplift", "rollout", "gradinp", "position"),
     *("ime", "lime-lm", "ime-elm", "ime-ilm", "shapley"),
 )
 AIMED_EXAMPLES = 60  # with fewer, hardly any two methods can be told apart

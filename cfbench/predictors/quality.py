@@ -1,6 +1,5 @@
 """How good the predictor's answers on the sample are."""
 
-import math
 from collections import Counter
 from collections.abc import Sequence
 
@@ -8,9 +7,8 @@ import numpy as np
 
 from cfbench.console import note, warn
 from cfbench.predictors.predictions import Prediction
-from cfbench.results.metrics import macro_f1
+from cfbench.results.metrics import beats_chance, macro_f1
 
-ONE_SIDED_Z = 1.645  # 95%
 LOPSIDED_SHARE = 0.9
 FEWEST_TO_MATCH = 20
 LABELS_SHOWN = 12
@@ -58,16 +56,10 @@ def _in_another_order(pairs: Sequence[tuple[int, int]], labels: Sequence[str], a
 
 
 def _near_chance(pairs: Sequence[tuple[int, int]], accuracy: float) -> str:
-    n, gold = len(pairs), Counter(label for label, _ in pairs)
-    majority = max(gold.values()) / n
-    # Where one label dominates, a good predictor may hardly beat it in accuracy, but does on the rarer labels.
-    recall = sum(1 / gold[label] for label, target in pairs if label == target) / len(gold)
-    recall_error = math.sqrt(sum((len(gold) - 1) / count for count in gold.values())) / len(gold) ** 2
-    if (
-        accuracy > majority + ONE_SIDED_Z * math.sqrt(majority * (1 - majority) / n)
-        or recall > 1 / len(gold) + ONE_SIDED_Z * recall_error
-    ):
+    if beats_chance(pairs):
         return ""
+    n = len(pairs)
+    majority = max(Counter(label for label, _ in pairs).values()) / n
     return (
         f"The predictor is near chance: on {n} examples, {accuracy:.0%} can't be told from always answering the "
         f"commonest label ({majority:.0%}). Explanations of a guessing model say little; "

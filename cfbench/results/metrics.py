@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from math import fsum
+from math import fsum, sqrt
 from statistics import fmean
 from typing import Any
 
@@ -12,6 +12,8 @@ from cfbench.results import edits
 from cfbench.results.classic import METRICS, Metric
 from cfbench.results.schema import LEVELS, Classic, Figures, Record, first_flip_levels
 from cfbench.results.statistics import estimate, share
+
+ONE_SIDED_Z = 1.645  # 95%
 
 
 def figures(records: Sequence[Record], strategy: str) -> Figures:
@@ -59,6 +61,19 @@ def macro_f1(gold: Sequence[Hashable], predicted: Sequence[Hashable]) -> float:
     right = Counter(one for one, other in zip(gold, predicted, strict=True) if one == other)
     totals = Counter([*gold, *predicted])
     return fsum(2 * right[label] / total for label, total in totals.items()) / len(totals)
+
+
+def beats_chance(pairs: Sequence[tuple[Hashable, Hashable]]) -> bool:
+    """Of gold and predicted labels: by accuracy against the commonest label's share, or by the mean recall."""
+    n, gold = len(pairs), Counter(label for label, _ in pairs)
+    accuracy, majority = sum(label == target for label, target in pairs) / n, max(gold.values()) / n
+    # Where one label dominates, a good predictor may hardly beat it in accuracy, but does on the rarer labels.
+    recall = sum(1 / gold[label] for label, target in pairs if label == target) / len(gold)
+    recall_error = sqrt(sum((len(gold) - 1) / count for count in gold.values())) / len(gold) ** 2
+    return (
+        accuracy > majority + ONE_SIDED_Z * sqrt(majority * (1 - majority) / n)
+        or recall > 1 / len(gold) + ONE_SIDED_Z * recall_error
+    )
 
 
 def summary_figures(records: Sequence[Record], labels: Sequence[str]) -> dict[str, Any]:
