@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
+from json.encoder import encode_basestring_ascii as _quoted
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,12 @@ _encode = json.JSONEncoder(sort_keys=True).encode
 def digest(*parts: Any, length: int = DIGEST_LENGTH) -> str:
     """A short hash of JSON-like values that is the same in every process and on every machine."""
     return hashlib.sha256(_encode(parts).encode()).hexdigest()[:length]
+
+
+def plain_digest(parts: Iterable[str | int]) -> str:
+    """`digest(*parts)` in a third of the time, for the millions of rows that a table may have."""
+    spelled = ", ".join([_quoted(part) if isinstance(part, str) else str(part) for part in parts])
+    return hashlib.sha256(f"[{spelled}]".encode()).hexdigest()[:DIGEST_LENGTH]
 
 
 def keyed_rng(*key: Any) -> np.random.Generator:

@@ -1,10 +1,10 @@
 """Examples and character spans: the language that predictors, methods and editors share."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 
-from cfbench.digests import digest
+from cfbench.digests import plain_digest
 
 Fields = dict[str, str]
 
@@ -15,11 +15,10 @@ class Example:
     label: int | None = None
     row: int | None = None  # its number in the file, where the task is sampled by row
     own_label: int | None = None  # the text's, where a planted rule decides `label`
-    place: str = field(default="", compare=False)  # in a user's table, as in "line 7"
 
     @cached_property
     def id(self) -> str:
-        return digest(*self.fields.values())
+        return plain_digest(self.fields.values())
 
 
 @dataclass(frozen=True, slots=True)

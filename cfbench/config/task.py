@@ -108,6 +108,8 @@ class Task(Schema):
                 raise ValueError(f"{key} needs exactly one entry for each label: {', '.join(self.labels)}")
         if self.table and (self.training_split or "train", self.test_split) != ("train", "test"):
             raise ValueError("a table is split in two, so write 'training_split: train' and 'test_split: test'")
+        if self.table and self.table.test_share == 1 and self.training_split:
+            raise ValueError("a 'test_share' of 1 leaves no row for the 'training_split'")
         if self.doc_to_target is None and not (self.table and self.table.labels_optional):
             raise ValueError(
                 "doc_to_target must name the labels' column, unless the table says 'labels_optional: true'"

@@ -103,13 +103,15 @@ def _read_quoted(lines: Iterable[str], header: Header) -> Cells:
             own.append(line)
             yield line
 
-    first = header.line + 1
+    first, width = header.line + 1, len(header.names)
     while True:
         try:
             for cells in csv.reader(noted(), delimiter=header.separator, skipinitialspace=True, strict=True):
                 if len(own) > 1 and _may_be_unquoted(header) and _holds_several_rows(own, header):
                     raise Fault(first, _BAD_QUOTE)
-                if not is_blank(cells):
+                if len(cells) == width and cells[0].strip():
+                    yield first, cells
+                elif not is_blank(cells):
                     yield first, _fitted(cells, header, first)
                 first += len(own)
                 own.clear()

@@ -15,7 +15,7 @@ from cfbench.data.json_rows import Row
 from cfbench.data.labels import read_label
 from cfbench.data.pool import Pool, Split, describe_exclusions, in_seeded_order
 from cfbench.data.sources import read_rows
-from cfbench.digests import digest
+from cfbench.digests import digest, plain_digest
 from cfbench.errors import UserError, unknown
 from cfbench.shortcuts.planting import MADE_UP, planted
 from cfbench.text import Example, Fields
@@ -44,20 +44,22 @@ def load_sample(task: Task, seed: int, limit: int, data_dir: Path | None = None)
 def _read_split(task: Task, split: str, data_dir: Path | None, seed: int | str = 0, most: int | None = None) -> Split:
     pool, columns, table = Pool(seed, most), task.columns, task.table
     label_of = lru_cache(limits.LABELS, typed=True)(partial(read_label, task))
-    is_one_file = Path(task.dataset_path).is_file()
+    is_one_file, target, by_row = Path(task.dataset_path).is_file(), task.doc_to_target, task.sample_by == "row"
+    splitting = table if table and table.test_share < 1 else None
     for number, (source, place, row) in enumerate(read_rows(task, split, data_dir)):
         try:
-            fields, label = _fields(task, columns, row), label_of(_cell(row, task.doc_to_target))
-            where = "" if not table else place if is_one_file else f"{Path(source).name} {place}"
-            example = Example(fields, label, number if task.sample_by == "row" else None, place=where)
-            if table and _side(table, example, row) != split:
+            fields, label = _fields(task, columns, row), label_of(_cell(row, target))
+            id_ = plain_digest(fields.values())
+            # Translations share rows, not texts.
+            if splitting and _side(splitting, str(number) if by_row else id_, fields, row) != split:
                 continue
         except UserError as error:
             raise UserError(f"Task '{task.task}', {source}, {place}: {error}") from error
-        if reason := _reason_to_exclude(task, example):
-            pool.exclude(example, reason)
+        where = "" if not table else place if is_one_file else f"{Path(source).name} {place}"
+        if reason := _reason_to_exclude(task, fields, label):
+            pool.exclude(where, reason)
         else:
-            pool.add(example)
+            pool.add(id_, fields, label, number if by_row else None, where)
     if not (found := pool.split()).examples:
         reasons = f" (left out: {describe_exclusions(found.excluded)})" if found.excluded else ""
         fix = "Check the table: it needs enough rows for each split." if table else "Check the task file."
@@ -96,6 +98,8 @@ def examples_digest(examples: Iterable[Example]) -> str:
 def clean(task: Task, text: str) -> str:
     for old, new in task.replace.items():
         text = text.replace(old, new)
+    if text.isascii() and "\r" not in text and not task.anonymise:
+        return text.strip()
     if task.table:  # or the system that saved the file would decide a text's id, and so its split
         text = unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n"))
     if task.anonymise:
@@ -111,7 +115,8 @@ def word_count(fields: Fields) -> int:
 def _fields(task: Task, columns: dict[str, str], row: Row) -> Fields:
     fields = {}
     for field, column in columns.items():
-        text = "" if (value := _cell(row, column)) is None else str(value)
+        if not isinstance(text := row.get(column), str):
+            text = "" if (value := _cell(row, column)) is None else str(value)
         if len(text) > limits.TEXT_CHARACTERS:
             raise UserError(f"The text has over {limits.TEXT_CHARACTERS:,} characters, which is the limit. Shorten it.")
         fields[field] = clean(task, text)
@@ -123,31 +128,28 @@ def _cell(row: Row, column: str | None) -> Any:
         return None
     if column not in row:
         raise unknown("column", column, row)
-    if isinstance(value := row[column], list | dict):
+    if isinstance(value := row[column], (list, dict)):
         raise UserError(f"The column '{column}' must hold text, not a list or an object.")
     return value
 
 
-def _side(table: Table, example: Example, row: Row) -> str:
+def _side(table: Table, group: str, fields: Fields, row: Row) -> str:
     """By a hash, so that any copy of the data gives the same split, whatever its order or its files."""
-    if table.test_share == 1:
-        return "test"
-    group = example.id if example.row is None else str(example.row)  # translations share rows, not texts
     if table.split_by:
         value = row[table.split_by]
         group = "" if value is None else str(value).strip().removesuffix(".0")
-        if not group and all(example.fields.values()):
+        if not group and all(fields.values()):
             raise UserError(f"The column '{table.split_by}' is empty, and it decides the row's split. Fill it in.")
-    return "test" if int(digest("split", group, length=8), 16) < table.test_share * 16**8 else "train"
+    return "test" if int(plain_digest(("split", group))[:8], 16) < table.test_share * 16**8 else "train"
 
 
-def _reason_to_exclude(task: Task, example: Example) -> str | None:
-    if not all(example.fields.values()):
+def _reason_to_exclude(task: Task, fields: Fields, label: int | None) -> str | None:
+    if not all(fields.values()):
         return "empty text"
-    if example.label is None and not (task.table and task.table.labels_optional):
+    if label is None and not (task.table and task.table.labels_optional):
         return "no label"
-    if task.max_words and word_count(example.fields) > task.max_words:
+    if task.max_words and word_count(fields) > task.max_words:
         return f"over {task.max_words} words"
-    if task.shortcut and any(map(MADE_UP.search, example.fields.values())):
+    if task.shortcut and any(map(MADE_UP.search, fields.values())):
         return "has a made-up word already"
     return None

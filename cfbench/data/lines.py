@@ -7,7 +7,7 @@ import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +48,7 @@ def read_lines(path: Path, encoding: str | None = None, longest: int = limits.LI
         encoding = _encoding_of(path.resolve(), (status.st_size, status.st_mtime_ns), encoding)
         try:
             text = io.TextIOWrapper(file, encoding, "surrogateescape")
-            for number, line in enumerate(iter(lambda: text.readline(longest), ""), start=1):
+            for number, line in enumerate(iter(partial(text.readline, longest), ""), start=1):
                 if len(line) == longest:
                     raise UserError(f"{path}, line {number} is over {size(longest)} long. Put each row on a line.")
                 if not line.isascii() and _UNDECODED.search(line):

@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from cfbench.digests import digest
-from cfbench.text import Example
+from cfbench.digests import digest, plain_digest
+from cfbench.text import Example, Fields
 
 PLACES_SHOWN = 20
 
@@ -19,48 +19,54 @@ class Split:
 
 
 class Pool:
+    """Most rows of a large table never become examples, which is what makes it quick."""
+
     def __init__(self, seed: int | str, most: int | None) -> None:
         self._seed, self._most = seed, most
-        self._kept: dict[str, Example] = {}
+        self._kept: dict[str, tuple[str, Example]] = {}  # by id, after its lot
         self._seen: set[int] = set()
         self._last = ""  # the lot of the last one kept, once some were dropped
         self._excluded: Counter[str] = Counter()
         self._places: defaultdict[str, list[str]] = defaultdict(list)
 
-    def exclude(self, example: Example, reason: str) -> None:
+    def exclude(self, place: str, reason: str) -> None:
         self._excluded[reason] += 1
-        if example.place and len(self._places[reason]) < PLACES_SHOWN:
-            self._places[reason].append(example.place)
+        if place and len(self._places[reason]) < PLACES_SHOWN:
+            self._places[reason].append(place)
 
-    def add(self, example: Example) -> None:
-        if (number := int(example.id, 16)) in self._seen:
-            self.exclude(example, "repeated text")
-            if twin := self._kept.get(example.id):
+    def add(self, id_: str, fields: Fields, label: int | None, row: int | None, place: str) -> None:
+        if (number := int(id_, 16)) in self._seen:
+            self.exclude(place, "repeated text")
+            if id_ in self._kept:
                 # Where the twins' labels differ, the file's order must not decide which one stays.
-                self._kept[example.id] = min(
-                    twin, example, key=lambda one: (one.label is None, digest(one.id, one.label))
-                )
+                lot, twin = self._kept[id_]
+                twins = (twin, Example(fields, label, row))
+                self._kept[id_] = lot, min(twins, key=lambda one: (one.label is None, digest(id_, one.label)))
             return
         self._seen.add(number)
-        if not self._last or _lot(example, self._seed) < self._last:
-            self._kept[example.id] = example
-        if self._most and len(self._kept) > 2 * self._most:
-            first = in_seeded_order(self._kept.values(), self._seed)[: self._most]
-            self._kept, self._last = {one.id: one for one in first}, _lot(first[-1], self._seed)
+        lot = _lot(self._seed, id_, row) if self._most else ""
+        if not self._last or lot < self._last:
+            self._kept[id_] = lot, Example(fields, label, row)
+            if self._most and len(self._kept) > 2 * self._most:
+                self._drop_the_rest()
 
     def split(self) -> Split:
-        examples = list(self._kept.values())
-        examples = in_seeded_order(examples, self._seed)[: self._most] if self._most else examples
-        return Split(examples, self._excluded, len(self._seen), dict(self._places))
+        if self._most and self._kept:
+            self._drop_the_rest()
+        return Split([one for _, one in self._kept.values()], self._excluded, len(self._seen), dict(self._places))
+
+    def _drop_the_rest(self) -> None:
+        first = sorted(self._kept.items(), key=lambda item: item[1][0])[: self._most]
+        self._kept, self._last = dict(first), first[-1][1][0]
 
 
 def in_seeded_order(examples: Iterable[Example], seed: int | str) -> list[Example]:
     """An order by the texts alone, or by the rows' numbers, so that a small sample is part of every larger one."""
-    return sorted(examples, key=lambda example: _lot(example, seed))
+    return sorted(examples, key=lambda example: _lot(seed, example.id, example.row))
 
 
-def _lot(example: Example, seed: int | str) -> str:
-    return digest(seed, example.id if example.row is None else example.row)
+def _lot(seed: int | str, id_: str, row: int | None) -> str:
+    return plain_digest((seed, id_ if row is None else row))
 
 
 def describe_exclusions(excluded: Counter[str], places: dict[str, list[str]] | None = None) -> str:

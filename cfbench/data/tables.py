@@ -107,12 +107,14 @@ def _delimited(path: Path, needed: Sequence[str], table: Table) -> Opened:
 
 
 def _picked(read: Callable[[], Cells], wanted: dict[str, int]) -> Rows:
-    longest = max(map(len, wanted), default=0) + 8
+    columns, names = list(wanted), list(map(folded, wanted))
+    places, longest = list(wanted.values()), max(map(len, wanted), default=0) + 8
+    last = max(places, default=0)
     for number, cells in read():
-        row = {column: cells[position] if position < len(cells) else "" for column, position in wanted.items()}
+        own = list(map((cells if len(cells) > last else cells + [""] * last).__getitem__, places))
         # Files that were joined end to end repeat their header.
-        if not all(len(cell) < longest and folded(cell) == folded(column) for column, cell in row.items()):
-            yield number, row
+        if own and (len(own[0]) > longest or list(map(folded, own)) != names):
+            yield number, dict(zip(columns, own, strict=True))
 
 
 def _warn_of_rows_above(path: Path, above: list[Header], header: Header, needed: Collection[int]) -> None:

@@ -60,7 +60,7 @@ def read_values(paths: Sequence[Path], texts: Sequence[str], column: str, table:
     seen = set()
     for path in paths:
         for place, row in read_table(path, [*texts, column], table):
-            if isinstance(cell := row[column], list | dict):
+            if isinstance(cell := row[column], (list, dict)):
                 raise UserError(
                     f"{path}, {place}: '{column}' must hold one label. Give another --label-column, or none."
                 )

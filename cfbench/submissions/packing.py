@@ -14,7 +14,7 @@ from cfbench.results.schema import Result, Submission
 from cfbench.results.skimming import Skimmed, skim_results
 from cfbench.storage import ensure_writable, write_atomically, written_atomically
 from cfbench.submissions.rules import kind_of, misfit, require_anchors, require_fit
-from cfbench.submissions.suites import Pin, Suite
+from cfbench.submissions.suites import Pin, Suite, run_name
 
 
 def submit(
@@ -31,7 +31,10 @@ def submit(
         raise UserError(f"There is no result of {names} for this suite. Run 'cfbench evaluate --suite {suite.suite}'.")
     if pin:
         suite = _pinned(suite, fitting)
-    for one in fitting:
+    pinned = [one for one in fitting if run_name(one.summary) in suite.pins]
+    if pinned and (waiting := {run_name(one.summary) for one in fitting} - suite.pins.keys()):
+        note(f"Leaving out {', '.join(sorted(waiting))}, which the suite has not pinned yet.")
+    for one in (fitting := pinned or fitting):
         require_fit(suite, one, one.path)
     new = {board / suite.path_of(one.summary): one for one in fitting}
     for path in [path for path in new if path.exists() and not replaces]:

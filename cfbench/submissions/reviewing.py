@@ -91,7 +91,8 @@ def _run_new_methods(
         from cfbench.evaluation import evaluate_plans
 
         settings = replace(settings, methods=chosen, include_paths=[Path(folder)])
-        plans = [plan for run in suite.runs if (plan := plan_of(suite, run, settings)).methods]
+        runs = [run for run in suite.runs if run.name in suite.pins]
+        plans = [plan for run in runs if (plan := plan_of(suite, run, settings)).methods]
         return [result for results in evaluate_plans(plans, None) for result in results] if plans else []
 
 

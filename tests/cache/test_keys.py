@@ -48,6 +48,6 @@ def test_the_works_keys():
 def test_no_setting_of_a_model_is_forgotten():
     """A new one must go into the key, in a way that leaves the keys of runs without it as they are."""
     apart = {"model", "adapter", "parameters", "training", "trained_on"}  # these decide the files, and so the revision
-    assert PredictorSpec.model_fields.keys() - apart == keys.PREDICTOR_SETTINGS
+    assert PredictorSpec.model_fields.keys() - apart - {"name"} == keys.PREDICTOR_SETTINGS | keys.SETTINGS_WHERE_SET
     assert EditorSpec.model_fields.keys() - apart == keys.EDITOR_SETTINGS
     assert GeneratorSpec.model_fields.keys() - apart <= keys.EDITOR_SETTINGS

@@ -17,6 +17,7 @@ from cfbench.config.task import Table, TaskIndex
 from cfbench.data import limits
 from cfbench.data.examples import in_seeded_order, load_split
 from cfbench.data.tables import read_table
+from cfbench.digests import digest, plain_digest
 from cfbench.errors import UserError
 
 KKS, IMSYPP, SENTINEWS, XNLI = TaskIndex().load(["kks_sl", "imsypp_sl", "sentinews", "xnli_de"])
@@ -237,6 +238,11 @@ def test_the_split_is_the_same_for_any_order_format_and_number_of_files():
     put("b.tsv", delimited(rows[20:30], separator="\t"))
     put("c.csv", delimited(rows[25:], separator=";").replace("\n", "\r\n"))
     assert (side(KKS, "train"), side(KKS, "test")) == (train, test) and not train.keys() & test.keys()
+
+
+@given(st.lists(st.text() | st.integers()))
+def test_the_quick_digest_is_the_usual_one(parts):
+    assert plain_digest(parts) == digest(*parts)
 
 
 def test_the_split_never_changes():

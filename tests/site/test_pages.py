@@ -64,6 +64,18 @@ def page(browser, site):
     page.close()
 
 
+def follow(page, link):
+    with page.expect_navigation():
+        link.click()
+
+
+def reopen(page):
+    """As someone does who was sent the link."""
+    address = page.evaluate("location.href")
+    page.goto("about:blank")
+    page.goto(address)
+
+
 def methods(page):
     return page.locator("[data-sortable] tbody tr:visible th").all_inner_texts()
 
@@ -75,24 +87,24 @@ def test_sorting_by_keyboard_and_filtering_are_kept_in_the_link(page):
     page.keyboard.press("Enter")
     assert (methods(page)[0], methods(page)[-1]) == (MARKUP, "best")
     page.get_by_label("Filter methods").fill("BEST, middle")
-    page.goto(page.url)
+    reopen(page)
     assert methods(page) == ["middle", "best"]
 
 
 def test_the_strategy_switches_and_stays(page):
-    page.locator(".tiles a").first.click()
+    follow(page, page.locator(".tiles a").first)
     assert methods(page) == list(FLIPS)
     page.locator(".switch span", has_text="mask").click()
-    page.goto(page.url)
+    reopen(page)
     assert methods(page) == ["middle", MARKUP, "random", "best"] and page.locator("figure:visible").count() == 2
 
 
 def test_an_example_opens_with_its_edits_as_diffs(page):
-    page.get_by_role("link", name="See the edits").click()
+    follow(page, page.get_by_role("link", name="See the edits"))
     page.get_by_label("Next example").click()
     page.locator(".switch span", has_text="mask").click()
     page.locator(".switch span", has_text="middle").click()
-    page.goto(page.url)
+    reopen(page)
     card = page.locator(".card").first
     assert page.locator(".card").count() == 3 and card.locator("h4").inner_text() == "best flipped at 40%"
     assert card.locator(".text").first.inner_text() == f"good 1 {MARKUP}"
@@ -100,5 +112,5 @@ def test_an_example_opens_with_its_edits_as_diffs(page):
 
 
 def test_markup_in_a_name_and_a_citation_stays_text(page):
-    page.get_by_role("link", name="onerror").click()
+    follow(page, page.get_by_role("link", name="onerror"))
     assert page.locator("h1").inner_text() == page.locator("dd").first.inner_text() == MARKUP

@@ -126,6 +126,7 @@ def test_the_projects_own_board_is_sound_and_small(cli):
     board = ROOT / "leaderboard/results"
     assert "suite 'submission'" in cli("validate --suite all", board).stdout
     assert sum(path.stat().st_size for path in board.rglob("*")) < 20e6
-    shutil.copy(ROOT / "README.md", ".")
-    cli("leaderboard --readme README.md", board)
-    assert Path("README.md").read_text("utf-8").count("| attnlrp |") == 1
+    Path("README.md").write_text("Above\n<!-- leaderboard -->\nold\n<!-- /leaderboard -->\nBelow")
+    cli("leaderboard --readme README.md", board / "submission")
+    readme = Path("README.md").read_text("utf-8")
+    assert readme.count("| attnlrp |") == 1 and "\nold" not in readme and readme.endswith("-->\nBelow")
