@@ -30,7 +30,7 @@ def counted_boards(boards: Sequence[Board]) -> list[Board]:
 
 
 def overall(boards: Sequence[Board]) -> list[Standing]:
-    """Best first, each board under its first editor."""
+    """Best first, each board under its deciding ranking."""
     counted = {board.id: deciding_ranking(board) for board in counted_boards(boards)}
     shares, bands = [_shares(ranking) for ranking in counted.values()], _bands(list(counted.values()))
     results, gains = defaultdict(list), defaultdict[str, list[float]](list)

@@ -10,13 +10,14 @@ from cfbench.config.choices import Choice
 from cfbench.config.files import read_yaml, yaml_files
 from cfbench.config.profile import load_profile, profile_files
 from cfbench.config.task import TaskIndex, load_task_file
+from cfbench.data.tables import plain_suffix
 from cfbench.errors import UserError, unknown
 from cfbench.results.auditing import audited
 from cfbench.results.files import summaries_in, summary_files
 
 
 def check_path(path: Path, choices: Sequence[Choice], include_paths: Sequence[Path]) -> Iterator[str]:
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    suffix = plain_suffix(path)
     if path.is_dir():
         files = [*method_files(path), *yaml_files(None, [path], "task", "profile")]
         if not (has_results := summaries_in(path)) and not files:

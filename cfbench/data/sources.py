@@ -15,7 +15,7 @@ from cfbench.errors import UserError, brief
 def read_rows(task: Task, split: str, data_dir: Path | None = None) -> Iterator[tuple[str, str, Row]]:
     """Each row after its file or split, and its place there. A table gives all its rows, whatever the split."""
     if table := task.table:
-        paths, columns = table_files(task, table, data_dir), _needed_columns(task, table)
+        paths, columns = _table_files(task, table, data_dir), _needed_columns(task, table)
         return ((name, *found) for path in paths for name in [str(path)] for found in read_table(path, columns, table))
     rows = enumerate(_read_split(task, split, data_dir), start=1)
     return ((f"split '{split}'", f"row {number}", row) for number, row in rows)
@@ -52,7 +52,7 @@ def _needed_columns(task: Task, table: Table) -> list[str]:
     return [*task.columns.values(), *filter(None, [task.doc_to_target, table.split_by])]
 
 
-def table_files(task: Task, table: Table, data_dir: Path | None) -> list[Path]:
+def _table_files(task: Task, table: Table, data_dir: Path | None) -> list[Path]:
     source, folder = Path(task.dataset_path), _data_folder(data_dir)
     home = source if source.is_absolute() else folder and folder / source.name
     if home and (paths := tables_in(home)):

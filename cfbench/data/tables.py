@@ -49,7 +49,7 @@ def tables_in(home: Path) -> list[Path]:
     for path in paths:
         if path.is_dir():
             raise UserError(f"{path} is a folder, and isn't searched. Move its tables up to {home}, and the rest out.")
-        if _suffix(path) not in SUFFIXES:
+        if plain_suffix(path) not in SUFFIXES:
             raise UserError(
                 f"{path} is none of {', '.join(SUFFIXES)}. If it holds data, save that as one of them. "
                 "Keep the original out of the task's folder."
@@ -77,10 +77,11 @@ def open_table(path: Path, needed: Sequence[str], table: Table) -> Opened:
         header = header if table.header else header.numbered()
         rows = partial(_picked, lambda: read_sheet(path, sheet, header))
         return Opened(f"{path}, sheet '{sheet}', row {header.line}", header.names, rows, sheet=sheet)
-    return _json(path, table) if _suffix(path) in JSON_SUFFIXES else _delimited(path, needed, table)
+    return _json(path, table) if plain_suffix(path) in JSON_SUFFIXES else _delimited(path, needed, table)
 
 
-def _suffix(path: Path) -> str:
+def plain_suffix(path: Path) -> str:
+    """In lower case and without .gz."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 

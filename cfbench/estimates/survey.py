@@ -65,7 +65,7 @@ def survey(run: Run, examples: Sequence[Example]) -> Survey:
             _survey_greedy(run, label, part, found)
     for label in plan.strategies:
         controls = ["", *trials.method_controls(plan, label)]
-        a_ranking = sum(_levels_to_come(len(LEVELS), passes_flips(one, plan.all_levels)) for one in controls)
+        a_ranking = sum(levels_to_come(len(LEVELS), passes_flips(one, plan.all_levels)) for one in controls)
         for id_, rankings in unknown.items():
             found.add_steps(label, id_, rankings * a_ranking * _distinct(run))
         for id_ in found.unpredicted:
@@ -96,7 +96,7 @@ def _survey_searches(run: Run, label: str, tried: list[Trial], found: Survey) ->
     for trial, walk in zip(tried, walks, strict=True):
         goes_on = passes_flips(trial.control, all_levels)
         if goes_on or walk.flipped_at is None:
-            levels = _levels_to_come(len(trial.levels) - len(walk.steps), goes_on)
+            levels = levels_to_come(len(trial.levels) - len(walk.steps), goes_on)
             found.add_steps(label, trial.prediction.example.id, levels * _distinct(run))
 
 
@@ -107,7 +107,7 @@ def _survey_greedy(run: Run, label: str, part: list[Prediction], found: Survey) 
                 found.unsought.append((search, label, one.example.id))
 
 
-def _levels_to_come(levels: int, passes_flips: bool) -> float:
+def levels_to_come(levels: int, passes_flips: bool) -> float:
     return sum((1 if passes_flips else GOES_ON) ** level for level in range(levels))
 
 

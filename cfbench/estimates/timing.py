@@ -10,7 +10,7 @@ from cfbench.attribution.choosing import ChosenMethod
 from cfbench.config.profile import EditorSpec, PredictorSpec
 from cfbench.estimates.rates import LAYER_SECONDS, Speed, speed_of, speed_of_function
 from cfbench.estimates.sizes import Ruler, Size
-from cfbench.estimates.survey import GOES_ON, Survey
+from cfbench.estimates.survey import Survey, levels_to_come
 from cfbench.execution.supply import EDIT_PASSES
 from cfbench.models.loading import load_tokenizer
 from cfbench.names import ORACLE
@@ -89,7 +89,7 @@ class Timing:
 
     def an_example(self, method: ChosenMethod) -> float:
         """The seconds that this method adds for an average example of which the cache has nothing."""
-        steps = dict.fromkeys(self.sizes, sum(GOES_ON**level for level in range(len(LEVELS))))
+        steps = dict.fromkeys(self.sizes, levels_to_come(len(LEVELS), passes_flips=False))
         seconds = sum(self._search(label, steps) for label in self._run.plan.strategies)
         for id_, size in self.sizes.items():
             seconds += self._attribution(id_, method, set()) or self._scores(size, method.rows(size.units), 0)

@@ -1,4 +1,4 @@
-"""The Jinja environment of all pages. It escapes every value in HTML, and the `md` filter does in Markdown."""
+"""The Jinja environment of all pages. It escapes every value in HTML."""
 
 from functools import cache
 
@@ -6,7 +6,6 @@ from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined, se
 
 from cfbench.console import printable
 from cfbench.reports import marking, tables
-from cfbench.reports.markdown import markdown_table, markdown_text
 
 
 @cache
@@ -19,6 +18,6 @@ def environment() -> Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    found.filters |= {"md": markdown_text, "md_table": markdown_table, "printable": printable}
+    found.filters |= {"printable": printable}
     found.globals |= {"heat": marking.heat, "changes": marking.changes, "legend": tables.LEGEND}
     return found

@@ -118,8 +118,11 @@ def read_stored(path: Path, kind: type[R]) -> tuple[Summary, list[R]]:
 
 
 def read_result(path: Path) -> Result:
+    return checked_result(path, *read_stored(path, Record))
+
+
+def checked_result(path: Path, summary: Summary, records: list[Record]) -> Result:
     """With the figures that its records give. A summary that claims another score is refused."""
-    summary, records = read_stored(path, Record)
     for record in records:  # a run stopped between its two files leaves the samples one strategy ahead
         record.strategies = {name: search for name, search in record.strategies.items() if name in summary.results}
     require_agreement(path, summary, records)

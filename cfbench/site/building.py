@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from cfbench.analysis.agreement import agreement
-from cfbench.analysis.answer import deciding_ranking
 from cfbench.analysis.boards import Board
 from cfbench.errors import UserError
 from cfbench.reports import analysis_tables, tables
@@ -40,7 +39,6 @@ def _files(groups: Sequence[Group], marks: Marks) -> Iterator[tuple[str, str]]:
         "status": lambda results: contents.status(results, marks),
         "method_page": method_page,
         "short_name": cache(text.short_name),
-        "deciding": deciding_ranking,
     }
 
     def page(template: str, root: str, **values: Any) -> str:
