@@ -23,6 +23,11 @@ def plain_digest(parts: Iterable[str | int]) -> str:
     return hashlib.sha256(f"[{spelled}]".encode()).hexdigest()[:DIGEST_LENGTH]
 
 
+def labels_digest(labels: Iterable[tuple[str, int | None]]) -> str:
+    """Of a set of examples, each given as its id and its label."""
+    return digest(sorted(labels, key=lambda pair: pair[0]))
+
+
 def keyed_rng(*key: Any) -> np.random.Generator:
     """Randomness from a key such as (seed, example, purpose), so that order and batching can't change it."""
     return np.random.default_rng(int(digest(*key), 16))

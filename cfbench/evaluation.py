@@ -18,9 +18,10 @@ from cfbench.execution.starting import started
 from cfbench.pipeline import Run
 from cfbench.plan import Plan
 from cfbench.predictors.quality import report_quality
-from cfbench.results.files import outline, save_result
 from cfbench.results.metrics import summary_figures
+from cfbench.results.saving import save_result
 from cfbench.results.schema import About, Result, RuleCheck, Setup, Summary
+from cfbench.results.skimming import outline
 from cfbench.shortcuts.following import check_rule
 
 if TYPE_CHECKING:

@@ -19,7 +19,7 @@ def explained(task_name: str | None, texts: Sequence[str], settings: Settings) -
     if not settings.methods:
         settings = replace(settings, methods=["erasure" if is_function(settings.model or "") else "gradnorm2"])
     if max(map(len, texts), default=0) > limits.TEXT_CHARACTERS:
-        raise UserError(f"The text has over {limits.TEXT_CHARACTERS:,} characters, which is the limit. Shorten it.")
+        raise limits.too_long_a_text()
     task, settings = one_task(task_name, settings, len(texts))
     plan = make_plan(task, settings)
     if len(texts) != len(task.columns):

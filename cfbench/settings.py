@@ -7,6 +7,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
+BY_COMMAS = {"controls", "labels", "label_map"}  # lists that may come as one text
+
 
 @dataclass(frozen=True)
 class Settings:

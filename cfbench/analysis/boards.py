@@ -25,6 +25,8 @@ from cfbench.results.files import setup_id
 from cfbench.results.merging import conflict, joined
 from cfbench.results.schema import Figures, Fitness, Record, Result, Summary, first_flip_levels
 
+NO_BOARDS = "These results hold only true rankings, which are never ranked. Give the whole folder."
+
 
 @dataclass(frozen=True)
 class Entry:

@@ -78,7 +78,7 @@ def _rankings(ranking: Ranking) -> Iterator[Row]:
             "uninformative": ranking.uninformative,
             "examples": summary.n,
             "failures": summary.failures,
-            "tokens": summary.cost and summary.cost.tokens / summary.n,
+            "tokens": summary.mean_tokens,
         }
 
 

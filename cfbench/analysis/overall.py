@@ -1,10 +1,11 @@
 """Methods ranked across tasks, by Borda's count."""
 
-from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
+
+import numpy as np
 
 from cfbench.analysis.answer import deciding_ranking
 from cfbench.analysis.boards import Board, Entry, Ranking
@@ -14,7 +15,7 @@ from cfbench.results.schema import Result
 
 class Standing(NamedTuple):
     method: str
-    borda: float | None  # the mean percent of the other methods that it beats. None if it met none
+    borda: float | None  # the percent of the other methods that it beats. None if it met none
     band: tuple[int, int] | None
     gain: float | None
     tokens: float | None
@@ -32,7 +33,7 @@ def counted_boards(boards: Sequence[Board]) -> list[Board]:
 def overall(boards: Sequence[Board]) -> list[Standing]:
     """Best first, each board under its deciding ranking."""
     counted = {board.id: deciding_ranking(board) for board in counted_boards(boards)}
-    shares, bands = [_shares(ranking) for ranking in counted.values()], _bands(list(counted.values()))
+    borda, bands = _borda(list(counted.values())), _bands(list(counted.values()))
     results, gains = defaultdict(list), defaultdict[str, list[float]](list)
     for board in boards:
         strategy = deciding_ranking(board).strategy
@@ -42,20 +43,33 @@ def overall(boards: Sequence[Board]) -> list[Standing]:
                 gains[entry.method] += [entry.against_baseline.differences.mean()] if entry.against_baseline else []
     standings = []
     for method, own in results.items():
-        costs = [one.summary.cost.tokens / one.summary.n for one in own if one.summary.cost]
-        counts = [one[method] for one in shares if method in one]
-        borda, gain, tokens = (fmean(values) if values else None for values in (counts, gains[method], costs))
+        costs = [tokens for one in own if (tokens := one.summary.mean_tokens) is not None]
+        gain, tokens = (fmean(values) if values else None for values in (gains[method], costs))
         entries = {id_: found for id_, ranking in counted.items() if (found := ranking.entry(method))}
-        standings.append(Standing(method, borda, bands[method] if counts else None, gain, tokens, entries, own))
+        standings.append(
+            Standing(method, borda.get(method), bands[method] if method in borda else None, gain, tokens, entries, own)
+        )
     return sorted(standings, key=lambda one: (one.borda is None, -(one.borda or 0), -(one.gain or 0), one.method))
 
 
-def _shares(ranking: Ranking) -> dict[str, float]:
-    """The percent of the others that each method beats, with ties as half."""
-    totals = {method: int(levels.sum()) for method, levels in ranking.levels.items()}
-    ordered, others = sorted(totals.values()), len(totals) - 1
-    ahead = {method: (bisect_left(ordered, own) + bisect_right(ordered, own) - 1) / 2 for method, own in totals.items()}
-    return {method: 100 * (1 - count / others) for method, count in ahead.items() if others}
+def _borda(rankings: Sequence[Ranking]) -> dict[str, float]:
+    """Each two methods are compared on the tasks that both ran on, so that none loses by meeting a strong field.
+
+    Where all ran on all tasks, this is Borda's count as a percent of its most.
+    """
+    methods = list(dict.fromkeys(method for ranking in rankings for method in ranking.levels))
+    wins, meetings = np.zeros((2, len(methods), len(methods)))
+    for levels in (ranking.levels for ranking in rankings):
+        totals = np.array([levels[method].sum() if method in levels else np.nan for method in methods], float)
+        leads = np.sign(totals - totals[:, None])  # (method, rival), NaN where either is absent
+        np.fill_diagonal(leads, np.nan)
+        wins += np.nan_to_num((1 + leads) / 2)
+        meetings += ~np.isnan(leads)
+    return {
+        method: 100 * fmean(won[met > 0] / met[met > 0])
+        for method, won, met in zip(methods, wins, meetings, strict=True)
+        if met.any()
+    }
 
 
 def _bands(rankings: Sequence[Ranking]) -> dict[str, tuple[int, int]]:

@@ -18,14 +18,13 @@ from cfbench.errors import UserError, unknown
 from cfbench.explaining import explained
 from cfbench.models.functions import forget_functions
 from cfbench.planning import evaluation_plans, seconds_of
-from cfbench.settings import Settings
+from cfbench.settings import BY_COMMAS, Settings
 from cfbench.storage import ensure_writable
 
 Methods = str | Callable[..., Any] | Sequence[str | Callable[..., Any]]
 # Keywords are the command line's options, some of which are given several times there.
 _PLURALS = {"strategy": "strategies", "control": "controls", "cue": "cues", "text_column": "text_columns"}
 _PLURALS |= {"include_path": "include_paths", "method": "methods"}
-_BY_COMMAS = ("controls", "labels", "label_map")
 _INTERNAL = {"functions", "skips_misfits", "model_name", "is_own", "labels_in_order"}
 
 
@@ -44,8 +43,8 @@ def evaluate(
     """Rank methods on a `task`, or on your own `data` and `model`.
 
     `data` is a file, a DataFrame, a data set, a dict of columns, or a list of texts, pairs or dicts. `model` is a hub
-    id, a folder, a transformers model with its `tokenizer`, or a function from texts to probabilities. Any other option
-    of `cfbench evaluate` is a keyword. Files are written only where `output` names a folder.
+    id, a folder, a transformers model with its `tokenizer`, or a function from texts to probabilities. Most other
+    options of `cfbench evaluate` are keywords. Files are written only where `output` names a folder.
     """
     deadline = time.monotonic() + seconds_of(str(budget)) if budget else None
     options = {"fitness": True, "limit": limit} | options
@@ -110,7 +109,7 @@ def _settings(data: Any, model: Any, tokenizer: Any, method: Methods, options: d
 def _as_list(name: str, value: Any) -> list[Any]:
     if isinstance(value, Mapping):
         return [f"{key}={'' if own is None else own}" for key, own in value.items()]
-    if isinstance(value, str) and name in _BY_COMMAS:
+    if isinstance(value, str) and name in BY_COMMAS:
         return split_names([value])
     entries = [value] if isinstance(value, str | int | os.PathLike) or callable(value) else value
     return [one if callable(one) else str(one) for one in entries]

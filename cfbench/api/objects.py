@@ -12,7 +12,8 @@ from cfbench.analysis.findings import find_all
 from cfbench.analysis.rows import Row
 from cfbench.errors import unknown
 from cfbench.reports.page import answer_fragment, explanation_fragment, report_page
-from cfbench.results.files import save_result, summary_path
+from cfbench.results.files import summary_path
+from cfbench.results.saving import save_result
 from cfbench.results.schema import Record, Result
 from cfbench.storage import write_atomically
 from cfbench.text import Fields, Unit

@@ -14,7 +14,8 @@ from cfbench.console import duration, note, stdout
 from cfbench.planning import evaluation_plans, seconds_of
 from cfbench.reports.tables import LEGEND
 from cfbench.reports.terminal import print_answer, print_board
-from cfbench.results.files import read_results, summary_path
+from cfbench.results.files import summary_path
+from cfbench.results.reading import read_results
 from cfbench.settings import Settings
 from cfbench.storage import write_atomically
 from cfbench.submissions.running import missing_plans

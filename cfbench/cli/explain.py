@@ -9,7 +9,7 @@ from cfbench.cli.spellings import read_settings
 from cfbench.console import stdout
 from cfbench.explaining import explained
 from cfbench.reports.terminal import print_explanation
-from cfbench.results.files import record_json
+from cfbench.results.saving import record_json
 
 
 @click.command()

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from cfbench.analysis.boards import make_boards
+from cfbench.analysis.boards import NO_BOARDS, make_boards
 from cfbench.analysis.findings import DEFAULT_DIFFERENCE, find_all
 from cfbench.analysis.pairing import Unpaired, require_pairs
 from cfbench.cli import options
@@ -16,7 +16,7 @@ from cfbench.reports.folder import FORMATS, text_files, write_report
 from cfbench.reports.page import report_page
 from cfbench.reports.sections import make_sections
 from cfbench.reports.terminal import print_report
-from cfbench.results.files import read_results
+from cfbench.results.reading import read_results
 from cfbench.results.schema import LEVELS
 
 
@@ -55,7 +55,7 @@ def report(
         raise UserError(f"--output takes a folder. For one file, give --format and end the command with > {output}")
     boards = make_boards(read_results(results or [Path("results")]))
     if not boards:
-        raise UserError("These results hold only true rankings, which are never ranked. Give the whole folder.")
+        raise UserError(NO_BOARDS)
     require_pairs(boards)
     if form == "html":
         if output:

@@ -8,7 +8,7 @@ import click
 from cfbench.config.choices import split_names
 from cfbench.config.files import read_yaml
 from cfbench.errors import UserError, unknown
-from cfbench.settings import Settings
+from cfbench.settings import BY_COMMAS, Settings
 
 MODEL_ARGUMENTS = {
     "pretrained": "model",
@@ -34,7 +34,7 @@ def read_settings(chosen: dict[str, Any]) -> Settings:
         if own[name] not in (getattr(Settings, name), value):
             raise UserError(f"--model_args and --{name.replace('_', '-')} say different things. Give one of the two.")
         own[name] = value
-    for name in own.keys() & {"controls", "labels", "label_map"}:
+    for name in own.keys() & BY_COMMAS:
         own[name] = split_names(own[name])
     own["profile"] = own["profile"] or ""  # the default depends on whether there is a task
     return Settings(**own)

@@ -15,7 +15,7 @@ from cfbench.data.json_rows import Row
 from cfbench.data.labels import read_label
 from cfbench.data.pool import Pool, Split, describe_exclusions, in_seeded_order
 from cfbench.data.sources import read_rows
-from cfbench.digests import digest, plain_digest
+from cfbench.digests import labels_digest, plain_digest
 from cfbench.errors import UserError, unknown
 from cfbench.shortcuts.planting import MADE_UP, planted
 from cfbench.text import Example, Fields
@@ -92,7 +92,7 @@ def labels_in_turn(examples: list[Example]) -> list[Example]:
 
 
 def examples_digest(examples: Iterable[Example]) -> str:
-    return digest(sorted(((example.id, example.label) for example in examples), key=lambda pair: pair[0]))
+    return labels_digest((example.id, example.label) for example in examples)
 
 
 def clean(task: Task, text: str) -> str:
@@ -118,7 +118,7 @@ def _fields(task: Task, columns: dict[str, str], row: Row) -> Fields:
         if not isinstance(text := row.get(column), str):
             text = "" if (value := _cell(row, column)) is None else str(value)
         if len(text) > limits.TEXT_CHARACTERS:
-            raise UserError(f"The text has over {limits.TEXT_CHARACTERS:,} characters, which is the limit. Shorten it.")
+            raise limits.too_long_a_text()
         fields[field] = clean(task, text)
     return fields
 

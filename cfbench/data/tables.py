@@ -62,7 +62,7 @@ def read_table(path: Path, columns: Sequence[str], table: Table = PLAIN) -> Iter
     found = open_table(path, columns, table)
     for count, (number, row) in enumerate(found.rows(positions(found.place, found.names, columns))):
         if count == limits.ROWS:
-            raise UserError(f"{path} has over {limits.ROWS:,} rows, which is the limit. Give a random sample of them.")
+            raise limits.too_many_rows(path)
         yield f"{found.counted_in} {number}", row
 
 
@@ -162,7 +162,7 @@ def _parquet(path: Path) -> Opened:
     groups = [file.metadata.row_group(i) for i in range(file.num_row_groups)]
     refuse_over(path, sum(group.total_byte_size for group in groups), limits.FILE_BYTES)
     if file.metadata.num_rows > limits.ROWS:
-        raise UserError(f"{path} has over {limits.ROWS:,} rows, which is the limit. Give a random sample of them.")
+        raise limits.too_many_rows(path)
     names = file.schema_arrow.names
 
     def rows(wanted: dict[str, int]) -> Rows:

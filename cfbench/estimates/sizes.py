@@ -11,7 +11,7 @@ from cfbench.predictors.function import FunctionPredictor
 from cfbench.predictors.prompts import build_prompt
 from cfbench.predictors.segments import with_units
 from cfbench.predictors.source import resolve_source
-from cfbench.predictors.truncation import fitted
+from cfbench.predictors.truncation import as_taken
 from cfbench.text import Example
 
 
@@ -34,10 +34,7 @@ class Ruler:
         if self.source.family == "function":
             words = self.function.encode(fields)
             return Size(len(with_units(words, unit).units), len(words.units), 0, len(words.units), len(fields))
-        truncates = self._plan.predictor.truncate
-        encoded = with_units(
-            fitted(self._encoder, fields, self.window) if truncates else self._encoder.encode(fields), unit
-        )
+        encoded = with_units(as_taken(self._encoder.encode, fields, self.window, self._plan.predictor.truncate), unit)
         opening = min(encoded.text_tokens, default=0) if self.source.family == "causal" else 0
         tokens, row = len(encoded.text_tokens), len(encoded.row.ids)
         return Size(len(encoded.units), tokens, opening, row, len(fields), encoded.fields != fields)

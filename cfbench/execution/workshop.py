@@ -153,7 +153,7 @@ class Workshop:
             return self.predictor.variant(change.prediction.encoded, change.keep, change.strategy)
         if isinstance(change, Row):
             return change
-        return self.predictor.row_of(change) if fitted else self.predictor.row_for(change)
+        return self.predictor.row_of(change) if fitted else self.predictor.as_taken(change).row
 
     def _free(self, *names: str) -> None:
         held = [bool(vars(self).pop(name, None)) for name in names]

@@ -17,7 +17,7 @@ from cfbench.models.hardware import Hardware
 from cfbench.models.loading import context_window
 from cfbench.predictors.encoding import Encoded, Encoder, Row
 from cfbench.predictors.feeding import FIRST_PATCH, Feeder
-from cfbench.predictors.truncation import fitted
+from cfbench.predictors.truncation import as_taken
 from cfbench.text import Fields
 
 REPLACEMENTS = ("erase", "unk", "mask", "att-zero", "pad")
@@ -70,9 +70,8 @@ class Predictor(ABC):
         excess = len(encoded.row.ids) - self.window
         return without(encoded.row, set(encoded.text_tokens[-excess:])) if excess > 0 else encoded.row
 
-    def row_for(self, fields: Fields) -> Row:
-        """As the model takes a text: cut where it `truncates`, and otherwise perhaps beyond its window."""
-        return fitted(self.encoder, fields, self.window).row if self.truncates else self.encode(fields).row
+    def as_taken(self, fields: Fields) -> Encoded:
+        return as_taken(self.encode, fields, self.window, self.truncates)
 
     def variant(self, encoded: Encoded, keep: Sequence[bool] | np.ndarray, strategy: str) -> Row:
         """The row with every unit that is not kept replaced. It works on ids, so nothing is tokenised again."""

@@ -82,7 +82,7 @@ def _build(spec: PredictorSpec, source: Source, task: Task, shots: list[Example]
 
 def _calibrate(predictor: Predictor, examples: list[Example], count: int) -> None:
     """Small models lean toward one label: subtract each label's mean score on training texts."""
-    rows = ((example, predictor.row_for(example.fields)) for example in examples)
+    rows = ((example, predictor.as_taken(example.fields).row) for example in examples)
     used = list(islice(((example, row) for example, row in rows if len(row.ids) <= predictor.window), count))
     if not used:
         raise UserError(

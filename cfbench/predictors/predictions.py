@@ -10,7 +10,6 @@ from cfbench.errors import UserError
 from cfbench.predictors.base import Predictor
 from cfbench.predictors.encoding import Encoded, Row
 from cfbench.predictors.segments import with_units
-from cfbench.predictors.truncation import fitted
 from cfbench.text import Example, Unit
 
 
@@ -39,9 +38,7 @@ def first_look(predictor: Predictor, examples: Sequence[Example]) -> list[dict[s
     """For each example, as plain data: its tokens, units and label scores, or why the predictor can't take it."""
     looks: list[dict[str, Any]] = []
     for fields in (example.fields for example in examples):
-        encoded = (
-            fitted(predictor.encoder, fields, predictor.window) if predictor.truncates else predictor.encode(fields)
-        )
+        encoded = predictor.as_taken(fields)
         if len(encoded.row.ids) > predictor.window:
             looks.append({"excluded": f"longer than the model's window of {predictor.window} tokens"})
         elif not encoded.units:

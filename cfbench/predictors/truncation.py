@@ -1,14 +1,21 @@
 """Cutting a text so that it fits a predictor's window."""
 
-from cfbench.predictors.encoding import Encoded, Encoder
+from collections.abc import Callable
+
+from cfbench.predictors.encoding import Encoded
 from cfbench.text import Fields
 
 MOST_CHARACTERS_A_TOKEN = 100  # beyond so many, a text isn't even tokenised
 
 
-def fitted(encoder: Encoder, fields: Fields, window: int) -> Encoded:
+def as_taken(encode: Callable[[Fields], Encoded], fields: Fields, window: int, truncates: bool) -> Encoded:
+    """Cut for a predictor that `truncates`, and otherwise perhaps beyond its window."""
+    return _fitted(encode, fields, window) if truncates else encode(fields)
+
+
+def _fitted(encode: Callable[[Fields], Encoded], fields: Fields, window: int) -> Encoded:
     """Without the last units of whichever text is longer, as tokenizers truncate. A prompt stays whole."""
-    encoded = encoder.encode({field: text[: window * MOST_CHARACTERS_A_TOKEN] for field, text in fields.items()})
+    encoded = encode({field: text[: window * MOST_CHARACTERS_A_TOKEN] for field, text in fields.items()})
     while (excess := len(encoded.row.ids) - window) > 0:
         ends: dict[str, list[tuple[int, int]]] = {field: [] for field in fields}
         for unit, tokens in zip(encoded.units, encoded.unit_tokens, strict=True):
@@ -17,7 +24,5 @@ def fitted(encoder: Encoder, fields: Fields, window: int) -> Encoded:
             break
         while excess > 0 and len(longest := max(ends.values(), key=len)) > 1:
             excess -= longest.pop()[1]
-        encoded = encoder.encode(
-            {field: encoded.fields[field][: own[-1][0] if own else 0] for field, own in ends.items()}
-        )
+        encoded = encode({field: encoded.fields[field][: own[-1][0] if own else 0] for field, own in ends.items()})
     return encoded

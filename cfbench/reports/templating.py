@@ -5,7 +5,7 @@ from functools import cache
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined, select_autoescape
 
 from cfbench.console import printable
-from cfbench.reports import marking, tables
+from cfbench.reports import cells, marking, tables
 
 
 @cache
@@ -19,5 +19,5 @@ def environment() -> Environment:
         keep_trailing_newline=True,
     )
     found.filters |= {"printable": printable}
-    found.globals |= {"heat": marking.heat, "changes": marking.changes, "legend": tables.LEGEND}
+    found.globals |= {"band": cells.band, "heat": marking.heat, "changes": marking.changes, "legend": tables.LEGEND}
     return found

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from cfbench.errors import UserError
-from cfbench.results.files import checked_result, read_stored
+from cfbench.results.reading import checked_result, read_stored
 from cfbench.results.schema import LEVELS, Record, Result, Summary
 from cfbench.strategies.selection import rank_units, select
 
@@ -16,7 +16,7 @@ INTERVAL_TOLERANCE = 0.06  # of its width: another NumPy may draw other resample
 
 
 def audited(path: Path) -> Result:
-    claimed, records = read_stored(path, Record)
+    claimed, records = read_stored(path, Record.model_validate_json)
     result = checked_result(path, claimed, records)
     for problem in _differences(claimed.model_dump(), result.summary.model_dump(), ""):
         raise UserError(f"{path}: {problem}. Run that method again.")

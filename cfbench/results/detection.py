@@ -9,7 +9,8 @@ from filelock import FileLock
 from pydantic import BaseModel, Field, computed_field
 
 from cfbench.errors import UserError
-from cfbench.results.files import set_aside, setup_folder
+from cfbench.results.files import setup_folder
+from cfbench.results.saving import set_aside
 from cfbench.results.schema import Setup
 from cfbench.storage import write_atomically
 

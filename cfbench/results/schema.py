@@ -195,6 +195,11 @@ class Summary(BaseModel):
     environment: dict[str, Any]
 
     @property
+    def mean_tokens(self) -> float | None:
+        """The method's cost for one example."""
+        return self.cost.tokens / self.n if self.cost else None
+
+    @property
     def is_truth(self) -> bool:
         """A planted task's true ranking, or a noisy copy of it."""
         return self.shortcut is not None and self.method.partition(":")[0] == TRUTH
@@ -227,7 +232,12 @@ def in_id_order(records: Sequence[Record]) -> list[Record]:
     return sorted(records, key=lambda record: record.id)
 
 
+def counted_levels(flips: Sequence[int | None]) -> np.ndarray:
+    """An example that never flipped counts as the last level."""
+    return np.array([flip or LEVELS[-1] for flip in flips])
+
+
 def first_flip_levels(records: Sequence[Record], strategy: str, control: str = "") -> np.ndarray:
     """In the order of the examples' ids."""
     searches = (record.strategies[strategy] for record in in_id_order(records))
-    return np.array([(one.controls[control] if control else one).flipped_at or LEVELS[-1] for one in searches])
+    return counted_levels([(one.controls[control] if control else one).flipped_at for one in searches])

@@ -1,34 +1,40 @@
-"""Reading very many results quickly: of the records, only where each example flipped."""
+"""Results cut down to where each example flipped, so that very many are quick to read and small to hold."""
 
 import multiprocessing
 import os
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
+from typing import Any
 
+import msgspec
 import numpy as np
-from pydantic import BaseModel
 
-from cfbench.results.files import read_result, read_stored, require_agreement, summary_files
-from cfbench.results.schema import LEVELS, Record, Result
+from cfbench.results.files import summary_files
+from cfbench.results.reading import read_result, read_stored, require_agreement
+from cfbench.results.schema import Record, Result, Search, Walk, counted_levels
 
 FEWEST_FOR_PROCESSES = 500
 
 
-class _Control(BaseModel):
+# msgspec passes over the steps without building them, several times as fast as pydantic.
+class _Control(msgspec.Struct, gc=False):
     pass
 
 
-class _Flip(BaseModel):
+class _Flip(msgspec.Struct, gc=False):
     flipped_at: int | None = None
-    controls: dict[str, _Control] | None = None
+    controls: dict[str, _Control] = {}
 
 
-class _Row(BaseModel):
+class _Row(msgspec.Struct, gc=False):
     id: str
     fields: dict[str, str] | None = None
     strategies: dict[str, _Flip] = {}
+
+
+_parse_row = msgspec.json.Decoder(_Row).decode
 
 
 class Skimmed(Result):
@@ -36,15 +42,15 @@ class Skimmed(Result):
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.summary, rows = read_stored(path, _Row)
+        self.summary, rows = read_stored(path, _parse_row)
         require_agreement(path, self.summary, rows)
         rows.sort(key=lambda row: row.id)
         self._ids, self._has_texts = _shared(tuple(row.id for row in rows)), rows[0].fields is not None
         self._levels, self._controls = {}, {}
         for strategy in self.summary.results:
             flips = [row.strategies[strategy] for row in rows]
-            self._levels[strategy] = np.array([flip.flipped_at or LEVELS[-1] for flip in flips])
-            self._controls[strategy] = set(flips[0].controls or ()).intersection(*(one.controls or () for one in flips))
+            self._levels[strategy] = counted_levels([flip.flipped_at for flip in flips])
+            self._controls[strategy] = set(flips[0].controls).intersection(*(one.controls for one in flips))
 
     @cached_property
     def records(self) -> list[Record]:  # type: ignore[override]
@@ -75,3 +81,21 @@ def skim_results(paths: Sequence[Path]) -> list[Skimmed]:
         return list(map(Skimmed, files))
     with ProcessPoolExecutor(min(8, os.cpu_count() or 1), multiprocessing.get_context("spawn")) as pool:
         return list(pool.map(Skimmed, files, chunksize=100))
+
+
+def outline(result: Result) -> Result:
+    """Without the texts, scores and steps, which are nearly all of its memory and which a board does without."""
+    bare: dict[str, Any] = {"fields": None, "prompt": None, "units": [], "scores": None}
+
+    @cache
+    def flips(level: int | None, *controls: tuple[str, int | None]) -> Search:
+        return Search(flipped_at=level, controls={name: Walk(flipped_at=own) for name, own in controls})
+
+    records = []
+    for record in result.records:
+        searches = {
+            strategy: flips(search.flipped_at, *((name, walk.flipped_at) for name, walk in search.controls.items()))
+            for strategy, search in record.strategies.items()
+        }
+        records.append(record.model_copy(update=bare | {"strategies": searches}))
+    return Result(result.summary, records)

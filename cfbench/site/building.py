@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from cfbench.analysis.agreement import agreement
-from cfbench.analysis.boards import Board
+from cfbench.analysis.boards import NO_BOARDS, Board
 from cfbench.errors import UserError
 from cfbench.reports import analysis_tables, tables
 from cfbench.reports.templating import environment
@@ -23,7 +23,7 @@ from cfbench.submissions.marks import Marks
 
 def write_site(groups: Sequence[Group], marks: Marks, output: Path) -> None:
     if not groups:
-        raise UserError("These results hold only true rankings, which are never ranked. Give the whole folder.")
+        raise UserError(NO_BOARDS)
     ensure_writable(output, "Give another folder with --output.")
     files = {name: content.encode(errors="replace") for name, content in _files(groups, marks)}
     write_own_files(output, files, "leaderboard", lambda _: True)

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from cfbench.analysis.boards import Entry, Ranking
+from cfbench.analysis.boards import Ranking
 from cfbench.names import BASELINE
 from cfbench.results.schema import LEVELS
 
@@ -35,10 +35,8 @@ def flip_curves(ranking: Ranking) -> Chart:
 
 def score_against_cost(ranking: Ranking) -> Chart | None:
     """Of the best methods that have a cost in tokens. The baseline is a line."""
-    costs: list[tuple[Entry, float]] = []
-    for entry in ranking.entries:
-        summary = ranking.results[entry.method].summary
-        costs += [(entry, summary.cost.tokens / summary.n)] if summary.cost and summary.cost.tokens else []
+    means = [(entry, ranking.results[entry.method].summary.mean_tokens) for entry in ranking.entries]
+    costs = [(entry, tokens) for entry, tokens in means if tokens]
     if not (costs := costs[:POINTS]):
         return None
     baseline = ranking.entry(BASELINE)

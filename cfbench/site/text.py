@@ -18,9 +18,9 @@ from cfbench.submissions.marks import Marks
 FORMAT_VERSION = 1
 TASK_COLUMNS = 4  # with more, each has only its own page
 OVERALL_LEGEND = (
-    "Borda is the percent of the other methods that a method beats, averaged over the tasks that it ran on. A rank "
-    "such as 1–3 spans the places that paired tests over all shared examples leave open. Gain is the mean of random's "
-    "mask % minus the method's, and tokens are its mean cost for one example."
+    "Borda is the percent of the other methods that a method beats, each on the tasks that both ran on. A rank such "
+    "as 1–3 spans the places that paired tests over all shared examples leave open. Gain is random's mask % minus the "
+    "method's, and tokens are its cost for one example; both are means over the tasks that it ran on."
 )
 _HEADLINE = re.compile(r"(<!-- leaderboard -->\n).*?(<!-- /leaderboard -->)", re.DOTALL)
 
@@ -110,6 +110,6 @@ def _rankings(groups: Sequence[Group], marks: Marks) -> Iterator[Row]:
                     "p_value": versus.p_value if versus else None,
                     "examples": summary.n,
                     "failures": summary.failures,
-                    "tokens": summary.cost and summary.cost.tokens / summary.n,
+                    "tokens": summary.mean_tokens,
                     "status": status([result], marks),
                 }

@@ -8,8 +8,9 @@ from pathlib import Path
 from cfbench.console import note
 from cfbench.errors import UserError
 from cfbench.results.auditing import audited
-from cfbench.results.files import PACKED_SUFFIX, record_json, summaries_in
+from cfbench.results.files import PACKED_SUFFIX, summaries_in
 from cfbench.results.metrics import summary_figures
+from cfbench.results.saving import record_json
 from cfbench.results.schema import Result, Submission
 from cfbench.results.skimming import Skimmed, skim_results
 from cfbench.storage import ensure_writable, write_atomically, written_atomically

@@ -14,7 +14,7 @@ from cfbench.attribution.finding import find_methods
 from cfbench.console import note
 from cfbench.data.examples import load_sample
 from cfbench.errors import UserError
-from cfbench.results.schema import LEVELS, Record, Result
+from cfbench.results.schema import LEVELS, Record, Result, first_flip_levels
 from cfbench.settings import Settings
 from cfbench.storage import trained_dir
 from cfbench.submissions.running import plan_of
@@ -79,13 +79,14 @@ def require_alike(result: Result, again: Sequence[Record]) -> None:
             theirs, ours, 0, SCORE_TOLERANCE * np.abs(ours).max(initial=0)
         ):
             raise UserError(f"{name} doesn't repeat: the example {record.id} gets other scores. Run it again.")
+    said_of_those = [claimed[record.id] for record in again]
     for strategy in result.summary.results:
         flips = [
             (one.id, claimed[one.id].strategies[strategy].flipped_at, one.strategies[strategy].flipped_at)
             for one in again
         ]
         differing = [flip for flip in flips if flip[1] != flip[2]]
-        gained = sum((found or LEVELS[-1]) - (told or LEVELS[-1]) for _, told, found in differing)
+        gained = (first_flip_levels(again, strategy) - first_flip_levels(said_of_those, strategy)).sum()
         if len(differing) > DIFFERING_SHARE * len(again) or gained > LEVELS[-1] - LEVELS[0] + POINTS * len(again):
             id_, told, found = differing[0]
             raise UserError(
@@ -105,4 +106,6 @@ def _empty_cache() -> Iterator[None]:
         try:
             yield
         finally:
-            os.environ["CFBENCH_CACHE_DIR"] = earlier or ""
+            del os.environ["CFBENCH_CACHE_DIR"]
+            if earlier is not None:
+                os.environ["CFBENCH_CACHE_DIR"] = earlier

@@ -7,7 +7,7 @@ from typing import Any
 
 from cfbench.analysis.boards import make_boards
 from cfbench.analysis.pairing import changed_keys
-from cfbench.digests import digest
+from cfbench.digests import labels_digest
 from cfbench.errors import UserError
 from cfbench.names import BASELINE
 from cfbench.results.schema import Result
@@ -23,7 +23,7 @@ def misfit(suite: Suite, result: Result) -> str:
         return f"its task and profile are none of the suite's ({', '.join(run.name for run in suite.runs)})"
     if lacking := [name for name in suite.strategies if name not in summary.results]:
         return f"it lacks the strategies {', '.join(lacking)}"
-    if suite.ood and any(summary.results[name].out_of_distribution is None for name in suite.strategies):
+    if summary.method in suite.ood and not all(summary.results[name].out_of_distribution for name in suite.strategies):
         return "it lacks the out-of-distribution rates"
     ours = summary.setup.model_dump() | {"dtype": summary.setup.predictor.get("dtype"), "examples": summary.n}
     wanted = {"seed": suite.seed, "method_seed": suite.seed, "unit": "token", "dtype": "float32"}
@@ -68,9 +68,9 @@ def kind_of(error: str) -> str:
 
 
 def require_pinned_labels(result: Result, path: Path) -> None:
-    labels = result.summary.setup.labels
-    examples = sorted((one.id, labels.index(one.gold) if one.gold in labels else -1) for one in result.records)
-    if digest(examples) != result.summary.setup.examples:
+    numbers = {label: number for number, label in enumerate(result.summary.setup.labels)}
+    golds = ((one.id, None if one.gold is None else numbers.get(one.gold, -1)) for one in result.records)
+    if labels_digest(golds) != result.summary.setup.examples:
         raise UserError(f"{path} has other gold labels than the suite's. Run it with 'cfbench evaluate --suite'.")
 
 

@@ -39,7 +39,7 @@ class SuiteFile(Schema):
     seed: int = 0
     limit: PositiveInt
     strategies: list[str]
-    ood: bool = False
+    ood: list[str] = []  # the methods whose edits get out-of-distribution rates, for which all levels must run
     keeps_texts: bool = False  # only for data that the project owns
     runs: list[SuiteRun]
 

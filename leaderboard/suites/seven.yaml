@@ -4,7 +4,7 @@ description: A causal LM under all seven strategies, two of whose editors are tr
 order: 2
 limit: 100
 strategies: [prompted, cmlm, causal, erase, unk, mask, att-zero]
-ood: true
+ood: [gradnorm2, random]
 runs:
   - task: sst2
     profile: small

@@ -7,12 +7,22 @@ from cfbench.analysis.comparisons import approximate_bands, between, rank_bands
 from cfbench.analysis.overall import overall
 
 
+def run(weights, name="model", **flips):
+    return [made_up.result(method, [flip], name=name, weights=weights) for method, flip in flips.items()]
+
+
 def test_bordas_count_by_hand():
-    first = [made_up.result(name, [flip]) for name, flip in (("a", 10), ("b", 20), ("c", 20), ("random", 40))]
-    second = [made_up.result(name, [flip], name="other", weights="2") for name, flip in (("b", 10), ("random", 20))]
-    retrained = [made_up.result(name, [flip], weights="3") for name, flip in (("d", 10), ("random", 50))]
-    found = [(one.method, one.borda, one.gain) for one in overall(make_boards(first + second + retrained))]
-    assert found == [("a", 100, 30), ("b", 75, 15), ("c", 50, 20), ("random", 0, None), ("d", None, 40)]
+    first, second = run("1", a=10, b=20, c=20, random=40), run("2", "other", b=10, c=20, random=20)
+    found = overall(make_boards(first + second + run("3", d=10, random=50)))  # the last has other weights
+    assert [(one.method, one.gain) for one in found] == [("a", 30), ("b", 15), ("c", 10), ("random", None), ("d", 40)]
+    # Against each of three rivals, the share of the tasks won: b never beats a, c on 1½ of 2 tasks, and random always.
+    assert [one.borda for one in found] == pytest.approx([100, 175 / 3, 100 / 3, 25 / 3, None])
+
+
+def test_a_method_loses_nothing_by_also_running_among_the_best():
+    everyone = run("1", a=10, b=20, c=30, d=40, e=50)
+    alone, with_more = (overall(make_boards(everyone + more)) for more in ([], run("2", "other", a=10, b=20)))
+    assert [one[:2] for one in alone] == [one[:2] for one in with_more]
 
 
 @pytest.mark.parametrize("seed", range(3))

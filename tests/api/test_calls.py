@@ -11,7 +11,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 
 import cfbench
-from cfbench.results.files import read_results
+from cfbench.results.reading import read_results
 
 TEXTS = tiny.TEXTS[:6]
 

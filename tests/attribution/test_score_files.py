@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from cfbench.attribution.score_files import ScoredRow, spread
-from cfbench.results.files import read_results
+from cfbench.results.reading import read_results
 from cfbench.text import Unit
 
 TEXT = "so unfunny !"

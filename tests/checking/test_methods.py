@@ -5,7 +5,7 @@ import pytest
 
 from cfbench.attribution import finding
 from cfbench.attribution.finding import find_methods
-from cfbench.results.files import read_results
+from cfbench.results.reading import read_results
 
 ROOT = Path(__file__).parents[2]
 OPENING = "import random\nimport torch\nfrom cfbench import method\n\n"

@@ -12,7 +12,7 @@ import tiny
 from cfbench.cli.main import main
 from cfbench.estimates import budget
 from cfbench.planning import seconds_of
-from cfbench.results.files import read_results
+from cfbench.results.reading import read_results
 
 MARKUP = "<script>alert(1)</script> a <b>good</b> film"
 

@@ -3,8 +3,9 @@ from pathlib import Path
 import made_up
 import pytest
 
-from cfbench.results.files import read_results, save_result
 from cfbench.results.metrics import figures
+from cfbench.results.reading import read_results
+from cfbench.results.saving import save_result
 from cfbench.results.schema import LEVELS, Bounds, Search, Step, Walk
 
 

@@ -5,7 +5,9 @@ import made_up
 import pytest
 
 from cfbench.errors import UserError
-from cfbench.results.files import read_result, read_results, save_result, summary_path
+from cfbench.results.files import summary_path
+from cfbench.results.reading import read_result, read_results
+from cfbench.results.saving import save_result
 
 OUT = Path("out")
 

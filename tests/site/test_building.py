@@ -9,7 +9,7 @@ from markdown_it import MarkdownIt
 from cfbench.analysis.boards import make_boards
 from cfbench.errors import UserError
 from cfbench.reports.terminal import print_board
-from cfbench.results.files import save_result
+from cfbench.results.saving import save_result
 from cfbench.site.building import write_site
 from cfbench.site.contents import make_groups
 

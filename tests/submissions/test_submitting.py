@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from cfbench.results.files import read_result, record_json
 from cfbench.results.metrics import summary_figures
+from cfbench.results.reading import read_result, read_results
+from cfbench.results.saving import record_json
 
 ROOT = Path(__file__).parents[2]
 SUITE = "--suite own.yaml"
@@ -120,6 +121,17 @@ def test_an_entry_with_weights_of_its_own_brings_its_anchors(cli, profile, monke
         cli(f"evaluate {SUITE} --method random,gradnorm2 --output run{machine}")
         cli(f"submit run{machine} {SUITE} --tuned-on nothing --pin")
     assert "4 results" in cli(f"validate leaderboard/results {SUITE}").stdout
+
+
+def test_only_the_methods_that_a_suite_names_go_through_all_levels(cli, profile):
+    run = {"task": "demo", "profile": profile, "methods": ["position", "random"]}
+    suite = {"suite": "own", "version": 1, "limit": 2, "strategies": ["erase"], "ood": ["random"], "runs": [run]}
+    Path("own.yaml").write_text(json.dumps(suite))
+    cli(f"evaluate {SUITE}")
+    rates = {one.summary.method: one.summary.results["erase"].out_of_distribution for one in read_results([Path()])}
+    assert rates["position"] is None and rates["random"].edits == 2 * 5
+    Path("own.yaml").write_text(json.dumps(suite | {"ood": ["position"]}))
+    assert "lacks the out-of-dist" in cli(f"submit {SUITE} --method position --tuned-on nothing", status=2).stderr
 
 
 def test_the_projects_own_board_is_sound_and_small(cli):
