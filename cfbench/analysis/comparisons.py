@@ -45,7 +45,7 @@ def compare(levels: Levels, pairs: Sequence[tuple[str, str]]) -> list[Comparison
     """The pairs are one family for Holm's correction."""
     differences = [levels[other] - levels[method] for method, other in pairs]
     p_values = list(map(sign_flip_p, differences))
-    found = zip(pairs, differences, p_values, holm(p_values), strict=True)
+    found = zip(pairs, differences, p_values, holm(p_values).tolist(), strict=True)
     return [Comparison(*pair, own, p, corrected, len(pairs)) for pair, own, p, corrected in found]
 
 
@@ -95,7 +95,7 @@ def approximate_bands(samples: Sequence[Sequence[Levels]]) -> dict[str, tuple[in
     first, second = np.triu_indices(len(methods), 1)
     lead, spread = leads[first, second], np.sqrt(squares[first, second].clip(min=1))
     # A change of one sign moves the sum by two steps, so half of that is the correction for continuity.
-    decided = np.array(holm((2 * ndtr(-(np.abs(lead) - step).clip(min=0) / spread)).tolist())) < ALPHA
+    decided = holm(2 * ndtr(-(np.abs(lead) - step).clip(min=0) / spread)) < ALPHA
     winners, losers = np.where(lead > 0, [first, second], [second, first])[:, decided]
     wins, losses = (np.bincount(side, minlength=len(methods)).tolist() for side in (winners, losers))
     return {method: (1 + losses[i], len(methods) - wins[i]) for i, method in enumerate(methods)}

@@ -1,5 +1,6 @@
 """cfbench leaderboard"""
 
+import gc
 from pathlib import Path
 
 import click
@@ -23,6 +24,9 @@ from cfbench.submissions.marks import read_marks
 )
 def leaderboard(results: tuple[Path, ...], output: Path, readme: Path | None) -> None:
     """Turn RESULTS (folders or summary files; by default ./results) into a static site, with Markdown beside it."""
+    # All that is read stays until the end, and looking through it for garbage takes a tenth of a large board's time.
+    gc.disable()
+    click.get_current_context().call_on_close(gc.enable)
     paths = results or [Path("results")]
     groups, marks = make_groups(skim_results(paths)), read_marks(paths)
     write_site(groups, marks, output)

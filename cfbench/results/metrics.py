@@ -1,5 +1,6 @@
 """Every figure, as a pure function of records."""
 
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from math import fsum, sqrt
@@ -41,8 +42,8 @@ def figures(records: Sequence[Record], strategy: str) -> Figures:
 
 
 def flip_curve(flips: Sequence[int | None]) -> dict[int, float]:
-    counts = Counter(flips)
-    return {level: 100 * sum(counts[own] for own in counts if own and own <= level) / len(flips) for level in LEVELS}
+    flipped = sorted(filter(None, flips))
+    return {level: 100 * bisect_right(flipped, level) / len(flips) for level in LEVELS}
 
 
 def _classic(metric: Metric, records: Sequence[Record], strategy: str) -> Classic | None:

@@ -1,12 +1,12 @@
 """Reading results back, with their figures recomputed."""
 
-import gzip
 import io
 import json
-import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, BinaryIO, NoReturn, TypeVar, cast
+
+from isal import igzip, isal_zlib
 
 from cfbench.config.files import validated
 from cfbench.errors import UserError, brief
@@ -15,6 +15,7 @@ from cfbench.results.metrics import flip_curve, summary_figures
 from cfbench.results.schema import FORMAT_VERSION, LEVELS, Record, Result, Summary, counted_levels
 
 R = TypeVar("R")
+_Undecodable: type[Exception] = cast(Any, isal_zlib.error)  # its stubs take the class for an instance
 
 
 def read_results(paths: Sequence[Path]) -> list[Result]:
@@ -34,18 +35,20 @@ def read_stored(path: Path, parse: Callable[[bytes], R]) -> tuple[Summary, list[
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise UserError(f"{path} has format version {version}, newer than this cfbench reads. Upgrade cfbench.")
         summary = validated(Summary, content, str(path))
-        # Unpacking all at once takes half the time that a gzip file's lines do.
-        with (
-            io.BytesIO(gzip.decompress(samples.read_bytes())) if samples.suffix == ".gz" else samples.open("rb") as file
-        ):
+        with _opened(samples) as file:
             for number, line in enumerate(filter(bytes.strip, file), start=1):
                 try:
                     rows.append(parse(line))
                 except ValueError:  # the slow way words the message
                     rows.append(validated(Record, json.loads(line), f"{samples}, row {number}"))
-    except (OSError, ValueError, EOFError, zlib.error) as error:
+    except (OSError, ValueError, EOFError, _Undecodable) as error:
         raise UserError(f"Can't read {path} with its samples file ({brief(error)}). Run that method again.") from error
     return summary, rows
+
+
+def _opened(samples: Path) -> BinaryIO:
+    """Unpacked at once and by ISA-L, a file takes a fifth of the time that gzip's lines do."""
+    return io.BytesIO(igzip.decompress(samples.read_bytes())) if samples.suffix == ".gz" else samples.open("rb")
 
 
 def checked_result(path: Path, summary: Summary, records: list[Record]) -> Result:

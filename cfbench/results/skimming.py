@@ -50,7 +50,9 @@ class Skimmed(Result):
         for strategy in self.summary.results:
             flips = [row.strategies[strategy] for row in rows]
             self._levels[strategy] = counted_levels([flip.flipped_at for flip in flips])
-            self._controls[strategy] = set(flips[0].controls).intersection(*(one.controls for one in flips))
+            self._controls[strategy] = {
+                name for name in flips[0].controls if all(name in one.controls for one in flips)
+            }
 
     @cached_property
     def records(self) -> list[Record]:  # type: ignore[override]

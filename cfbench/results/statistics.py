@@ -70,12 +70,12 @@ def _sums(sizes: tuple[tuple[int, int], ...]) -> np.ndarray:
     return chances
 
 
-def holm(p_values: Sequence[float]) -> list[float]:
+def holm(p_values: Sequence[float] | np.ndarray) -> np.ndarray:
     """Adjusted so that the chance of any false finding among them stays at alpha."""
     order = np.argsort(p_values)
     adjusted = np.empty(len(order))
     adjusted[order] = np.maximum.accumulate(np.array(p_values)[order] * np.arange(len(order), 0, -1))
-    return np.minimum(adjusted, 1).tolist()
+    return np.minimum(adjusted, 1)
 
 
 def examples_needed(difference: float, deviation: float, tests: int = 1) -> int | None:

@@ -1,3 +1,4 @@
+import gzip
 import os
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from cfbench.errors import UserError
 from cfbench.results.files import summary_path
 from cfbench.results.reading import read_result, read_results
 from cfbench.results.saving import save_result
+from cfbench.results.skimming import Skimmed
 
 OUT = Path("out")
 
@@ -65,6 +67,31 @@ def test_a_result_that_does_not_add_up_is_refused(suffix, old, new, message):
     file.write_text(file.read_text().replace(old, new))
     with pytest.raises(UserError, match=message):
         read_results([OUT])
+
+
+@pytest.mark.parametrize("read", [read_result, Skimmed])
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda rows: gzip.compress(rows)[:40], "Can't read"),
+        (lambda rows: gzip.compress(rows)[:10] + b"\xff" * 40, "Can't read"),
+        (lambda rows: rows, "Not a gzipped file"),
+        (lambda rows: gzip.compress(rows.replace(b'"flipped_at": 20', b'"flipped_at": "late"')), "row 2"),
+        (lambda rows: gzip.compress(rows.replace(b'"flipped_at": 20', b'"flipped_at": 10')), "another mask_percent"),
+    ],
+)
+def test_damaged_packed_samples_are_refused(read, damage, message):
+    plain = (path := saved(made_up.result("m", [10, 20]))).with_suffix(".samples.jsonl")
+    path.with_suffix(".samples.jsonl.gz").write_bytes(damage(plain.read_bytes()))
+    plain.unlink()
+    with pytest.raises(UserError, match=message):
+        read(path)
+
+
+def test_skimming_takes_a_row_that_only_the_full_reader_understands():
+    plain = (path := saved(made_up.result("m", [10, None]))).with_suffix(".samples.jsonl")
+    plain.write_text(plain.read_text().replace('"flipped_at": 10', '"flipped_at": 10.0'))
+    assert Skimmed(path).levels("erase").tolist() == [10, 50]
 
 
 def test_earlier_strategies_are_not_put_beside_other_scores():

@@ -49,7 +49,7 @@ def test_spearman_is_scipys_with_ties(pairs):
 
 def test_holm_by_hand():
     assert holm([0.04, 0.01, 0.03, 0.6]) == pytest.approx([0.09, 0.04, 0.09, 0.6])
-    assert (holm([0.6, 0.7]), holm([])) == ([1, 1], [])
+    assert (holm([0.6, 0.7]).tolist(), holm([]).tolist()) == ([1, 1], [])
 
 
 def test_intervals_cover_95_percent():
