@@ -47,7 +47,7 @@ def read_stored(path: Path, parse: Callable[[bytes], R]) -> tuple[Summary, list[
 
 
 def _opened(samples: Path) -> BinaryIO:
-    """Unpacked at once and by ISA-L, a file takes a fifth of the time that gzip's lines do."""
+    """ISA-L unpacks in a third of zlib's time, and all at once is faster than by lines."""
     return io.BytesIO(igzip.decompress(samples.read_bytes())) if samples.suffix == ".gz" else samples.open("rb")
 
 
