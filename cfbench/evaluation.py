@@ -48,7 +48,7 @@ def evaluate_plans(
                 from cfbench.estimates.budget import Budget
 
                 budget = Budget(run, split.examples, deadline, len(runs), len(runs) - number)
-            waiting.append((run, split, announce(run, split.examples, dry_run), budget))
+            waiting.append((run, split, announce(run, split.examples, dry_run, runs[: number - 1]), budget))
         runs.clear()
         while waiting and not dry_run:
             yield _evaluate(*waiting.pop(0), output)  # popped, so that its memory is freed
@@ -120,7 +120,7 @@ def _result(run: Run, method: ChosenMethod, excluded: Counter[str], rule: RuleCh
             "predictor": plan.predictor.model_dump(mode="json"),
             "calibration_offsets": run.roster.predictor["offsets"],
             "limit": plan.limit,
-            "all_levels": plan.all_levels,
+            "all_levels": plan.wants_all_levels(method),
             "batch_size": plan.settings.batch_size or "auto",
         },
         environment=environment(run),

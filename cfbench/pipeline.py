@@ -110,7 +110,7 @@ class Run:
                 for part in self.parts(self.predictions, len(self.plan.methods) * len(together)):
                     a_level = partial(_scaled, advance, len(part) / len(self.predictions) / len(LEVELS))
                     attempt = partial(self.supply.outcomes, advance=a_level)
-                    search_flips(self._trials(part, self.plan.methods, together), attempt, self.plan.all_levels)
+                    search_flips(self._trials(part, self.plan.methods, together), attempt)
             for label in together:
                 for search in trials.greedy_searches(self.plan, label):
                     self._greedy(search, label)
@@ -121,9 +121,7 @@ class Run:
             walks: defaultdict[str, dict[str, Walk]] = defaultdict(dict)  # by example and control
             for part in self.parts(self.predictions):
                 tried = self._trials(part, [method], [label])
-                for trial, walk in zip(
-                    tried, search_flips(tried, self.supply.outcomes, self.plan.all_levels), strict=True
-                ):
+                for trial, walk in zip(tried, search_flips(tried, self.supply.outcomes), strict=True):
                     walks[trial.prediction.example.id][trial.control] = walk
             sought = {search: self._greedy(search, label) for search in trials.greedy_searches(self.plan, label)}
             for id_, controls in walks.items():
@@ -166,7 +164,9 @@ class Run:
         """An example's trials lie together, so that they meet in one job."""
         found: list[Trial] = []
         for one in part:
-            rankings = [self.ranking(one, self.attributions[one.example.id, method.label]) for method in methods]
+            rankings = [
+                (method, self.ranking(one, self.attributions[one.example.id, method.label])) for method in methods
+            ]
             is_checked, nll = one.example.id in self._checked, self.roster.has_likelihoods
             for label in labels:
                 found += trials.example_trials(self.plan, one, rankings, label, is_checked, nll)
@@ -178,8 +178,8 @@ class Run:
 
     @cached_property
     def _own_nlls(self) -> dict[str, float | None]:
-        settings = self.plan.settings
-        if not ((settings.ood or (settings.fitness and self.plan.editors)) and self.roster.has_likelihoods):
+        plan = self.plan
+        if not ((plan.measures_ood or (plan.settings.fitness and plan.editors)) and self.roster.has_likelihoods):
             return {}
         ids = [one.example.id for one in self.predictions]
         return dict(zip(ids, self.supply.own_likelihoods(self.predictions), strict=True))

@@ -1,5 +1,6 @@
 """What a command was asked to do, checked as far as that is possible without data or models."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -30,6 +31,7 @@ class Plan:
     strategies: dict[str, EditorSpec | None]  # None for a token strategy
     settings: Settings
     uses_predictor: bool = True  # every plan does, but one that only trains editors
+    ood_methods: Collection[str] = ()  # the labels of those that get out-of-distribution rates even without --ood
 
     @property
     def editors(self) -> list[EditorSpec]:
@@ -68,8 +70,14 @@ class Plan:
         return self.settings.aopc or self.settings.naopc
 
     @property
-    def all_levels(self) -> bool:
-        return self.settings.all_levels or self.settings.ood or self.wants_aopc
+    def measures_ood(self) -> bool:
+        return any(map(self.wants_ood, self.methods))
+
+    def wants_ood(self, method: ChosenMethod) -> bool:
+        return self.settings.ood or method.label in self.ood_methods
+
+    def wants_all_levels(self, method: ChosenMethod) -> bool:
+        return self.settings.all_levels or self.wants_ood(method) or self.wants_aopc
 
     @property
     def method_seed(self) -> int:

@@ -14,9 +14,14 @@ LONG_RUN_SECONDS, BUDGET_HINT_SECONDS = 60, 1800
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 
 
-def announce(run: Run, examples: Sequence[Example], dry_run: bool = False) -> list[str]:
-    """Check the models and print the estimate. Returns the strategies that have work left."""
+def announce(run: Run, examples: Sequence[Example], dry_run: bool = False, after: Sequence[Run] = ()) -> list[str]:
+    """Check the models and print the estimate. Returns the strategies that have work left.
+
+    A model that is trained by one of the runs that it comes `after` is counted there.
+    """
     missing = survey(run, examples)
+    earlier = {course.folder for other in after for course in other.roster.courses.values()}
+    missing.trained_earlier = {label for label, course in missing.courses.items() if course.folder in earlier}
     say: Callable[[str], None] = (lambda line: stdout.print(printable(line), soft_wrap=True)) if dry_run else note
     if missing.is_done:
         say(f"Nothing is left to compute for {run.plan.task.task}: the cache has it all.")

@@ -57,6 +57,8 @@ class Timing:
         missing = self._missing
         attributing = self._busy(sum(self._tokens_asked(*pair) for pair in missing.unattributed))
         for label, course in missing.courses.items():
+            if label in missing.trained_earlier:
+                continue
             steps = step_count(course.training, len(course.examples)) - steps_done(course.checkpoint)
             amount = f"{'at most ' * bool(course.training.early_stopping)}{steps:,} steps"
             yield Line(f"train {label.lstrip(':') or 'the predictor'}", amount, steps * self._step(label, course))
@@ -81,7 +83,7 @@ class Timing:
                 tokens = sum(steps * (EDIT_PASSES * size.text if is_editor else size.row) for size, steps in sizes)
                 together = 1 if is_editor else len(missing.steps.keys() - self.writers.keys())
                 busy = self._busy(together * tokens / len(LEVELS))
-                seconds = self._search(label, steps_by_id, self._run.plan.settings.ood) / busy
+                seconds = (self._search(label, steps_by_id) + self._likelihoods(label)) / busy
                 yield Line(f"search with {label}", _about(steps_by_id), seconds)
         for search, label in dict.fromkeys(one[:2] for one in missing.unsought):
             steps_by_id = {id_: self._tries(search, id_) for *own, id_ in missing.unsought if own == [search, label]}
@@ -133,19 +135,23 @@ class Timing:
             scoring += passes.scores * size.text * AN_EDITED_UNIT / 3
         return scoring + AN_ATTRIBUTION * (1 + gradients)
 
-    def _search(self, label: str, steps_by_id: Mapping[str, float], with_nll: bool = False) -> float:
+    def _search(self, label: str, steps_by_id: Mapping[str, float]) -> float:
         spec = self._run.plan.strategies[label]
         seconds = 0.0
         for id_, steps in steps_by_id.items():
             size = self.sizes[id_]
             # A row begins like another up to its first changed unit, which comes early in a long text.
             alike = min(0.3, 5 / max(1, size.units))
-            gone = SELECTED * (label in ("erase", "att-zero"))
-            seconds += self._scores(size, steps, alike + gone * (1 - alike)) + steps * A_STEP
-            if with_nll:
-                read = steps * (size.opening + size.text if label == "att-zero" else size.text * (1 - gone))
-                seconds += self.predictor.seconds(read, size.row, steps * size.text)
+            seconds += self._scores(size, steps, alike + _gone(label) * (1 - alike)) + steps * A_STEP
             seconds += steps * _edit(spec, self.writers[label], size) if spec else 0
+        return seconds
+
+    def _likelihoods(self, label: str) -> float:
+        seconds = 0.0
+        for id_, steps in self._missing.likelihoods.get(label, {}).items():
+            size = self.sizes[id_]
+            read = size.opening + size.text if label == "att-zero" else size.text * (1 - _gone(label))
+            seconds += self.predictor.seconds(steps * read, size.row, steps * size.text)
         return seconds
 
     def _step(self, label: str, course: Course) -> float:
@@ -168,6 +174,11 @@ class Timing:
 
 def _about(steps_by_id: Mapping[str, float]) -> str:
     return f"about {float(f'{sum(steps_by_id.values()):.2g}'):,.0f} steps"
+
+
+def _gone(strategy: str) -> float:
+    """The share of a text that the predictor doesn't compute."""
+    return SELECTED * (strategy in ("erase", "att-zero"))
 
 
 def _edit(spec: EditorSpec, speed: Speed, size: Size) -> float:

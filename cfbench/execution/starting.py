@@ -55,7 +55,7 @@ def check_models(plan: Plan) -> None:
 
     if plan.uses_predictor:
         check_predictor(plan.predictor, source := resolve_source(plan.predictor), plan.task)
-        if plan.settings.ood and source.family != "causal":
+        if plan.measures_ood and source.family != "causal":
             raise UserError(
                 f"--ood needs a language model's likelihoods, and {source.model} has none here. Leave it out: "
                 f"'cfbench detect --task {plan.task.task} --strategy all' measures the same for a classifier."

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NoReturn, TypeVar, cast
 
+import numpy as np
 from isal import igzip, isal_zlib
 
 from cfbench.config.files import validated
@@ -55,12 +56,12 @@ def checked_result(path: Path, summary: Summary, records: list[Record]) -> Resul
     """With the figures that its records give. A summary that claims another score is refused."""
     for record in records:  # a run stopped between its two files leaves the samples one strategy ahead
         record.strategies = {name: search for name, search in record.strategies.items() if name in summary.results}
-    require_agreement(path, summary, records)
+    checked_levels(path, summary, records)
     return Result(summary.model_copy(update=summary_figures(records, summary.setup.labels)), records)
 
 
-def require_agreement(path: Path, summary: Summary, rows: Sequence[Any]) -> None:
-    """Each row has an `id`, and `strategies` with their `flipped_at`."""
+def checked_levels(path: Path, summary: Summary, rows: Sequence[Any]) -> dict[str, np.ndarray]:
+    """By strategy, if they give the summary's scores. A row has an `id`, and `strategies` with their `flipped_at`."""
 
     def refuse(problem: str) -> NoReturn:
         raise UserError(f"{path} doesn't agree with {samples_path(path).name}: {problem}. Run that method again.")
@@ -70,13 +71,15 @@ def require_agreement(path: Path, summary: Summary, rows: Sequence[Any]) -> None
     expected = summary.results.keys()
     if summary.strategies.keys() != expected or not all(expected <= row.strategies.keys() for row in rows):
         refuse("they hold different strategies")
+    levels = {}
     for strategy, claimed in summary.results.items():
         flips = [row.strategies[strategy].flipped_at for row in rows]
-        curve, mask_percent = flip_curve(flips), counted_levels(flips).mean()
+        curve, levels[strategy] = flip_curve(flips), counted_levels(flips)
         for figure, found, said in (
-            ("mask_percent", mask_percent, claimed.mask_percent),
+            ("mask_percent", levels[strategy].mean(), claimed.mask_percent),
             ("flip_rate", curve[LEVELS[-1]], claimed.flip_rate),
             *(("flip_curve", curve[level], claimed.flip_curve.get(level, -1)) for level in LEVELS),
         ):
             if not abs(found - said) < 1e-6:
                 refuse(f"the samples give another {figure} under {strategy} ({found:g}, not {said:g})")
+    return levels

@@ -12,8 +12,8 @@ import msgspec
 import numpy as np
 
 from cfbench.results.files import summary_files
-from cfbench.results.reading import read_result, read_stored, require_agreement
-from cfbench.results.schema import Record, Result, Search, Walk, counted_levels
+from cfbench.results.reading import checked_levels, read_result, read_stored
+from cfbench.results.schema import Record, Result, Search, Walk
 
 FEWEST_FOR_PROCESSES = 500
 
@@ -43,16 +43,17 @@ class Skimmed(Result):
     def __init__(self, path: Path) -> None:
         self.path = path
         self.summary, rows = read_stored(path, _parse_row)
-        require_agreement(path, self.summary, rows)
         rows.sort(key=lambda row: row.id)
+        self._levels = checked_levels(path, self.summary, rows)
         self._ids, self._has_texts = _shared(tuple(row.id for row in rows)), rows[0].fields is not None
-        self._levels, self._controls = {}, {}
-        for strategy in self.summary.results:
-            flips = [row.strategies[strategy] for row in rows]
-            self._levels[strategy] = counted_levels([flip.flipped_at for flip in flips])
-            self._controls[strategy] = {
-                name for name in flips[0].controls if all(name in one.controls for one in flips)
+        self._controls = {
+            strategy: {
+                name
+                for name in rows[0].strategies[strategy].controls
+                if all(name in row.strategies[strategy].controls for row in rows)
             }
+            for strategy in self._levels
+        }
 
     @cached_property
     def records(self) -> list[Record]:  # type: ignore[override]

@@ -20,6 +20,7 @@ class Trial(NamedTuple):
     strategy: str
     control: str = ""
     wants_nll: bool = False
+    passes_flips: bool = False  # whether it goes on to the last level
 
     @property
     def levels(self) -> Sequence[int]:
@@ -35,11 +36,7 @@ class Trial(NamedTuple):
         )
 
 
-def passes_flips(control: str, all_levels: bool) -> bool:
-    return control == ALONE or (all_levels and not control)
-
-
-def search_flips(trials: Sequence[Trial], attempt: Attempt, all_levels: bool) -> list[Walk]:
+def search_flips(trials: Sequence[Trial], attempt: Attempt) -> list[Walk]:
     """One call of `attempt` for each level. A search that gets no outcome stops short."""
     walks = [Walk() for _ in trials]
     going = [i for i, trial in enumerate(trials) if trial.ranking is not None]
@@ -53,7 +50,7 @@ def search_flips(trials: Sequence[Trial], attempt: Attempt, all_levels: bool) ->
         for i, selection in due.items():
             if found := known[selection.name]:
                 walks[i].add(Step(percent=percent, selected=list(selection.units), **found._asdict()))
-            if not found or (walks[i].flipped_at and not passes_flips(trials[i].control, all_levels)):
+            if not found or (walks[i].flipped_at and not trials[i].passes_flips):
                 ended.add(i)
         going = [i for i in going if i not in ended]
     return walks

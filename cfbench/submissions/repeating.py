@@ -14,7 +14,7 @@ from cfbench.attribution.finding import find_methods
 from cfbench.console import note
 from cfbench.data.examples import load_sample
 from cfbench.errors import UserError
-from cfbench.results.schema import LEVELS, Record, Result, first_flip_levels
+from cfbench.results.schema import LEVELS, Record, Result, counted_levels
 from cfbench.settings import Settings
 from cfbench.storage import trained_dir
 from cfbench.submissions.running import plan_of
@@ -63,35 +63,26 @@ def repeat(suite: Suite, results: Sequence[Result], count: int, settings: Settin
 
 
 def require_alike(result: Result, again: Sequence[Record]) -> None:
-    claimed, name = (
-        {record.id: record for record in result.records},
-        f"{result.summary.method} on {result.summary.task}",
-    )
+    name = f"{result.summary.method} on {result.summary.task}"
+    claimed = {record.id: record for record in result.records}
     for record in again:
-        said, theirs, ours = (
-            claimed[record.id],
-            np.array(claimed[record.id].scores or []),
-            np.array(record.scores or []),
-        )
+        said = claimed[record.id]
+        theirs, ours = np.array(said.scores or []), np.array(record.scores or [])
         if (said.target, said.foil, said.units) != (record.target, record.foil, record.units):
             raise UserError(f"{name} doesn't repeat: the example {record.id} gets another prediction. Run it again.")
-        if theirs.shape != ours.shape or not np.allclose(
-            theirs, ours, 0, SCORE_TOLERANCE * np.abs(ours).max(initial=0)
-        ):
+        tolerance = SCORE_TOLERANCE * np.abs(ours).max(initial=0)
+        if theirs.shape != ours.shape or not np.allclose(theirs, ours, 0, tolerance):
             raise UserError(f"{name} doesn't repeat: the example {record.id} gets other scores. Run it again.")
-    said_of_those = [claimed[record.id] for record in again]
     for strategy in result.summary.results:
-        flips = [
-            (one.id, claimed[one.id].strategies[strategy].flipped_at, one.strategies[strategy].flipped_at)
-            for one in again
-        ]
-        differing = [flip for flip in flips if flip[1] != flip[2]]
-        gained = (first_flip_levels(again, strategy) - first_flip_levels(said_of_those, strategy)).sum()
+        told = [claimed[one.id].strategies[strategy].flipped_at for one in again]
+        found = [one.strategies[strategy].flipped_at for one in again]
+        differing = [i for i in range(len(again)) if told[i] != found[i]]
+        gained = (counted_levels(found) - counted_levels(told)).sum()
         if len(differing) > DIFFERING_SHARE * len(again) or gained > LEVELS[-1] - LEVELS[0] + POINTS * len(again):
-            id_, told, found = differing[0]
+            first = differing[0]
             raise UserError(
-                f"{name} doesn't repeat on {len(differing)} of {len(again)} examples under {strategy}: {id_} flips at "
-                f"{found}, not at {told}. Run it again."
+                f"{name} doesn't repeat on {len(differing)} of {len(again)} examples under {strategy}: "
+                f"{again[first].id} flips at {found[first]}, not at {told[first]}. Run it again."
             )
 
 

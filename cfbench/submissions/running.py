@@ -54,11 +54,10 @@ def missing_plans(suite: Suite, tasks: Sequence[str], given: Settings, output: P
     for run in runs:
         plan = plan_of(suite, run, given)
         done = [one for one in stored if suite.run_of(one.summary) == run and not misfit(suite, one)]
-        if not (missing := [method for method in plan.methods if not any(_is_of(one, method) for one in done)]):
+        if missing := [method for method in plan.methods if not any(_is_of(one, method) for one in done)]:
+            plans.append(replace(plan, methods=missing, ood_methods=suite.ood))
+        else:
             note(f"Nothing is missing in {run.name}.")
-        for ood in (True, False):
-            if methods := [method for method in missing if (method.label in suite.ood) == ood]:
-                plans.append(replace(plan, methods=methods, settings=replace(plan.settings, ood=ood)))
     return plans
 
 

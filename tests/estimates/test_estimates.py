@@ -30,6 +30,11 @@ def test_a_dry_run_counts_only_what_the_cache_lacks(cli, profile):
     assert (found["search with erase"], found["search with mask"]) == ("about 10 steps", "about 30 steps")
 
 
+def test_a_model_that_two_runs_share_is_trained_in_the_first_estimate_alone(cli, profile):
+    said = cli(f"evaluate --task demo --method random --strategy cmlm --seeds 0,1 --profile {profile} --dry-run").stdout
+    assert (said.count("train cmlm"), said.count("search with cmlm")) == (1, 2)
+
+
 def test_a_method_that_declares_no_passes_is_named_as_unknown(cli, profile):
     source = "from cfbench import Passes, method\n@method('mine'{})\ndef mine(item):\n    return []\n"
     command = f"evaluate --task demo --method mine --strategy erase --include-path . --profile {profile} --dry-run"

@@ -160,7 +160,12 @@ def test_a_cache_that_changes_the_scores_is_not_used(factor, monkeypatch, capsys
 
 @pytest.mark.parametrize(
     ("architecture", "settings"),
-    [("bloom", {}), ("mpt", {}), ("gpt_neo", {"attention_types": [[["global", "local"], 1]], "window_size": 40})],
+    [
+        ("bloom", {}),
+        ("mpt", {}),
+        ("opt", {}),
+        ("gpt_neo", {"attention_types": [[["global", "local"], 1]], "window_size": 40}),
+    ],
 )
 def test_models_that_count_distances_in_their_own_way_take_the_plain_path(architecture, settings, capsys):
     predictor = tiny.predictor(architecture, **settings)

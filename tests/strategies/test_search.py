@@ -59,7 +59,7 @@ def counter(monkeypatch, saved):
 def test_the_search_by_hand(name, counter):
     (prediction,) = tiny.predictions(counter, [TEXT])
     trials = [Trial(prediction, ranking, name) for ranking in (list(range(10)), list(range(10))[::-1], None)]
-    best, worst, failed = search_flips(trials, counter.outcomes, False)
+    best, worst, failed = search_flips(trials, counter.outcomes)
     assert best.flipped_at == 30  # a tie, at 20, is no flip
     assert [(s.percent, s.selected, s.margin) for s in best.steps] == [
         (10, [0], 1),
@@ -67,7 +67,7 @@ def test_the_search_by_hand(name, counter):
         (30, [0, 1, 2], -1),
     ]
     assert (worst.flipped_at, len(worst.steps), failed.flipped_at, failed.steps) == (None, 5, None, [])
-    (whole,) = search_flips(trials[:1], counter.outcomes, True)
+    (whole,) = search_flips([trials[0]._replace(passes_flips=True)], counter.outcomes)
     assert (whole.flipped_at, len(whole.steps)) == (30, 5)
 
 
@@ -98,7 +98,7 @@ def test_an_editor_is_steered_to_the_foil_and_an_overlong_edit_is_no_flip(counte
 
     counter.workshop.editor = Rambler()
     trial = Trial(*tiny.predictions(counter, [TEXT]), list(range(10)), "prompted")
-    (search,) = search_flips([trial], counter.outcomes, False)
+    (search,) = search_flips([trial], counter.outcomes)
     assert search.flipped_at is None
     assert [(step.margin, step.kept_unselected) for step in search.steps] == [(None, False)] * 5
 
@@ -108,14 +108,14 @@ def test_methods_that_select_the_same_units_share_an_edit(counter):
     counter.workshop.editor = Mock(edit=lambda requests: asked.extend(requests) or [r.fields for r in requests])
     (prediction,) = tiny.predictions(counter, [TEXT])
     rankings = [list(range(10)), [1, 0, *range(2, 10)]]  # the same from the second level on
-    search_flips([Trial(prediction, ranking, "prompted") for ranking in rankings], counter.outcomes, False)
+    search_flips([Trial(prediction, ranking, "prompted") for ranking in rankings], counter.outcomes)
     assert [len(request.selected) for request in asked] == [1, 1, 2, 3, 4, 5]
 
 
 def test_controls_by_hand(counter):
     (prediction,) = tiny.predictions(counter, [TEXT])
-    trials = [Trial(prediction, list(range(10)), "erase", control) for control in ("reversed", "alone")]
-    backwards, alone = search_flips(trials, counter.outcomes, False)
+    trials = [Trial(prediction, list(range(10)), "erase", c, passes_flips=c == "alone") for c in ("reversed", "alone")]
+    backwards, alone = search_flips(trials, counter.outcomes)
     assert [step.selected for step in backwards.steps[:2]] == [[9], [8, 9]]
     assert alone.steps[0].selected == list(range(1, 10))
     assert [step.margin for step in alone.steps] == [0, 1, 2, 2, 2]
@@ -129,7 +129,7 @@ def test_the_placebo_steers_the_same_units_toward_the_target(counter):
     counter.workshop.editor = Mock(edit=edit)
     (prediction,) = tiny.predictions(counter, [TEXT])
     controls = ("", "placebo", "toward_foil", "toward_target")
-    walks = search_flips([Trial(prediction, list(range(10)), "prompted", c) for c in controls], counter.outcomes, False)
+    walks = search_flips([Trial(prediction, list(range(10)), "prompted", c) for c in controls], counter.outcomes)
     assert [(walk.flipped_at, len(walk.steps)) for walk in walks] == [(10, 1), (None, 5), (50, 1), (None, 1)]
     assert [walk.steps[0].unchanged for walk in walks] == [False, True, False, True]
     assert walks[0].steps[0].selected == walks[1].steps[0].selected
