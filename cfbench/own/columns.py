@@ -113,7 +113,7 @@ def _text_columns(path: Path, preview: Preview) -> list[str]:
         [name for name in prose if name in is_called],
         [name for name in prose if "text" in words_of(name)],
         [] if prose else is_called,
-        list(preview),
+        [] if set(map(folded, preview)) <= LABEL_NAMES else list(preview),
     ):
         if len(found) == 1:
             return found

@@ -93,6 +93,7 @@ def test_a_pair_is_found_by_its_names(task_of):
     ("columns", "more", "words"),
     [
         ({"a": TEXTS, "b": TEXTS[::-1]}, {}, "--text-column.*'a', 'b'"),
+        ({"Label": SENTIMENTS}, {}, "which column.*has the texts.*'Label'"),
         ({"text": TEXTS, "class": SENTIMENTS, "gold": SENTIMENTS}, {}, "'class', 'gold'. Name it with --label-column"),
         ({"text": TEXTS, "label": SENTIMENTS}, {"text_columns": ["txt"]}, "no column 'txt'.*'text', 'label'"),
         ({"text": TEXTS, "label": [*SENTIMENTS[:11], "postive"]}, {}, "line 13: the label 'postive' is none"),
