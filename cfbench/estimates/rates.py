@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from cfbench.models.hardware import PASS_TOKENS, Hardware
 from cfbench.models.heads import blocks
 from cfbench.models.loading import Family, empty_model
+from cfbench.models.products import onednn_linear, prefers_onednn
 from cfbench.predictors.base import Predictor
 from cfbench.text import Fields
 
@@ -20,8 +21,9 @@ LAYER_SECONDS = 5e-4  # a block's Python, for each pass
 
 
 @cache
-def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """Operations a second, on products of the size that a pass has."""
+def matrix_rate(device: torch.device, dtype: torch.dtype, gradients: bool = False) -> float:
+    """Operations a second, on products of the size that a pass has, by the kernels that it takes."""
+    linear = onednn_linear if prefers_onednn(device, dtype) and not gradients else F.linear
     rows, width = (768, 768) if device.type == "cpu" else (8192, 2048)
     if device.type == "cpu" and dtype != torch.float32:  # emulated, it can be hundreds of times slower
         rows = 16
@@ -31,7 +33,7 @@ def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
     while len(rates) < 3 or time.perf_counter() - began < PROBE_SECONDS:
         started = time.perf_counter()
         for _ in range(repeats := 1 if device.type == "cpu" else 8):
-            product = F.linear(values, weights)
+            product = linear(values, weights)
         product[0, 0].item()
         rates.append(repeats * 2 * rows * weights.numel() / (time.perf_counter() - started))
     return sorted(rates)[3 * len(rates) // 4]  # above the median, since whatever disturbs a timing slows it
@@ -46,12 +48,12 @@ class Speed:
     layers: int
     width: int
 
-    def seconds(self, tokens: float, context: float, outputs: float = 0) -> float:
+    def seconds(self, tokens: float, context: float, outputs: float = 0, gradients: bool = False) -> float:
         """Of forward passes over tokens that each attend to `context` others, with `outputs` rows of all logits."""
         device = self.hardware.device
         operations = 2 * (tokens * (self.body + 3 * self.layers * self.width * context) + outputs * self.head)
         passes = tokens / PASS_TOKENS["forward"][device.type]
-        rate = matrix_rate(device, self.hardware.dtype) * EFFICIENCY[device.type]
+        rate = matrix_rate(device, self.hardware.dtype, gradients) * EFFICIENCY[device.type]
         return operations / rate + passes * self.layers * LAYER_SECONDS
 
 
@@ -72,7 +74,7 @@ class MeasuredSpeed(Speed):
 
     a_token: float
 
-    def seconds(self, tokens: float, context: float, outputs: float = 0) -> float:
+    def seconds(self, tokens: float, context: float, outputs: float = 0, gradients: bool = False) -> float:
         return tokens * self.a_token
 
 

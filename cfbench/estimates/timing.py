@@ -117,9 +117,10 @@ class Timing:
     def ruler(self) -> Ruler:
         return Ruler(self._run)
 
-    def _scores(self, size: Size, rows: float, alike: float) -> float:
+    def _scores(self, size: Size, rows: float, alike: float, gradients: bool = False) -> float:
         shared = size.opening + alike * size.text * (self.ruler.source.family == "causal")
-        return self.predictor.seconds(rows * (size.row - shared), size.row) + rows * size.row * AN_ASKED_TOKEN
+        seconds = self.predictor.seconds(rows * (size.row - shared), size.row, gradients=gradients)
+        return seconds + rows * size.row * AN_ASKED_TOKEN
 
     def _attribution(self, id_: str, method: ChosenMethod, differentiated: set[str]) -> float | None:
         size = self.sizes[id_]
@@ -128,7 +129,8 @@ class Timing:
         backward = passes.objectives if len(self._run.plan.task.labels) > 2 else 1
         gradients = 0 if passes.is_shared and id_ in differentiated else passes.gradients
         differentiated |= {id_} if passes.is_shared else set()
-        scoring = self._scores(size, passes.scores, passes.alike) + self._scores(size, gradients * (1.3 + backward), 0)
+        scoring = self._scores(size, passes.scores, passes.alike)
+        scoring += self._scores(size, gradients * (1.3 + backward), 0, gradients=True)
         if method.aid in self.writers:
             fills, row = passes.fills * size.text / max(1, size.units), size.text + 3
             scoring += self.writers[method.aid].seconds(DISTINCT_FILLS * fills * row, row, fills)
@@ -166,7 +168,8 @@ class Timing:
         else:
             tokens, outputs = float(np.mean([self.ruler.size(example).row for example in examples])), 1
         rows = course.training.batch_size / self._run.team.size
-        passes = (2.4 if course.training.lora else 3.3) * speed.seconds(rows * tokens, tokens, rows * outputs)
+        forward = speed.seconds(rows * tokens, tokens, rows * outputs, gradients=True)
+        passes = (2.4 if course.training.lora else 3.3) * forward
         learning = 0 if course.training.lora else speed.body if course.training.freeze_embeddings else speed.parameters
         update = learning * AN_UPDATED_PARAMETER[speed.hardware.device.type]
         return passes + update + 4 * speed.layers * LAYER_SECONDS

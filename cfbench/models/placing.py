@@ -9,6 +9,7 @@ from cfbench.console import warn
 from cfbench.errors import UserError
 from cfbench.models.hardware import Hardware
 from cfbench.models.heads import blocks
+from cfbench.models.products import prefers_onednn, use_onednn
 
 WEIGHTS_SHARE = 0.75  # of a card's free memory; the rest is for passes, and for the stage's other model
 
@@ -18,6 +19,8 @@ def for_inference(model: Any, hardware: Hardware) -> Any:
         for name, part in layer.named_children():
             if type(part).__name__ == "NewGELUActivation":  # GPT-2's: the same function, in one kernel and not eight
                 setattr(layer, name, torch.nn.GELU("tanh"))
+    if prefers_onednn(hardware.device, hardware.dtype):
+        use_onednn(model)
     return place(model.requires_grad_(False).eval(), hardware)
 
 

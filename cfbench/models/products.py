@@ -1,0 +1,50 @@
+"""Faster linear layers on AMD processors with AVX-512, where MKL, which torch multiplies with, stays below oneDNN."""
+
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+FEWEST_WEIGHTS = 2**16  # in a smaller layer, oneDNN takes longer to set up than it saves
+
+
+def prefers_onednn(device: torch.device, dtype: torch.dtype) -> bool:
+    """By the processor's kind, since a timing could choose two ways on one machine, and with them other last digits."""
+    return device.type == "cpu" and dtype == torch.float32 and _is_amd_with_avx512()
+
+
+@cache
+def _is_amd_with_avx512() -> bool:
+    if torch.backends.cpu.get_cpu_capability() == "AVX512" and hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+        with suppress(OSError):
+            return "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+    return False
+
+
+def onednn_linear(values: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """As `F.linear`, without a gradient.
+
+    Weights packed beforehand would be a little faster, but double the memory, and miss a method's change to them.
+    """
+    return torch.ops.mkldnn._linear_pointwise.default(values, weight, bias, "none", [], "")
+
+
+def use_onednn(model: Any) -> None:
+    """In the model's large linear layers, for passes without a gradient. Those with one gain little."""
+    from transformers.pytorch_utils import Conv1D
+
+    for layer in model.modules():
+        if type(layer) in (torch.nn.Linear, Conv1D) and layer.weight.numel() >= FEWEST_WEIGHTS:
+            layer.forward = partial(_forward, layer)
+
+
+def _forward(layer: Any, values: Tensor) -> Tensor:
+    # A method may have moved or cast the model since.
+    is_plain = prefers_onednn(values.device, values.dtype) and not torch.is_autocast_enabled("cpu")
+    if torch.is_grad_enabled() or not is_plain or not values.numel():
+        return type(layer).forward(layer, values)
+    weight = layer.weight if isinstance(layer, torch.nn.Linear) else layer.weight.T  # GPT-2 keeps its own transposed
+    return onednn_linear(values, weight, layer.bias)
