@@ -23,7 +23,7 @@ def misfit(suite: Suite, result: Result) -> str:
         return f"its task and profile are none of the suite's ({', '.join(run.name for run in suite.runs)})"
     if lacking := [name for name in suite.strategies if name not in summary.results]:
         return f"it lacks the strategies {', '.join(lacking)}"
-    if summary.method in suite.ood and not all(summary.results[name].out_of_distribution for name in suite.strategies):
+    if summary.method in run.ood and not all(summary.results[name].out_of_distribution for name in suite.strategies):
         return "it lacks the out-of-distribution rates"
     ours = summary.setup.model_dump() | {"dtype": summary.setup.predictor.get("dtype"), "examples": summary.n}
     wanted = {"seed": suite.seed, "method_seed": suite.seed, "unit": "token", "dtype": "float32"}

@@ -55,7 +55,7 @@ def missing_plans(suite: Suite, tasks: Sequence[str], given: Settings, output: P
         plan = plan_of(suite, run, given)
         done = [one for one in stored if suite.run_of(one.summary) == run and not misfit(suite, one)]
         if missing := [method for method in plan.methods if not any(_is_of(one, method) for one in done)]:
-            plans.append(replace(plan, methods=missing, ood_methods=suite.ood))
+            plans.append(replace(plan, methods=missing, ood_methods=run.ood))
         else:
             note(f"Nothing is missing in {run.name}.")
     return plans

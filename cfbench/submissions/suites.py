@@ -19,6 +19,7 @@ class SuiteRun(Schema):
     task: str
     profile: str
     methods: list[str] = []  # those that the board is meant to have
+    ood: list[str] = []  # the methods whose edits get out-of-distribution rates, for which all levels must run
 
     @property
     def name(self) -> str:
@@ -39,7 +40,6 @@ class SuiteFile(Schema):
     seed: int = 0
     limit: PositiveInt
     strategies: list[str]
-    ood: list[str] = []  # the methods whose edits get out-of-distribution rates, for which all levels must run
     keeps_texts: bool = False  # only for data that the project owns
     runs: list[SuiteRun]
 

@@ -124,14 +124,14 @@ def test_an_entry_with_weights_of_its_own_brings_its_anchors(cli, profile, monke
 
 
 def test_only_the_methods_that_a_suite_names_go_through_all_levels(cli, profile):
-    run = {"task": "demo", "profile": profile, "methods": ["position", "random"]}
-    suite = {"suite": "own", "version": 1, "limit": 2, "strategies": ["erase"], "ood": ["random"], "runs": [run]}
+    run = {"task": "demo", "profile": profile, "methods": ["position", "random"], "ood": ["random"]}
+    suite = {"suite": "own", "version": 1, "limit": 2, "strategies": ["erase"], "runs": [run]}
     Path("own.yaml").write_text(json.dumps(suite))
     assert cli(f"evaluate {SUITE}").stderr.count("Estimate for demo") == 1
     rates = {one.summary.method: one.summary.results["erase"].out_of_distribution for one in read_results([Path()])}
     assert rates["position"] is None and rates["random"].edits == 2 * 5
     assert "Nothing is left" in cli(f"evaluate {SUITE} --output other --dry-run").stdout
-    Path("own.yaml").write_text(json.dumps(suite | {"ood": ["position"]}))
+    Path("own.yaml").write_text(json.dumps(suite | {"runs": [run | {"ood": ["position"]}]}))
     assert "lacks the out-of-dist" in cli(f"submit {SUITE} --method position --tuned-on nothing", status=2).stderr
 
 
