@@ -15,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from cfbench.estimates.rates import matrix_rate
 from cfbench.models.hardware import Hardware
+from cfbench.models.products import prefers_onednn
 
 _STATUS = Path("/proc/self/status")
 
@@ -45,7 +46,7 @@ def metered(hardware: Hardware, counts: bool = True) -> Iterator[Reading]:
             if output.requires_grad:  # the weights are frozen, so a backward pass has one product too
                 output.register_hook(lambda _: add(operations))
 
-    rate_before = matrix_rate.__wrapped__(hardware.device, hardware.dtype)
+    rate_before = _rate_now(hardware)
     in_use = _reset_peak(is_cuda)
     with torch.nn.modules.module.register_module_forward_hook(count) if counts else nullcontext():
         started = time.perf_counter()
@@ -54,7 +55,11 @@ def metered(hardware: Hardware, counts: bool = True) -> Iterator[Reading]:
             torch.cuda.synchronize()
         reading.seconds = time.perf_counter() - started
     reading.peak_bytes = (torch.cuda.max_memory_allocated() if is_cuda else _status("VmHWM")) - in_use
-    reading.rate = max(rate_before, matrix_rate.__wrapped__(hardware.device, hardware.dtype))
+    reading.rate = max(rate_before, _rate_now(hardware))
+
+
+def _rate_now(hardware: Hardware) -> float:
+    return matrix_rate.__wrapped__(hardware.device, hardware.dtype, prefers_onednn(hardware.device, hardware.dtype))
 
 
 def _reset_peak(is_cuda: bool) -> float:

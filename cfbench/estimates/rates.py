@@ -21,9 +21,9 @@ LAYER_SECONDS = 5e-4  # a block's Python, for each pass
 
 
 @cache
-def matrix_rate(device: torch.device, dtype: torch.dtype, gradients: bool = False) -> float:
-    """Operations a second, on products of the size that a pass has, by the kernels that it takes."""
-    linear = onednn_linear if prefers_onednn(device, dtype) and not gradients else F.linear
+def matrix_rate(device: torch.device, dtype: torch.dtype, onednn: bool) -> float:
+    """Operations a second, on products of the size that a pass has."""
+    linear = onednn_linear if onednn else F.linear
     rows, width = (768, 768) if device.type == "cpu" else (8192, 2048)
     if device.type == "cpu" and dtype != torch.float32:  # emulated, it can be hundreds of times slower
         rows = 16
@@ -53,7 +53,8 @@ class Speed:
         device = self.hardware.device
         operations = 2 * (tokens * (self.body + 3 * self.layers * self.width * context) + outputs * self.head)
         passes = tokens / PASS_TOKENS["forward"][device.type]
-        rate = matrix_rate(device, self.hardware.dtype, gradients) * EFFICIENCY[device.type]
+        onednn = prefers_onednn(device, self.hardware.dtype) and not gradients
+        rate = matrix_rate(device, self.hardware.dtype, onednn) * EFFICIENCY[device.type]
         return operations / rate + passes * self.layers * LAYER_SECONDS
 
 
