@@ -10,6 +10,7 @@ from pydantic import Field
 from cfbench import Item, Passes, method
 from cfbench.attribution.item import target_probabilities
 from cfbench.attribution.registry import MODELS
+from cfbench.methods.lime import TopP
 
 if TYPE_CHECKING:
     from cfbench.perturbing.generator import Variant
@@ -17,7 +18,6 @@ if TYPE_CHECKING:
 
 Samples = Annotated[int, Field(gt=1, le=10_000)]  # a deviation takes two
 Extra = Annotated[int, Field(ge=0, le=10_000)]
-TopP = Annotated[float, Field(ge=0, le=1)]
 # Given the items, and for each its subjects (samples,) and their masks (samples, 2, units) of the units to replace:
 # for each item and sample, the row with the subject kept and the row with it replaced.
 Replacer = Callable[[list[Item], list[np.ndarray], list[np.ndarray]], list[list[list["Row"]]]]
@@ -28,9 +28,9 @@ def _from_donors(items: list[Item], subjects: list[np.ndarray], masks: list[np.n
 
 
 def _from_generator(
-    top_p: float, unique: bool, items: list[Item], _: list[np.ndarray], masks: list[np.ndarray]
+    top_p: float, unique: bool, items: list[Item], subjects: list[np.ndarray], masks: list[np.ndarray]
 ) -> list[list[list["Row"]]]:
-    variants = items[0].generator.fill(items, [own[:, 1] for own in masks], top_p, unique)
+    variants = items[0].generator.fill(items, [own[:, 1] for own in masks], top_p, unique, subjects)
     return list(map(_spliced, items, variants, masks))
 
 
@@ -47,8 +47,11 @@ def _from_variants(items: list[Item], count: int, top_p: float, unique: bool) ->
 
 
 def _spliced(item: Item, variants: list["Variant"], masks: np.ndarray) -> list[list["Row"]]:
-    pairs = zip(variants, masks, strict=True)
-    return [[item.predictor.row_of(variant.fields(mask)) for mask in own] for variant, own in pairs]
+    """Where a subject got its own text back, the difference is zero in any text, so the original serves them all."""
+    return [
+        [item.encoded.row if variant.abandoned else item.predictor.row_of(variant.fields(mask)) for mask in own]
+        for variant, own in zip(variants, masks, strict=True)
+    ]
 
 
 def _one_sample(items: list[Item], replacer: Replacer) -> list["Row"]:

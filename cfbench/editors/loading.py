@@ -38,7 +38,7 @@ def _load(spec: EditorSpec | GeneratorSpec, name: str, task: Task, hardware: Har
     form = (CausalFormat if spec.kind == "causal" else MaskedFormat)(
         model, tokenizer, cues_for(spec, task), spec.window
     )
-    return for_inference(model, hardware), form, weights
+    return for_inference(model, hardware, packs=isinstance(spec, GeneratorSpec)), form, weights
 
 
 def check_editor(spec: EditorSpec | GeneratorSpec) -> None:

@@ -50,30 +50,41 @@ def blocks(model: Any) -> Sequence[Any]:
 
 
 @contextmanager
-def trimmed(model: Any, places: Sequence[Place], elsewhere: float = 0.0) -> Iterator[None]:
-    """The last block's feed-forward part runs only at these places. `can_trim` says whether that is safe."""
-    owner, name = feed_forward(blocks(model)[-1])
+def trimmed(
+    model: Any, places: Sequence[Place], elsewhere: float = 0.0, part: tuple[Any, str] | None = None
+) -> Iterator[None]:
+    """The last feed-forward part, or the given one, runs only at these places. `can_trim` says if that is safe."""
+    owner, name = part or feed_forward(blocks(model)[-1])
     whole = getattr(owner, name)
     distinct = np.unique(places, axis=0)  # a place written twice would get its gradient twice
 
     def at_places(hidden: torch.Tensor) -> torch.Tensor:
         rows, positions = on_device(distinct, hidden.device).T
         computed = whole(hidden[rows, positions].unsqueeze(0))[0]
-        return torch.full_like(hidden, elsewhere).index_put((rows, positions), computed)
+        return hidden.new_full((*hidden.shape[:2], computed.shape[-1]), elsewhere).index_put(
+            (rows, positions), computed
+        )
 
     with replaced(owner, name, at_places):
         yield
 
 
 @torch.no_grad()
-def can_trim(model: Any, ids: Sequence[int], position: int) -> bool:
+def can_trim(model: Any, ids: Sequence[int], position: int, part: tuple[Any, str] | None = None) -> bool:
     """Whether the answer at one position needs no other. They are filled with NaN, which shows wherever it is read."""
     try:
-        with trimmed(model, [(0, position)], elsewhere=torch.nan):
+        with trimmed(model, [(0, position)], torch.nan, part):
             logits = model(input_ids=on_device([ids], model.device)).logits[0]
     except Exception:  # a block of another shape can fail in any way
         return False
     return bool((logits[position] if logits.ndim == 2 else logits).isfinite().all())
+
+
+def trimmable_projections(model: Any, ids: Sequence[int], position: int) -> list[tuple[Any, str]]:
+    """Those of the last attention that the answer needs at its own place alone: the queries' and the output's."""
+    attention = getattr(blocks(model)[-1], "attention", None) if blocks(model) else None
+    parts = [(one, "forward") for one in attention.modules() if type(one) is torch.nn.Linear] if attention else []
+    return [part for part in parts if can_trim(model, ids, position, part)]
 
 
 def feed_forward(block: Any) -> tuple[Any, str]:

@@ -14,13 +14,13 @@ from cfbench.models.products import prefers_onednn, use_onednn
 WEIGHTS_SHARE = 0.75  # of a card's free memory; the rest is for passes, and for the stage's other model
 
 
-def for_inference(model: Any, hardware: Hardware) -> Any:
+def for_inference(model: Any, hardware: Hardware, packs: bool = False) -> Any:
     for layer in model.modules():
         for name, part in layer.named_children():
             if type(part).__name__ == "NewGELUActivation":  # GPT-2's: the same function, in one kernel and not eight
                 setattr(layer, name, torch.nn.GELU("tanh"))
     if prefers_onednn(hardware.device, hardware.dtype):
-        use_onednn(model)
+        use_onednn(model, packs)
     return place(model.requires_grad_(False).eval(), hardware)
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 FEWEST_WEIGHTS = 2**16  # in a smaller layer, oneDNN takes longer to set up than it saves
+TYPICAL_ROWS = 768  # a hint for the layout of packed weights, which serve any number
 
 
 def prefers_onednn(device: torch.device, dtype: torch.dtype) -> bool:
@@ -18,33 +19,39 @@ def prefers_onednn(device: torch.device, dtype: torch.dtype) -> bool:
 
 @cache
 def _is_amd_with_avx512() -> bool:
-    if torch.backends.cpu.get_cpu_capability() == "AVX512" and hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+    has_operators = all(hasattr(torch.ops.mkldnn, name) for name in ("_linear_pointwise", "_reorder_linear_weight"))
+    if torch.backends.cpu.get_cpu_capability() == "AVX512" and has_operators:
         with suppress(OSError):
             return "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
     return False
 
 
 def onednn_linear(values: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """As `F.linear`, without a gradient.
-
-    Weights packed beforehand would be a little faster, but double the memory, and miss a method's change to them.
-    """
+    """As `F.linear`, without a gradient."""
     return torch.ops.mkldnn._linear_pointwise.default(values, weight, bias, "none", [], "")
 
 
-def use_onednn(model: Any) -> None:
-    """In the model's large linear layers, for passes without a gradient. Those with one gain little."""
+def use_onednn(model: Any, packs: bool = False) -> None:
+    """In the model's large linear layers, for passes without a gradient. Those with one gain little.
+
+    With `packs`, a copy of the weights is laid out for oneDNN beforehand. That is a little faster, but doubles the
+    memory and misses any later change to them, so it is only for generators, which are small and which nobody patches.
+    """
     from transformers.pytorch_utils import Conv1D
 
     for layer in model.modules():
         if type(layer) in (torch.nn.Linear, Conv1D) and layer.weight.numel() >= FEWEST_WEIGHTS:
-            layer.forward = partial(_forward, layer)
+            packed = torch.ops.mkldnn._reorder_linear_weight(_weight(layer).detach(), TYPICAL_ROWS) if packs else None
+            layer.forward = partial(_forward, layer, packed)
 
 
-def _forward(layer: Any, values: Tensor) -> Tensor:
+def _weight(layer: Any) -> Tensor:
+    return layer.weight if isinstance(layer, torch.nn.Linear) else layer.weight.T  # GPT-2 keeps its own transposed
+
+
+def _forward(layer: Any, packed: Tensor | None, values: Tensor) -> Tensor:
     # A method may have moved or cast the model since.
     is_plain = prefers_onednn(values.device, values.dtype) and not torch.is_autocast_enabled("cpu")
     if torch.is_grad_enabled() or not is_plain or not values.numel():
         return type(layer).forward(layer, values)
-    weight = layer.weight if isinstance(layer, torch.nn.Linear) else layer.weight.T  # GPT-2 keeps its own transposed
-    return onednn_linear(values, weight, layer.bias)
+    return onednn_linear(values, _weight(layer) if packed is None else packed, layer.bias)

@@ -29,8 +29,22 @@ class Variant:
     places: list[int]  # those to fill, in order
     label: int
     uniforms: np.ndarray  # (places, TRIES)
+    subject: int | None = None  # the unit without whose change the variant is of no use
     tokens: dict[int, int] = field(default_factory=dict)  # by place
     fills: dict[int, str] = field(default_factory=dict)
+    abandoned: bool = False  # the subject got its own text back, so the places after it stay as they were
+
+    @property
+    def next_place(self) -> int | None:
+        return self.places[len(self.tokens)] if len(self.tokens) < len(self.places) else None
+
+    def put(self, at: int, token: int, fill: str) -> None:
+        self.tokens[at], self.fills[at] = token, fill
+        places = self.layout.places
+        if self.subject is not None and places[at].unit == self.subject:
+            own = [i for i in self.places if places[i].unit == self.subject]
+            if all(self.fills.get(i) == places[i].slot.text for i in own):
+                self.places, self.abandoned = self.places[: len(self.tokens)], True
 
     def fields(self, replaced: np.ndarray | None = None) -> Fields:
         """The text. With `replaced` (units,), the units outside that mask are restored."""
@@ -58,19 +72,31 @@ class Generator:
 
     @torch.no_grad()
     def fill(
-        self, items: Sequence[Item], masks: Sequence[np.ndarray], top_p: float = 0.95, unique: bool = False
+        self,
+        items: Sequence[Item],
+        masks: Sequence[np.ndarray],
+        top_p: float = 0.95,
+        unique: bool = False,
+        subjects: Sequence[np.ndarray] = (),
     ) -> list[list[Variant]]:
         """For each item, a variant for each row of its mask (rows, units) of the units to replace.
 
         Only the place being filled is masked; those after it still show the original. `unique` forbids the original
         token, and a `top_p` of 0 is greedy. The label of a `cmlm` and the draws come from the item's `rng`.
+        `subjects` may name a unit for each row: where it gets its own text back, the variant is `abandoned` there.
         """
         variants = [self._variants(item, mask) for item, mask in zip(items, masks, strict=True)]
-        going = [(item, variant) for item, own in zip(items, variants, strict=True) for variant in own]
-        while going := [(item, one) for item, one in going if len(one.tokens) < len(one.places)]:
+        for own, units in zip(variants, subjects, strict=False):
+            for variant, unit in zip(own, units.tolist(), strict=True):
+                variant.subject = unit
+        owned = [(item, variant) for item, own in zip(items, variants, strict=True) for variant in own]
+        # Place by place, so that all who ask the same question ask it together.
+        for at in sorted({at for _, variant in owned for at in variant.places}):
+            if not (going := [(item, variant) for item, variant in owned if variant.next_place == at]):
+                continue
             distinct: dict[Any, Question] = {}
             for item, variant in going:
-                question = self._question(variant)
+                question = self._question(variant, at)
                 item.predictor.ledger[id(item.encoded)]["generator"] += len(question.row)
                 key = (id(question.place), question.position, *question.row)
                 distinct.setdefault(key, question).askers.append(variant)
@@ -79,9 +105,8 @@ class Generator:
             drawn = iter(fetched(torch.cat(self._model.in_batches(draw, questions, [len(q.row) for q in questions]))))
             for question in questions:
                 for variant in question.askers:
-                    place, token = variant.places[len(variant.tokens)], int(next(drawn))
-                    variant.tokens[place] = token
-                    variant.fills[place] = self._spell(question.place, token)
+                    token = int(next(drawn))
+                    variant.put(at, token, self._spell(question.place, token))
         return variants
 
     def _variants(self, item: Item, masks: np.ndarray) -> list[Variant]:
@@ -93,10 +118,9 @@ class Generator:
             variants.append(Variant(layout, places, label, item.rng.random((len(places), TRIES), np.float32)))
         return variants
 
-    def _question(self, variant: Variant) -> Question:
-        """About its next place, with a window's worth of that field around it."""
+    def _question(self, variant: Variant, at: int) -> Question:
+        """About this place, with a window's worth of that field around it."""
         layout, window = variant.layout, self._form.window
-        at = variant.places[len(variant.tokens)]
         own = layout.extents[layout.places[at].field]
         left, right = variant.ids(range(own.start, at)), variant.ids(range(at + 1, own.stop))
         left = left[-max(window // 2, window - 1 - len(right)) :]

@@ -15,8 +15,12 @@ def draw_tokens(probabilities: torch.Tensor, uniforms: torch.Tensor, top_p: floa
     if top_p:
         totals = probabilities.cumsum(-1)
         tried = torch.searchsorted(totals, uniforms * totals[:, -1:], right=True).clamp(max=totals.shape[1] - 1)
-        for token in tried.T.flip(0):
+        is_open = torch.ones_like(chosen, dtype=torch.bool)
+        for token in tried.T:
             own = probabilities.gather(1, token[:, None])
             likelier = (probabilities * (probabilities > own)).sum(-1)
-            chosen = torch.where((likelier < top_p) & (own[:, 0] > 0), token, chosen)
+            fits = is_open & (likelier < top_p) & (own[:, 0] > 0)
+            chosen, is_open = torch.where(fits, token, chosen), is_open & ~fits
+            if chosen.is_cpu and not is_open.any():  # asking a GPU would wait for it
+                break
     return chosen

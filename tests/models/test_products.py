@@ -38,6 +38,16 @@ def test_onednn_gives_the_plain_models_logits(architecture, onednn):
     assert onednn.called
 
 
+@pytest.mark.parametrize("architecture", ["distilbert", "xlm-roberta"])
+@torch.no_grad()
+def test_packed_weights_give_the_plain_models_logits(architecture, onednn):
+    plain = tiny.build(architecture, "masked")[0]
+    packed = for_inference(copy.deepcopy(plain), choose_hardware("cpu"), packs=True)
+    for ids in (IDS, IDS[:1, :1]):
+        torch.testing.assert_close(packed(ids).logits, plain(ids).logits, atol=1e-4, rtol=0)
+    assert onednn.call_args.args[1].is_mkldnn
+
+
 @pytest.mark.parametrize("architecture", ["gpt2", "bert"])
 def test_gradients_go_through_torchs_own_layers(architecture, onednn):
     def gradient(model):

@@ -10,8 +10,10 @@ from hypothesis import strategies as st
 
 from cfbench.editors.cues import Cues
 from cfbench.editors.formats import MaskedFormat
+from cfbench.editors.masked_model import MaskedModel
 from cfbench.methods import ime, lime
 from cfbench.models.hardware import choose_hardware
+from cfbench.models.heads import trimmable_projections
 from cfbench.perturbing.generator import Generator
 from cfbench.perturbing.nucleus import TRIES, draw_tokens
 from cfbench.text import keeps_unselected
@@ -135,6 +137,36 @@ def test_an_ilm_pair_differs_in_its_subject_alone():
     for subject, mask, (kept, replaced) in zip(subjects, masks, pairs, strict=True):
         assert np.flatnonzero(np.not_equal(kept.ids, replaced.ids)).tolist() == [subject + 1]
         assert np.not_equal(kept.ids, item.encoded.row.ids)[1:-1].tolist() == mask[0].tolist()
+
+
+@pytest.mark.parametrize("unit", ["token", "word"])
+def test_ilm_scores_are_those_of_filling_every_sample_to_its_end(unit):
+    model, tokenizer = tiny.build("distilbert", "masked")
+    model.get_output_embeddings().bias[tokenizer.encode("film story", add_special_tokens=False)] = 30
+    own = generator("distilbert", model=model)
+
+    def in_full(items, _, masks):
+        return list(map(ime._spliced, items, own.fill(items, [one[:, 1] for one in masks]), masks))
+
+    def scores_and_tokens(explain):
+        (item,) = items = tiny.items(predictor("bert"), ["film story xqzv, film story"], own, unit=unit)
+        return explain(items)[0], item.predictor.ledger.pop(id(item.encoded))["generator"]
+
+    expected, all_tokens = scores_and_tokens(lambda items: ime.estimate(items, in_full, 6, 0))
+    scores, tokens = scores_and_tokens(lambda items: ime.ime_ilm(items, 6, 0))
+    np.testing.assert_allclose(scores, expected, atol=1e-5)
+    assert np.abs(scores).max() > 1e-4 and tokens < all_tokens
+
+
+@pytest.mark.parametrize("architecture", ["distilbert", "xlm-roberta"])
+@torch.no_grad()
+def test_a_masked_model_spares_two_projections_and_gives_the_plain_logits(architecture):
+    model, tokenizer = masked(architecture)
+    own = MaskedModel(model, MaskedFormat(model, tokenizer, PLAIN, 128), choose_hardware("cpu"))
+    rows, places = [tokenizer.encode(text) for text in ("the film is a story", "a film")], [(0, 1), (0, 4), (1, 2)]
+    plain = torch.stack([model(torch.tensor([rows[row]])).logits[0, at] for row, at in places])
+    torch.testing.assert_close(own.logits(rows, places), plain, atol=1e-4, rtol=0)
+    assert len(trimmable_projections(model, rows[0], 1)) == 2
 
 
 def test_top_p_draws_from_the_nucleus_in_proportion():
