@@ -23,6 +23,10 @@ from cfbench.submissions.suites import Suite
 # Another processor rounds otherwise, which now and then swaps two units or two of an editor's words.
 SCORE_TOLERANCE, DIFFERING_SHARE = 0.02, 0.1
 POINTS = 0.25  # of mask %, beyond one example, by which all such differences may favour the method
+DRAWN_ADVICE = (
+    "It draws tokens from a generator, and another processor's rounding changes an occasional draw. "
+    "Check it on the kind of processor that ran it."
+)
 
 
 def repeat(suite: Suite, results: Sequence[Result], count: int, settings: Settings) -> Iterator[tuple[Result, int]]:
@@ -72,7 +76,8 @@ def require_alike(result: Result, again: Sequence[Record]) -> None:
             raise UserError(f"{name} doesn't repeat: the example {record.id} gets another prediction. Run it again.")
         tolerance = SCORE_TOLERANCE * np.abs(ours).max(initial=0)
         if theirs.shape != ours.shape or not np.allclose(theirs, ours, 0, tolerance):
-            raise UserError(f"{name} doesn't repeat: the example {record.id} gets other scores. Run it again.")
+            advice = DRAWN_ADVICE if result.summary.cost.generator_tokens else "Run it again."
+            raise UserError(f"{name} doesn't repeat: the example {record.id} gets other scores. {advice}")
     for strategy in result.summary.results:
         told = [claimed[one.id].strategies[strategy].flipped_at for one in again]
         found = [one.strategies[strategy].flipped_at for one in again]
