@@ -47,11 +47,8 @@ def _from_variants(items: list[Item], count: int, top_p: float, unique: bool) ->
 
 
 def _spliced(item: Item, variants: list["Variant"], masks: np.ndarray) -> list[list["Row"]]:
-    """Where a subject got its own text back, the difference is zero in any text, so the original serves them all."""
-    return [
-        [item.encoded.row if variant.abandoned else item.predictor.row_of(variant.fields(mask)) for mask in own]
-        for variant, own in zip(variants, masks, strict=True)
-    ]
+    pairs = zip(variants, masks, strict=True)
+    return [[item.predictor.row_of(variant.fields(mask)) for mask in own] for variant, own in pairs]
 
 
 def _one_sample(items: list[Item], replacer: Replacer) -> list["Row"]:
@@ -149,5 +146,10 @@ def _differences(items: list[Item], replacer: Replacer, counts: list[np.ndarray]
     """For each item and unit, so many samples of what keeping it adds to the target's probability."""
     subjects = [np.repeat(np.arange(len(own)), own) for own in counts]
     pairs = replacer(items, subjects, list(map(draw_masks, items, subjects)))
-    values = target_probabilities(items, [[row for pair in own for row in pair] for own in pairs])
+    values = target_probabilities(items, list(map(_worth_scoring, items, pairs)))
     return [np.split(own[::2] - own[1::2], np.cumsum(sizes)[:-1]) for own, sizes in zip(values, counts, strict=True)]
+
+
+def _worth_scoring(item: Item, pairs: list[list["Row"]]) -> list["Row"]:
+    """Two equal rows differ by zero whatever they say, so the original stands for them all, and is computed once."""
+    return [item.encoded.row if pair[0] == pair[1] else row for pair in pairs for row in pair]

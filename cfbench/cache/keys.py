@@ -13,7 +13,7 @@ from cfbench.text import Fields, Span, spans_in
 # Raise these with any change to cfbench that gives other predictions and attributions, other edits, or other fills.
 PREDICTING_VERSION = 2
 EDITING_VERSION = 2
-GENERATING_VERSION = 1
+GENERATING_VERSION = 2
 PREDICTOR_SETTINGS = {"family", "prompt", "num_fewshot", "calibration_texts"}
 SETTINGS_WHERE_SET = {"labels_in_order", "truncate", "max_tokens"}
 EDITOR_SETTINGS = {"kind", "guidance", "decoding", "extra_tokens", "beams", "window"}

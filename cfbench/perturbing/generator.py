@@ -17,7 +17,7 @@ from cfbench.editors.vocabulary import Vocabulary
 from cfbench.models.batching import on_device
 from cfbench.models.hardware import Hardware
 from cfbench.perturbing.layout import Layout, Place
-from cfbench.perturbing.nucleus import TRIES, draw_tokens
+from cfbench.perturbing.nucleus import draw_tokens, new_seeds
 from cfbench.text import Fields
 
 
@@ -28,11 +28,10 @@ class Variant:
     layout: Layout
     places: list[int]  # those to fill, in order
     label: int
-    uniforms: np.ndarray  # (places, TRIES)
+    seeds: np.ndarray  # one for each place
     subject: int | None = None  # the unit without whose change the variant is of no use
     tokens: dict[int, int] = field(default_factory=dict)  # by place
     fills: dict[int, str] = field(default_factory=dict)
-    abandoned: bool = False  # the subject got its own text back, so the places after it stay as they were
 
     @property
     def next_place(self) -> int | None:
@@ -44,7 +43,7 @@ class Variant:
         if self.subject is not None and places[at].unit == self.subject:
             own = [i for i in self.places if places[i].unit == self.subject]
             if all(self.fills.get(i) == places[i].slot.text for i in own):
-                self.places, self.abandoned = self.places[: len(self.tokens)], True
+                self.places = self.places[: len(self.tokens)]
 
     def fields(self, replaced: np.ndarray | None = None) -> Fields:
         """The text. With `replaced` (units,), the units outside that mask are restored."""
@@ -83,7 +82,7 @@ class Generator:
 
         Only the place being filled is masked; those after it still show the original. `unique` forbids the original
         token, and a `top_p` of 0 is greedy. The label of a `cmlm` and the draws come from the item's `rng`.
-        `subjects` may name a unit for each row: where it gets its own text back, the variant is `abandoned` there.
+        `subjects` may name a unit for each row: where it gets its own text back, the places after it are not filled.
         """
         variants = [self._variants(item, mask) for item, mask in zip(items, masks, strict=True)]
         for own, units in zip(variants, subjects, strict=False):
@@ -115,7 +114,7 @@ class Generator:
         for mask in masks.tolist():
             places = [i for i, place in enumerate(layout.places) if place.unit is not None and mask[place.unit]]
             label = int(item.rng.integers(self._form.label_count))
-            variants.append(Variant(layout, places, label, item.rng.random((len(places), TRIES), np.float32)))
+            variants.append(Variant(layout, places, label, new_seeds(item.rng, len(places))))
         return variants
 
     def _question(self, variant: Variant, at: int) -> Question:
@@ -136,11 +135,11 @@ class Generator:
         )
         probabilities = logits.masked_fill(~allowed, -torch.inf).softmax(-1)
         owners = [i for i, question in enumerate(questions) for _ in question.askers]
-        uniforms = np.stack([one.uniforms[len(one.tokens)] for question in questions for one in question.askers])
+        seeds = [one.seeds[len(one.tokens)] for question in questions for one in question.askers]
         drawn = []
         for first in range(0, len(owners), step := max(len(questions), 64)):  # a question may have thousands of askers
             own = probabilities[on_device(owners[first : first + step], logits.device)]
-            tokens = draw_tokens(own, on_device(torch.from_numpy(uniforms[first : first + step]), logits.device), top_p)
+            tokens = draw_tokens(own, seeds[first : first + step], top_p)
             drawn.append(tokens + 0 * own[:, 0])
         return torch.cat(drawn).split([len(question.askers) for question in questions])
 

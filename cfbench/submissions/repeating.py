@@ -23,10 +23,6 @@ from cfbench.submissions.suites import Suite
 # Another processor rounds otherwise, which now and then swaps two units or two of an editor's words.
 SCORE_TOLERANCE, DIFFERING_SHARE = 0.02, 0.1
 POINTS = 0.25  # of mask %, beyond one example, by which all such differences may favour the method
-DRAWN_ADVICE = (
-    "It draws tokens from a generator, and another processor's rounding changes an occasional draw. "
-    "Check it on the kind of processor that ran it."
-)
 
 
 def repeat(suite: Suite, results: Sequence[Result], count: int, settings: Settings) -> Iterator[tuple[Result, int]]:
@@ -66,9 +62,15 @@ def repeat(suite: Suite, results: Sequence[Result], count: int, settings: Settin
                         yield own[method.label], len(examples)
 
 
+def draws_tokens(result: Result) -> bool:
+    """From a generator. Rounding changes a rare draw, and with it that example's scores and cost."""
+    return bool(result.summary.cost and result.summary.cost.generator_tokens)
+
+
 def require_alike(result: Result, again: Sequence[Record]) -> None:
     name = f"{result.summary.method} on {result.summary.task}"
     claimed = {record.id: record for record in result.records}
+    excused = int(DIFFERING_SHARE * len(again)) if draws_tokens(result) else 0
     for record in again:
         said = claimed[record.id]
         theirs, ours = np.array(said.scores or []), np.array(record.scores or [])
@@ -76,8 +78,9 @@ def require_alike(result: Result, again: Sequence[Record]) -> None:
             raise UserError(f"{name} doesn't repeat: the example {record.id} gets another prediction. Run it again.")
         tolerance = SCORE_TOLERANCE * np.abs(ours).max(initial=0)
         if theirs.shape != ours.shape or not np.allclose(theirs, ours, 0, tolerance):
-            advice = DRAWN_ADVICE if result.summary.cost.generator_tokens else "Run it again."
-            raise UserError(f"{name} doesn't repeat: the example {record.id} gets other scores. {advice}")
+            if not excused:
+                raise UserError(f"{name} doesn't repeat: the example {record.id} gets other scores. Run it again.")
+            excused -= 1
     for strategy in result.summary.results:
         told = [claimed[one.id].strategies[strategy].flipped_at for one in again]
         found = [one.strategies[strategy].flipped_at for one in again]

@@ -22,12 +22,13 @@ from cfbench.settings import Settings
 from cfbench.site.building import write_site
 from cfbench.site.contents import make_groups
 from cfbench.submissions.checking import ALL_SUITES, check_suites
-from cfbench.submissions.repeating import require_alike
+from cfbench.submissions.repeating import draws_tokens, require_alike
 from cfbench.submissions.rules import require_fit, require_untouched
 from cfbench.submissions.running import plan_of
 from cfbench.submissions.suites import BOARD, Suite, load_suite, run_name
 
 METHODS = Path("methods")
+DRAWN_COST_SHARE = 0.01  # by which the tokens of a method with a generator may differ on another processor
 
 
 def review(change: Path, base: Path, suite_name: str, settings: Settings) -> Iterator[str]:
@@ -51,7 +52,7 @@ def review(change: Path, base: Path, suite_name: str, settings: Settings) -> Ite
         require_fit(suite, result, Path(label))
         if claimed := claims.get((label, run)):
             require_alike(claimed, result.records)
-            if _tokens(claimed) != _tokens(result):
+            if abs(_tokens(claimed) - _tokens(result)) > DRAWN_COST_SHARE * _tokens(result) * draws_tokens(result):
                 raise UserError(
                     f"{label} on {run} costs {_tokens(result):,} tokens, and not what it says. Run it again."
                 )

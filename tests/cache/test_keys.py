@@ -30,7 +30,7 @@ def test_the_models_keys():
 
 def test_a_generators_key():
     assert keys.editor_key(GeneratorSpec(model="m"), "r", [""], {}) == hashed(
-        '["generator", 1, {"kind": "mlm", "window": 128}, "r", [""], {}]'
+        '["generator", 2, {"kind": "mlm", "window": 128}, "r", [""], {}]'
     )
 
 

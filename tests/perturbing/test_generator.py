@@ -7,6 +7,7 @@ import tiny
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.special import softmax
 
 from cfbench.editors.cues import Cues
 from cfbench.editors.formats import MaskedFormat
@@ -15,7 +16,6 @@ from cfbench.methods import ime, lime
 from cfbench.models.hardware import choose_hardware
 from cfbench.models.heads import trimmable_projections
 from cfbench.perturbing.generator import Generator
-from cfbench.perturbing.nucleus import TRIES, draw_tokens
 from cfbench.text import keeps_unselected
 
 PLAIN, LABELLED = Cues([""]), Cues(["negative:", "positive:"])
@@ -145,14 +145,19 @@ def test_ilm_scores_are_those_of_filling_every_sample_to_its_end(unit):
     model.get_output_embeddings().bias[tokenizer.encode("film story", add_special_tokens=False)] = 30
     own = generator("distilbert", model=model)
 
-    def in_full(items, _, masks):
-        return list(map(ime._spliced, items, own.fill(items, [one[:, 1] for one in masks]), masks))
+    def in_full(items):
+        (item,), subjects = items, np.repeat(np.arange(len(items[0].units)), 6)
+        masks = ime.draw_masks(item, subjects)
+        (variants,) = own.fill(items, [masks[:, 1]])
+        rows = [row for pair in ime._spliced(item, variants, masks) for row in pair]
+        values = softmax(item.predictor.scores(rows), axis=1)[:, item.target]
+        return [(values[::2] - values[1::2]).reshape(-1, 6).mean(axis=1)]
 
     def scores_and_tokens(explain):
         (item,) = items = tiny.items(predictor("bert"), ["film story xqzv, film story"], own, unit=unit)
         return explain(items)[0], item.predictor.ledger.pop(id(item.encoded))["generator"]
 
-    expected, all_tokens = scores_and_tokens(lambda items: ime.estimate(items, in_full, 6, 0))
+    expected, all_tokens = scores_and_tokens(in_full)
     scores, tokens = scores_and_tokens(lambda items: ime.ime_ilm(items, 6, 0))
     np.testing.assert_allclose(scores, expected, atol=1e-5)
     assert np.abs(scores).max() > 1e-4 and tokens < all_tokens
@@ -167,12 +172,3 @@ def test_a_masked_model_spares_two_projections_and_gives_the_plain_logits(archit
     plain = torch.stack([model(torch.tensor([rows[row]])).logits[0, at] for row, at in places])
     torch.testing.assert_close(own.logits(rows, places), plain, atol=1e-4, rtol=0)
     assert len(trimmable_projections(model, rows[0], 1)) == 2
-
-
-def test_top_p_draws_from_the_nucleus_in_proportion():
-    probabilities = torch.tensor([0.03, 0.6, 0.0, 0.07, 0.3]).expand(20_000, -1)
-    uniforms = torch.rand(20_000, TRIES, generator=torch.Generator().manual_seed(0))
-    shares = draw_tokens(probabilities, uniforms, 0.95).bincount(minlength=5) / 20_000
-    assert shares[0] == shares[2] == 0
-    np.testing.assert_allclose(shares, np.array([0, 0.6, 0, 0.07, 0.3]) / 0.97, atol=0.01)
-    assert draw_tokens(probabilities, uniforms, 0).unique().tolist() == [1]

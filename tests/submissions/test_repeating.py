@@ -9,10 +9,11 @@ from cfbench.submissions.repeating import require_alike
 BOARD = Path(__file__).parents[2] / "leaderboard/results/submission/sst2"
 
 
-@pytest.mark.parametrize(("method", "advice"), [("lime", "Run it again"), ("lime-lm", "kind of processor that ran it")])
-def test_other_scores_are_refused_with_advice_that_suits_the_method(method, advice):
+@pytest.mark.parametrize(("method", "excused"), [("lime", 0), ("lime-lm", 2)])
+def test_only_a_method_with_a_generator_may_have_other_scores_on_a_tenth_of_the_examples(method, excused):
     result = read_result(next(BOARD.glob(f"distilbert*/{method}.json")))
-    first, *rest = result.records
-    require_alike(result, result.records)
-    with pytest.raises(UserError, match=f"{first.id} gets other scores.*{advice}"):
-        require_alike(result, [first.model_copy(update={"scores": first.scores[::-1]}), *rest])
+    same = result.records[:20]
+    other = [record.model_copy(update={"scores": record.scores[::-1]}) for record in same]
+    require_alike(result, other[:excused] + same[excused:])
+    with pytest.raises(UserError, match=f"{same[excused].id} gets other scores"):
+        require_alike(result, other[: excused + 1] + same[excused + 1 :])
