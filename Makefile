@@ -1,6 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
+# On Linux, torch's usual build brings several gigabytes of CUDA libraries. So a machine without an NVIDIA GPU gets the
+# CPU build from PyTorch's own index, unless pip is configured to use other sources, such as a mirror.
+# `make setup TORCH_INDEX=` always takes the usual build.
+TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
+define install_cpu_torch
+if [ -n "$(TORCH_INDEX)" ] && [ "$$(uname -s)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1 \
+	&& ! $(1)/pip config list | grep -Eq '\.(index-url|extra-index-url|find-links|no-index)='; then \
+	$(1)/pip install --quiet --no-deps --retries 0 --timeout 15 --index-url "$(TORCH_INDEX)" --constraint constraints.txt torch \
+		|| echo "The CPU build of torch could not be installed. Installing the usual, larger build instead."; \
+fi
+endef
+
 .PHONY: setup demo site browser test format benchmark
 
 setup: .venv/.installed
@@ -8,6 +20,7 @@ setup: .venv/.installed
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -c "import sys; sys.exit('cfbench needs Python 3.11 or newer. Try: make PYTHON=python3.11' if sys.version_info < (3, 11) else 0)"
 	$(PYTHON) -m venv .venv
+	@$(call install_cpu_torch,$(BIN))
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	touch $@
 
@@ -40,5 +53,6 @@ benchmark: .venv-benchmark/.installed
 
 .venv-benchmark/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-benchmark
+	@$(call install_cpu_torch,.venv-benchmark/bin)
 	.venv-benchmark/bin/pip install --quiet --constraint constraints.txt --editable ".[benchmark]"
 	touch $@

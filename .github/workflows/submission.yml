@@ -13,16 +13,15 @@ jobs:
     runs-on: ubuntu-latest
     timeout-minutes: 350
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           path: change
+          fetch-depth: 2
           persist-credentials: false
-      - uses: actions/checkout@v4
-        with:
-          ref: ${{ github.base_ref }}
-          path: base
-          persist-credentials: false
-      - uses: actions/setup-python@v5
+      # The checkout is a merge commit, and its first parent is the base that the pull request was merged into.
+      # The base branch's tip may have gained other entries since, which would look as if this one had removed them.
+      - run: git -C change worktree add --detach ../base HEAD^1
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.11"
       # The base's cfbench does the checking, so that a pull request can't change its rules or suites.
