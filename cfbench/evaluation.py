@@ -8,21 +8,27 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cfbench import __version__
+from cfbench.analysis.boards import Board, make_boards
 from cfbench.attribution.choosing import ChosenMethod
 from cfbench.attribution.outcome import total_cost
-from cfbench.console import note
+from cfbench.console import note, warn
 from cfbench.data.examples import examples_digest, load_sample
 from cfbench.data.pool import Split, describe_exclusions
+from cfbench.digests import digest
+from cfbench.errors import UserError
 from cfbench.estimates.announcing import announce
 from cfbench.execution.starting import started
 from cfbench.pipeline import Run
 from cfbench.plan import Plan
 from cfbench.predictors.quality import report_quality
+from cfbench.results.files import summaries_in
 from cfbench.results.metrics import summary_figures
+from cfbench.results.reading import read_result
 from cfbench.results.saving import save_result
 from cfbench.results.schema import About, Result, RuleCheck, Setup, Summary
 from cfbench.results.skimming import outline
 from cfbench.shortcuts.following import check_rule
+from cfbench.storage import write_atomically
 
 if TYPE_CHECKING:
     from cfbench.estimates.budget import Budget
@@ -77,8 +83,27 @@ def _evaluate(
     return [outline(save_result(output, result)) for result in results] if output else list(results)
 
 
+def write_report(page: Path) -> Board:
+    """Write the HTML report on every method in the page's folder, which is that of one set-up."""
+    from cfbench.reports.page import report_page
+
+    results = []
+    for path in summaries_in(page.parent):
+        try:
+            results.append(read_result(path))
+        except UserError as error:
+            warn(f"{page.name} leaves out {path.name}. {error}")
+    boards = make_boards(results)
+    write_atomically(page, report_page(boards))
+    return boards[0]
+
+
 def setup_of(run: Run) -> Setup:
-    plan = run.plan
+    plan, predictor = run.plan, run.roster.predictor["identity"]
+    if predictor["family"] == "function":
+        # Rounded, so that a network behind the function may be batched differently in the next run.
+        answers = sorted((one.example.id, one.target, round(one.probability, 3)) for one in run.predictions)
+        predictor = predictor | {"answers": digest(answers)}
     return Setup(
         task_version=plan.task.metadata.version,
         labels=plan.task.labels,
@@ -86,7 +111,7 @@ def setup_of(run: Run) -> Setup:
         unit=plan.settings.unit,
         seed=plan.settings.seed,
         method_seed=plan.method_seed,
-        predictor=run.roster.predictor["identity"],
+        predictor=predictor,
     )
 
 

@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from cfbench.config.task import Task
+from cfbench.config.templates import split_at_markers, with_markers
+from cfbench.console import warn
 from cfbench.data import limits
 from cfbench.data.examples import clean
 from cfbench.errors import UserError
@@ -11,7 +14,9 @@ from cfbench.plan import make_plan
 from cfbench.planning import one_task
 from cfbench.results.schema import Record
 from cfbench.settings import Settings
-from cfbench.text import Example
+from cfbench.text import FIXED_PREFIX, Example, editable
+
+ONE_AT_A_TIME = "To explain separate texts, call explain once for each."
 
 
 def explained(task_name: str | None, texts: Sequence[str], settings: Settings) -> list[tuple[str, Record]]:
@@ -22,11 +27,16 @@ def explained(task_name: str | None, texts: Sequence[str], settings: Settings) -
         raise limits.too_long_a_text()
     task, settings = one_task(task_name, settings, len(texts))
     plan = make_plan(task, settings)
-    if len(texts) != len(task.columns):
-        raise UserError(f"Give --text once for each field of '{task.task}': {', '.join(task.columns)}.")
-    example = Example({field: clean(task, text) for field, text in zip(task.columns, texts, strict=True)})
-    if not all(example.fields.values()):
+    order = _input_order(task)
+    if len(texts) != len(order):
+        names = ", ".join(field.removeprefix(FIXED_PREFIX) for field in order)
+        raise UserError(f"Give --text once for each field of '{task.task}': {names}. {ONE_AT_A_TIME}")
+    given = dict(zip(order, texts, strict=True))
+    example = Example({field: clean(task, given[field]) for field in task.all_columns})
+    if not all(editable(example.fields).values()):
         raise UserError("The text is empty. Give --text something to explain.")
+    if len(texts) == 2 and not (task_name or settings.data or settings.prompt):
+        warn(f"The two texts are read as one pair, such as a premise and its hypothesis. {ONE_AT_A_TIME}")
 
     from cfbench.estimates.announcing import announce
     from cfbench.execution.starting import started
@@ -40,3 +50,11 @@ def explained(task_name: str | None, texts: Sequence[str], settings: Settings) -
             run.search(unfinished)
             found = [(method.label, run.records(method)[0]) for method in plan.methods]
     return found
+
+
+def _input_order(task: Task) -> list[str]:
+    """The field that each given text fills. With fixed fields, the texts come in the order of the prompt."""
+    if not task.fixed_fields:
+        return list(task.columns)
+    in_prompt = split_at_markers(with_markers(task.doc_to_text, task.all_columns))[1::2]
+    return list(dict.fromkeys([*in_prompt, *task.all_columns]))

@@ -8,6 +8,18 @@ from cfbench.digests import plain_digest
 
 Fields = dict[str, str]
 
+# A fixed field is part of an example and of its prompt, but has no units and is never edited. Its name has this
+# prefix, so ids, cache keys and records cover it like any other field. Fixed fields come after the editable ones.
+FIXED_PREFIX = "fixed:"
+
+
+def is_fixed(field: str) -> bool:
+    return field.startswith(FIXED_PREFIX)
+
+
+def editable(fields: Fields) -> Fields:
+    return {field: text for field, text in fields.items() if not is_fixed(field)}
+
 
 @dataclass(frozen=True)
 class Example:

@@ -1,6 +1,7 @@
 """The two functions. docs/python.md describes them."""
 
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -97,13 +98,23 @@ def _settings(data: Any, model: Any, tokenizer: Any, method: Methods, options: d
     functions = {one: _as_method(one) for one in values["methods"] if callable(one)}
     values["methods"] = [functions[one].name if callable(one) else one for one in values["methods"]]
     values["functions"] = list(functions.values())
-    with data_path(data) as path, model_settings(model, tokenizer) as own:
+    with _gradients_allowed(), data_path(data) as path, model_settings(model, tokenizer) as own:
         try:
             settings = TypeAdapter(Settings).validate_python(own | values | {"data": path})
         except ValidationError as error:
             problem = error.errors()[0]
             raise UserError(f"The option '{problem['loc'][0]}': {problem['msg']}.") from error
         yield settings
+
+
+@contextmanager
+def _gradients_allowed() -> Iterator[None]:
+    """Suspends the caller's torch.inference_mode or torch.no_grad, which would break gradient methods and training."""
+    if (torch := sys.modules.get("torch")) is None:
+        yield
+        return
+    with torch.inference_mode(False), torch.enable_grad():
+        yield
 
 
 def _as_list(name: str, value: Any) -> list[Any]:

@@ -11,11 +11,10 @@ from cfbench.analysis.boards import Board, make_boards
 from cfbench.analysis.findings import find_all
 from cfbench.analysis.rows import Row
 from cfbench.errors import unknown
-from cfbench.reports.page import answer_fragment, explanation_fragment, report_page
+from cfbench.reports.page import answer_fragment, explanation_fragment
 from cfbench.results.files import summary_path
 from cfbench.results.saving import save_result
 from cfbench.results.schema import Record, Result
-from cfbench.storage import write_atomically
 from cfbench.text import Fields, Unit
 
 if TYPE_CHECKING:
@@ -97,10 +96,15 @@ class Evaluation:
         )
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
-        """Write the result files as `cfbench evaluate --output` does. Returns the path of their report.html."""
+        """Write the result files as `cfbench evaluate --output` does. Returns the path of their report.html.
+
+        The report also shows the methods that the folder already has for this set-up.
+        """
+        from cfbench.evaluation import write_report
+
         saved = [save_result(Path(folder), result) for result in self._results.values()]
         page = summary_path(Path(folder), saved[0].summary).with_name("report.html")
-        write_atomically(page, report_page([self._board]))
+        write_report(page)
         return page
 
     def __repr__(self) -> str:

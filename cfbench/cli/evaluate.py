@@ -15,9 +15,7 @@ from cfbench.planning import evaluation_plans, seconds_of
 from cfbench.reports.tables import LEGEND
 from cfbench.reports.terminal import print_answer, print_board
 from cfbench.results.files import summary_path
-from cfbench.results.reading import read_results
 from cfbench.settings import Settings
-from cfbench.storage import write_atomically
 from cfbench.submissions.running import missing_plans
 from cfbench.submissions.suites import load_suite
 
@@ -73,7 +71,7 @@ def evaluate(
     if not dry_run:
         options.check_output(output)
 
-    from cfbench.evaluation import evaluate_plans
+    from cfbench.evaluation import evaluate_plans, write_report
 
     finished = []
     for results in evaluate_plans(plans, output, dry_run, deadline):
@@ -85,14 +83,13 @@ def evaluate(
         stdout.print(LEGEND, style="dim")
         note(f"Significance between methods, rank agreement, validity and figures: cfbench report {output}")
         note(f"Finished in {duration(time.monotonic() - started)}.")
-    for paths in finished if budget or settings.data else ():
-        _answer(paths)
-
-
-def _answer(summaries: list[Path]) -> None:
-    from cfbench.reports.page import report_page
-
-    (board,) = boards = make_boards(read_results(summaries))
-    print_answer(board)
-    write_atomically(page := summaries[0].with_name("report.html"), report_page(boards))
-    note(f"The report, with heat maps and edits: {page}")
+    for paths in finished:
+        page = paths[0].with_name("report.html")
+        if budget or settings.data:
+            board = write_report(page)
+            if len(board.summaries) > len(paths):
+                note(f"The answer covers all {len(board.summaries)} methods that the folder has for this set-up.")
+            print_answer(board)
+            note(f"The report, with heat maps and edits: {page}")
+        elif page.exists():
+            write_report(page)

@@ -4,12 +4,20 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field, PositiveInt, field_validator, model_validator
+from pydantic import (
+    Field,
+    PositiveInt,
+    SerializerFunctionWrapHandler,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 
 from cfbench.config import templates
 from cfbench.config.files import Schema, builtin_folder, overlay, read_with_includes, read_yaml, validated, yaml_files
 from cfbench.data import limits
 from cfbench.errors import UserError, unknown
+from cfbench.text import FIXED_PREFIX
 
 NAME_PATTERN = r"^\w[\w.+-]*$"
 SHORTCUTS = {
@@ -57,6 +65,7 @@ class Task(Schema):
     label_values: dict[str, list[str]] = {}  # label: what the data calls it
     unlabelled: list[str] = []  # the data's words for no label
     fields: dict[str, str] = {}  # field name: column. Read `columns`, which also covers its absence
+    fixed_fields: dict[str, str] = {}  # placeholder: column. Filled from the row, and never edited
     replace: dict[str, str] = {}
     anonymise: bool = False
     max_words: PositiveInt | None = None
@@ -74,10 +83,21 @@ class Task(Schema):
 
     @property
     def columns(self) -> dict[str, str]:
+        """The column of each editable field."""
         if self.fields:
             return self.fields
-        names = templates.variables(self.doc_to_text)
+        names = [name for name in templates.variables(self.doc_to_text) if name not in self.fixed_fields]
         return {"text": names[0]} if len(names) == 1 else {name: name for name in names}
+
+    @property
+    def all_columns(self) -> dict[str, str]:
+        """The column of each field of an example: first the editable fields, then the fixed ones."""
+        return self.columns | {FIXED_PREFIX + name: column for name, column in self.fixed_fields.items()}
+
+    @model_serializer(mode="wrap")
+    def _without_unused_fixed_fields(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Stored results hold their task and are compared with it, so the key is written only where it is used."""
+        return {key: value for key, value in serialize(self).items() if value or key != "fixed_fields"}
 
     @field_validator("tag", mode="before")
     @classmethod
@@ -118,9 +138,13 @@ class Task(Schema):
             raise ValueError("a predictor must learn the shortcut, so add a 'training_split'")
         if not self.columns:
             raise ValueError("doc_to_text must name the text's column, as in 'Review: {{text}}'")
+        if both := sorted(self.fixed_fields.keys() & {*self.columns, *self.columns.values()}):
+            raise ValueError(f"'{both[0]}' names both a text and a fixed field. Rename it in 'fixed_fields'")
+        if self.shortcut and self.fixed_fields:
+            raise ValueError("a shortcut can't be planted in a task that has 'fixed_fields'")
         for template in (self.doc_to_text, self.chat.user if self.chat else None, self.tuned_prompt):
             if template is not None:
-                templates.with_markers(template, self.columns)
+                templates.with_markers(template, self.all_columns)
         return self
 
 

@@ -4,11 +4,13 @@ import re
 from collections.abc import Iterable
 from functools import lru_cache
 
-from jinja2 import StrictUndefined, TemplateError, meta
+from jinja2 import StrictUndefined, TemplateError, meta, nodes
 from jinja2.sandbox import SandboxedEnvironment
 
+from cfbench.text import FIXED_PREFIX, editable, is_fixed
+
 # Private-use characters around the field's name. The mixed case shows up a filter that would change the text.
-_MARKER = re.compile("\ue000Field (\\w+)\ue001")
+_MARKER = re.compile("\ue000Field ([\\w:]+)\ue001")
 _environment = SandboxedEnvironment(undefined=StrictUndefined, keep_trailing_newline=True)
 # A task's variants share their templates, and compiling one is most of the time that loading a task takes.
 _compiled = lru_cache(_environment.from_string)
@@ -20,22 +22,31 @@ def marker(field: str) -> str:
 
 @lru_cache
 def variables(template: str) -> tuple[str, ...]:
-    """The names that a template uses, in order of appearance."""
+    """The names that a template uses, in the order of their placeholders."""
     try:
-        return tuple(sorted(meta.find_undeclared_variables(_environment.parse(template)), key=template.find))
+        tree = _environment.parse(template)
+        undeclared = meta.find_undeclared_variables(tree)
+        return tuple(dict.fromkeys(node.name for node in tree.find_all(nodes.Name) if node.name in undeclared))
     except TemplateError as error:
         raise ValueError(f"{template!r} is not a valid template ({error.message})") from error
 
 
 def with_markers(template: str, columns: dict[str, str]) -> str:
-    """Render the template with a marker for each field, which it may call by its own or its column's name."""
-    names = {name: marker(field) for field, column in columns.items() for name in (column, field)}
+    """Render the template with a marker for each field, which it may call by its own or its column's name.
+
+    An editable field must occur exactly once. A fixed one goes by its own name, and may occur any number of times.
+    """
+    texts = editable(columns)
+    names = {field.removeprefix(FIXED_PREFIX): marker(field) for field in columns if is_fixed(field)}
+    names |= {name: marker(field) for field, column in texts.items() for name in (column, field)}
     try:
         marked = _compiled(template).render(names)
     except (TemplateError, TypeError) as error:
         raise ValueError(f"{template!r} can't be filled ({error}); its fields are {_listed(columns)}") from error
-    if sorted(split_at_markers(marked)[1::2]) != sorted(columns):
-        raise ValueError(f"{template!r} must hold {_listed(columns)} exactly once, without filters")
+    parts = split_at_markers(marked)
+    is_filtered = any("\ue000" in words for words in parts[::2]) or not set(parts[1::2]) <= columns.keys()
+    if is_filtered or sorted(field for field in parts[1::2] if not is_fixed(field)) != sorted(texts):
+        raise ValueError(f"{template!r} must hold {_listed(texts)} exactly once, without filters")
     return marked
 
 
@@ -45,4 +56,4 @@ def split_at_markers(marked: str) -> list[str]:
 
 
 def _listed(fields: Iterable[str]) -> str:
-    return " and ".join(f"{{{{{field}}}}}" for field in fields)
+    return " and ".join(f"{{{{{field.removeprefix(FIXED_PREFIX)}}}}}" for field in fields)

@@ -18,7 +18,7 @@ from cfbench.data.sources import read_rows
 from cfbench.digests import labels_digest, plain_digest
 from cfbench.errors import UserError, unknown
 from cfbench.shortcuts.planting import MADE_UP, planted
-from cfbench.text import Example, Fields
+from cfbench.text import Example, Fields, editable
 
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can spell half a character; tokenizers can't take it
 _ADDRESS_OR_HANDLE = re.compile(r"(?<![\w.+-])[\w.+-]+@[\w-]+(?:\.[\w-]+)+|(?<!\w)@\w+")
@@ -42,21 +42,24 @@ def load_sample(task: Task, seed: int, limit: int, data_dir: Path | None = None)
 
 
 def _read_split(task: Task, split: str, data_dir: Path | None, seed: int | str = 0, most: int | None = None) -> Split:
-    pool, columns, table = Pool(seed, most), task.columns, task.table
+    pool, columns, table = Pool(seed, most), task.all_columns, task.table
     label_of = lru_cache(limits.LABELS, typed=True)(partial(read_label, task))
     is_one_file, target, by_row = Path(task.dataset_path).is_file(), task.doc_to_target, task.sample_by == "row"
     splitting = table if table and table.test_share < 1 else None
-    for number, (source, place, row) in enumerate(read_rows(task, split, data_dir)):
+    rows = read_rows(task.model_copy(update={"fields": columns}), split, data_dir)  # with the fixed fields' columns
+    for number, (source, place, row) in enumerate(rows):
         try:
             fields, label = _fields(task, columns, row), label_of(_cell(row, target))
             id_ = plain_digest(fields.values())
-            # Translations share rows, not texts.
-            if splitting and _side(splitting, str(number) if by_row else id_, fields, row) != split:
+            # Rows that differ only in their fixed fields stay on one side. Translations share rows, not texts.
+            texts = editable(fields) if task.fixed_fields else fields
+            group = str(number) if by_row else plain_digest(texts.values()) if task.fixed_fields else id_
+            if splitting and _side(splitting, group, texts, row) != split:
                 continue
         except UserError as error:
             raise UserError(f"Task '{task.task}', {source}, {place}: {error}") from error
         where = "" if not table else place if is_one_file else f"{Path(source).name} {place}"
-        if reason := _reason_to_exclude(task, fields, label):
+        if reason := _reason_to_exclude(task, texts, label):
             pool.exclude(where, reason)
         else:
             pool.add(id_, fields, label, number if by_row else None, where)
@@ -109,7 +112,7 @@ def clean(task: Task, text: str) -> str:
 
 def word_count(fields: Fields) -> int:
     """Runs of non-space characters: a length that no tokenizer has a say in."""
-    return sum(len(text.split()) for text in fields.values())
+    return sum(len(text.split()) for text in editable(fields).values())
 
 
 def _fields(task: Task, columns: dict[str, str], row: Row) -> Fields:

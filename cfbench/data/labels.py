@@ -8,6 +8,9 @@ from typing import Any
 from cfbench.config.task import Task
 from cfbench.errors import UserError
 
+# After a name, these reverse its meaning: 'spam-free' and 'harmless' are not long forms of 'spam' and 'harm'.
+_NEGATIONS = {"free", "less", "not", "no", "non", "none", "absent", "false"}
+
 
 def spelling(value: Any) -> str:
     """The same for 1, 1.0, '1,0' and ' 1 ', and for a word in any case."""
@@ -30,6 +33,8 @@ def by_name(values: Sequence[str], names: Sequence[str]) -> list[int | None]:
 def _is_short_for(short: str, whole: str) -> bool:
     """Letters may end within a word. A number may not: 1 stands for '1 star', and not for 10."""
     rest = whole.removeprefix(short)
+    if _NEGATIONS.intersection(re.findall(r"\w+", rest)):
+        return False
     return bool(short) and whole.startswith(short) and (short[-1].isalpha() and len(short) > 2 or rest.startswith(" "))
 
 
@@ -63,5 +68,5 @@ def read_label(task: Task, value: Any) -> int | None:
 
 
 def _words(spelled: str) -> tuple[str, ...]:
-    """'2 - žalitev' and '2. Žalitev' are the same; '-1' and '1' are not."""
-    return tuple(re.findall(r"^-?\w+|\w+", spelled))
+    """'2 - žalitev' and '2. Žalitev' are the same. '-1' and '1' are not, nor 'A+' and 'A-', nor '<5' and '>5'."""
+    return tuple(re.findall(r"^-?\w+|\w+|[+#<>=≤≥*]|(?<=\w)-+$", spelled))

@@ -14,7 +14,7 @@ from cfbench.editors.slots import Slot, find_slots, is_inside_unspaced, word_sta
 from cfbench.editors.vocabulary import Vocabulary
 from cfbench.models.hardware import Hardware
 from cfbench.models.tokens import Token
-from cfbench.text import Fields, Unit, spans_in, splice
+from cfbench.text import Fields, Unit, editable, spans_in, splice
 
 
 @dataclass(frozen=True)
@@ -63,16 +63,16 @@ class Editor(ABC):
 
     @torch.no_grad()
     def edit(self, requests: Sequence[EditRequest]) -> list[Fields]:
-        """One field after another, each in sight of the others as they then are."""
-        edits = [dict(request.fields) for request in requests]
-        for field in dict.fromkeys(field for request in requests for field in request.fields):
+        """One field after another, each in sight of the others as they then are. Fixed fields are not shown."""
+        edits = [editable(request.fields) for request in requests]
+        for field in dict.fromkeys(field for edit in edits for field in edit):
             drafted = [self._drafts(request, edit, field) for request, edit in zip(requests, edits, strict=True)]
             rewritten = iter(self.rewrite([draft for own in drafted for draft in own.values()]))
             for edit, own in zip(edits, drafted, strict=True):
                 if own:
                     text = splice(edit[field], list(own), [next(rewritten) for _ in own])
                     edit[field] = text if field == next(iter(edit)) else _with_capital(text, edit[field], own)
-        return edits
+        return [request.fields | edit for request, edit in zip(requests, edits, strict=True)]
 
     def _drafts(self, request: EditRequest, fields: Fields, field: str) -> dict[tuple[int, int], Draft]:
         """By the window's span."""

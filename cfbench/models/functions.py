@@ -5,9 +5,10 @@ import re
 import sys
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import cache
+from contextlib import contextmanager, suppress
+from functools import cache, partial
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -68,6 +69,33 @@ def _imported(name: str, folder: Path) -> Function:
     return found
 
 
+def strings_in(function: Any) -> list[str]:
+    """The strings in a function's code, defaults and closure, such as a rule's keywords.
+
+    Unlike bytecode they don't depend on Python's version. Lists, dicts and numbers outside the code are left out,
+    since a function may use them to log or count its calls.
+    """
+    if isinstance(function, partial):
+        return sorted({*strings_in(function.func), *_strings((*function.args, *function.keywords.values()))})
+    if not hasattr(function, "__code__"):
+        return []
+    values = [function.__code__, function.__defaults__, *(function.__kwdefaults__ or {}).values()]
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # a variable that has no value yet
+            values.append(cell.cell_contents)
+    return sorted(set(_strings(tuple(values))) - {function.__doc__})
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, CodeType):
+        yield from _strings(value.co_consts)
+    elif isinstance(value, tuple | frozenset):
+        for part in value:
+            yield from _strings(part)
+
+
 def ask(function: Function, texts: list[Any], labels: Sequence[str] = ()) -> tuple[np.ndarray, list[str]]:
     """Probabilities (texts, labels), and the labels' names if the function gives any."""
     try:
@@ -98,15 +126,16 @@ def ask(function: Function, texts: list[Any], labels: Sequence[str] = ()) -> tup
 
 def _in_order(names: list[str], labels: Sequence[str]) -> list[str]:
     """The function's names, in the order of the labels that they stand for."""
+    found = [names[position] for position in by_name(labels, names) if position is not None]
+    if sorted(found) == sorted(names) and len(names) == len(labels):
+        return found
+    # "0", "1", … are positions only where they are not the labels' names.
     if not labels or set(names) == {str(number) for number in range(len(names))}:
         return sorted(names, key=lambda name: (len(name) * name.isdecimal(), name))
-    found = [names[position] for position in by_name(labels, names) if position is not None]
-    if sorted(found) != sorted(names) or len(names) != len(labels):
-        raise UserError(
-            f"The function's labels ({', '.join(names[:20])}) are not the run's ({', '.join(labels[:20])}). "
-            "Have it return a probability for each, under those names or as a row in that order."
-        )
-    return found
+    raise UserError(
+        f"The function's labels ({', '.join(names[:20])}) are not the run's ({', '.join(labels[:20])}). "
+        "Have it return a probability for each, under those names or as a row in that order."
+    )
 
 
 def _by_label(row: Any) -> Any:

@@ -14,7 +14,7 @@ from cfbench.own.cues import cue_from_texts
 from cfbench.own.labels import Matches
 from cfbench.plan import make_plan
 from cfbench.settings import Settings
-from cfbench.text import Example
+from cfbench.text import Example, editable
 
 MATCHED_ROWS = 80
 CUE_ROWS, PREDICTED_CUE_ROWS = 4000, 300
@@ -70,7 +70,7 @@ def cues_from_rows(task: Task, settings: Settings) -> dict[str, str]:
             [scored[i][0] for i in np.argsort(-column)[:count]] for column, count in zip(scores.T, counts, strict=True)
         ]
     # Of a pair, the second text is the one that a cue stands before.
-    texts = [[list(one.fields.values())[-1] for one in group] for group in groups]
+    texts = [[list(editable(one.fields).values())[-1] for one in group] for group in groups]
     return {
         label: cue_from_texts(own, [text for other in texts if other is not own for text in other])
         for label, own in zip(task.labels, texts, strict=True)

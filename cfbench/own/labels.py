@@ -93,14 +93,35 @@ def position_of(label: str, labels: Sequence[str]) -> int:
 
 
 def match_values(values: Mapping[str, Value], labels: Sequence[str], given: Matches) -> Matches | None:
-    """By name, or by number. None where only the model's predictions can tell."""
+    """By name, or by number. None where only the model's predictions can tell.
+
+    Two different values share a label only where `given` says so.
+    """
+    matches = _match_each(values, labels, given)
+    first_of: dict[int, str] = {}
+    for value, position in (matches or {}).items():
+        if position is None or value in given:
+            continue
+        if (first := first_of.setdefault(position, value)).replace("_", " ") != value.replace("_", " "):
+            one, other, label = values[first].text, values[value].text, labels[position]
+            raise UserError(
+                f"{values[value].place}: {one!r} and {other!r} would both be read as the label {label!r}. Say what "
+                f"each means, as in --label-map '{one}={label},{other}={label}' if they are the same."
+            )
+    return matches
+
+
+def _match_each(values: Mapping[str, Value], labels: Sequence[str], given: Matches) -> Matches | None:
     named = dict(zip(values, by_name(list(values), labels), strict=True))
     matches: Matches = {value: None for value in values if value in NO_LABEL and named[value] is None}
     numbered = _by_number([value for value in values if value not in matches], labels)
     matches |= {value: position for value, position in named.items() if position is not None} | given
     if not (left := [value for value in values if value not in matches]):
         return matches
-    if numbered and not given:  # also where some look like names, as 0 to 4 do beside '1 star' to '5 stars'
+    # Names go before positions. The exception is a scale that is counted from another start, such as 0 to 4 beside
+    # '1 star' to '5 stars'.
+    overrides_a_name = any(named[value] not in (None, position) for value, position in (numbered or {}).items())
+    if numbered and not given and (not overrides_a_name or _is_rising_scale(labels)):
         is_short = len(set(numbered.values()) - {None}) in range(2, len(labels)) and not all(map(says_nothing, labels))
         return None if is_short else matches | numbered
     is_untouched = all(position is None for position in matches.values())
@@ -116,10 +137,15 @@ def match_values(values: Mapping[str, Value], labels: Sequence[str], given: Matc
     )
 
 
+def _is_rising_scale(labels: Sequence[str]) -> bool:
+    numbers = [int(found[0]) for label in labels if (found := re.match(r"-?\d{1,9}", spelling(label)))]
+    return len(numbers) == len(labels) and numbers == sorted(numbers)
+
+
 def _by_number(values: Sequence[str], labels: Sequence[str]) -> Matches | None:
     if not values:
         return None
-    count, truths = len(labels), [_TRUTHS.get(spelling(label)) for label in labels]
+    count, truths = len(labels), [(_TRUTHS | {"0": 0, "1": 1}).get(spelling(label)) for label in labels]
     if count == 2 and set(values) <= _TRUTHS.keys() | ({"0", "1"} if truths == [1, 0] else set()):
         return {value: (int(_TRUTHS.get(value, value)) + (truths == [1, 0])) % 2 for value in values}
     numbers = {}

@@ -12,6 +12,9 @@ def show_task(task: Task, settings: Settings, values: dict[str, Value], is_promp
         labels = f"labels in {task.doc_to_target!r}" if task.doc_to_target else "no labels"
         sheet = f", sheet {task.table.sheet!r}" if task.table and task.table.sheet else ""
         note(f"Data: {settings.data.name}{sheet}, with texts in {texts} and {labels}.")
+    if task.fixed_fields:
+        fixed = ", ".join(map(repr, task.fixed_fields.values()))
+        note(f"Filled into the prompt, and never scored or edited: {fixed}. --text-column names what is.")
     if task.table and task.training_split:
         note(f"{1 - task.table.test_share:.0%} of the rows are kept apart, for training, cues or calibration.")
     note("Labels:")

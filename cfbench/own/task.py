@@ -11,8 +11,9 @@ from cfbench.config.files import validated
 from cfbench.config.profile import Profile, load_profile
 from cfbench.config.task import Table, Task
 from cfbench.console import warn
+from cfbench.data.headers import TEXT_NAMES, folded
 from cfbench.data.labels import by_name
-from cfbench.data.tables import tables_in
+from cfbench.data.tables import open_table, tables_in
 from cfbench.errors import UserError
 from cfbench.own import asking
 from cfbench.own.columns import Columns, find_columns
@@ -27,8 +28,9 @@ from cfbench.own.labels import (
     output_names,
     position_of,
     read_values,
+    says_nothing,
 )
-from cfbench.own.prompts import places_in, prompt_keys
+from cfbench.own.prompts import fixed_fields, is_name, places_in, prompt_keys
 from cfbench.own.sharing import SMALL_SHARE, editor_kinds, share_needed
 from cfbench.own.showing import show_task
 from cfbench.plan import choose_predictor
@@ -47,13 +49,19 @@ def own_task(settings: Settings, texts: int = 1, may_predict: bool = True) -> tu
         raise UserError(f"Only a causal language model takes --prompt, and {source.model} is none. Leave it out.")
     outputs = output_names(source, "") if source.family == "classifier" and not spec.training else []
     columns = _columns(settings, paths, texts, settings.labels or outputs)
+    fixed = _fixed_fields(settings, paths, columns, texts)
     if source.family == "function":
         outputs = output_names(source, "A text." if len(columns.texts) == 1 else ("A text.", "Another."))
     values = read_values(paths, columns.texts, columns.label, columns.table) if columns.label else {}
     labels, in_order = _labels(settings.labels, outputs, values, source)
+    if in_order and labels != outputs and len(columns.texts) == 1 and 0 in by_name(outputs, ["entailment"]):
+        warn(
+            f"--labels only renames this model's outputs ({', '.join(outputs)}), which judge a pair of texts. For "
+            "zero-shot classification, give as the model a function from texts to each label's probability."
+        )
     style = settings.prompt_style or ("plain" if settings.prompt else None)
     settings = replace(settings, is_own=True, labels_in_order=in_order, prompt_style=style)
-    task_with = partial(_task, settings, source, columns)
+    task_with = partial(_task, settings, source, columns, fixed)
     apart = settings.train_share or share_needed(settings, profile)
 
     is_sure = columns.is_label_sure or bool(settings.label_map) or not outputs
@@ -89,9 +97,57 @@ def _are_named(outputs: Sequence[str]) -> bool:
 def _columns(settings: Settings, paths: Sequence[Path], texts: int, labels: Sequence[str]) -> Columns:
     table = Table(encoding=settings.encoding, sheet=settings.sheet, header=settings.header, labels_optional=True)
     hints = places_in(settings.prompt)
+    names = list(filter(is_name, hints))
     if paths:
+        if len(names) > 2 and not settings.text_columns:
+            hints = [_edited_placeholder(names)]
         return find_columns(paths[0], table, settings.text_columns, settings.label_column, labels, hints)
+    if len(names) == texts > 1 and settings.text_columns:
+        edited = [name for name in names if folded(name) in map(folded, settings.text_columns)]
+        if not len(edited) == len(settings.text_columns) <= 2:
+            raise UserError(f"Give --text-column one or two of the prompt's placeholders: {', '.join(names)}.")
+        return Columns(edited, None, table)
+    if len(names) == texts > 2:
+        return Columns([_edited_placeholder(names)], None, table)
     return Columns(hints if len(hints) == texts and all(hints) else ["text", "text_pair"][:texts], None, table)
+
+
+def _edited_placeholder(names: Sequence[str]) -> str:
+    """Of more than two: `text`, or the first if it alone is named like a text."""
+    if found := [name for name in names if folded(name) in ("text", "")]:
+        return found[0]
+    if [name for name in names if folded(name) in TEXT_NAMES] == [names[0]]:
+        return names[0]
+    raise UserError(
+        f"Can't tell which of the prompt's placeholders ({', '.join(names)}) is the text to explain. Name it with "
+        "--text-column, or a pair's with two. The others are filled in and never edited."
+    )
+
+
+def _fields(columns: Columns) -> dict[str, str]:
+    """The editable fields' names, with their columns."""
+    if len(columns.texts) == 1:
+        return {"text": columns.texts[0]}
+    names = [column.lower() for column in columns.texts]
+    is_fit = all(re.fullmatch("[a-z][a-z0-9_]*", name) for name in names) and len(set(names)) == 2
+    return dict(zip(names if is_fit else ["first", "second"], columns.texts, strict=True))
+
+
+def _fixed_fields(settings: Settings, paths: Sequence[Path], columns: Columns, texts: int) -> dict[str, str]:
+    """The prompt's other placeholders, with their columns. Without a table, each needs one of the `texts`."""
+    if not settings.prompt:
+        return {}
+    if paths:
+        names = open_table(paths[0], columns.texts, columns.table).names
+    else:
+        names = list(filter(is_name, places_in(settings.prompt))) if texts > len(columns.texts) else []
+    fixed = fixed_fields(settings.prompt, _fields(columns), names)
+    if columns.label in fixed.values() and not settings.label_column:
+        raise UserError(
+            f"--prompt holds the column {columns.label!r}, which seems to have the labels. Take it out of the prompt, "
+            "or give --label-column with the labels' column or none."
+        )
+    return fixed
 
 
 def _labels(
@@ -112,18 +168,27 @@ def _labels(
     is_reordered = bool(given) and set(by_name(given, outputs)) == set(range(len(outputs)))
     if source.family == "function" and _are_named(outputs) and given and not is_reordered:
         raise UserError(f"The function names its labels itself ({', '.join(outputs[:20])}). Leave out --labels.")
+    if is_reordered and not _are_named(outputs):  # LABEL_1,LABEL_0: a predictor takes such outputs by position
+        given = [label for _, label in sorted(zip(by_name(given, outputs), given, strict=True))]
+    for place, (label, position) in enumerate(zip(given, by_name(given, outputs), strict=True)):
+        if not is_reordered and position not in (None, place) and not says_nothing(label):
+            raise UserError(
+                f"--labels gives the name {label!r} to the model's output {outputs[place]!r}, though another output "
+                f"is called so. Name the outputs in their order: {', '.join(outputs[:20])}."
+            )
     return list(given) or outputs, source.family == "classifier" and not is_reordered
 
 
 def _task(
-    settings: Settings, source: Source, columns: Columns, labels: list[str], matches: Matches, apart: float
+    settings: Settings,
+    source: Source,
+    columns: Columns,
+    fixed: dict[str, str],
+    labels: list[str],
+    matches: Matches,
+    apart: float,
 ) -> Task:
-    if len(columns.texts) == 1:
-        fields = {"text": columns.texts[0]}
-    else:
-        names = [column.lower() for column in columns.texts]
-        is_fit = all(re.fullmatch("[a-z][a-z0-9_]*", name) for name in names) and len(set(names)) == 2
-        fields = dict(zip(names if is_fit else ["first", "second"], columns.texts, strict=True))
+    fields = _fields(columns)
     file = settings.data.name if settings.data else "text"
     content: dict[str, Any] = {
         "task": re.sub(r"[^\w-]+", "-", file.partition(".")[0]).strip("-") or "data",
@@ -133,6 +198,7 @@ def _task(
         "training_split": "train" if apart else None,
         "test_split": "test",
         "fields": fields,
+        "fixed_fields": fixed,
         "doc_to_text": " ".join(f"{{{{{field}}}}}" for field in fields),
         "doc_to_choice": labels,
         "doc_to_target": columns.label,
@@ -141,7 +207,7 @@ def _task(
         },
         "unlabelled": [value for value, own in matches.items() if own is None],
     }
-    content |= prompt_keys(settings.prompt, fields, labels) if source.family == "causal" else {}
+    content |= prompt_keys(settings.prompt, fields, labels, fixed) if source.family == "causal" else {}
     return validated(Task, content, "The labels and prompt")
 
 

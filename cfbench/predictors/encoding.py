@@ -8,7 +8,7 @@ from cfbench.errors import UserError
 from cfbench.models.tokens import TextTokenizer, Token, common_prefix_length
 from cfbench.predictors.prompts import Prompt, with_label
 from cfbench.predictors.units import token_units
-from cfbench.text import Fields, Unit
+from cfbench.text import Fields, Unit, editable, is_fixed
 
 
 class Row(NamedTuple):
@@ -35,11 +35,19 @@ class Encoded:
 def _encoded(fields: Fields, prompt: str, tokens: Sequence[tuple[Token, str | None]], types: Iterable[int]) -> Encoded:
     """`tokens` pairs each token with its field, if it has one, and has offsets within that field."""
     found = []
-    for field, text in fields.items():
+    for field, text in editable(fields).items():
         own = [(i, token.start, token.end) for i, (token, owner) in enumerate(tokens) if owner == field]
         found += token_units(field, text, own)
     row = Row(tuple(token.id for token, _ in tokens), (1,) * len(tokens), tuple(types))
     return Encoded(fields, prompt, row, [unit for unit, _ in found], [positions for _, positions in found])
+
+
+def refuse_fixed_fields(fields: Fields) -> None:
+    if any(map(is_fixed, fields)):
+        raise UserError(
+            "Only a causal language model has a prompt to put the task's 'fixed_fields' in. "
+            "Give one with --model, or remove them from the task."
+        )
 
 
 class ClassifierEncoder:
@@ -50,6 +58,7 @@ class ClassifierEncoder:
         self._text = TextTokenizer(tokenizer)
 
     def encode(self, fields: Fields) -> Encoded:
+        refuse_fixed_fields(fields)
         if len(fields) > 2:
             raise UserError("A classifier takes one text or a pair. Name at most two fields, or use a causal model.")
         # The tokenizer lays out placeholders, and each placeholder's place then gets its field's tokens.
@@ -77,10 +86,13 @@ class PromptEncoder:
         self._bos = self._text.frame()[0]
 
     def encode(self, fields: Fields) -> Encoded:
+        if missing := [field for field in self.prompt.fixed_fields if field not in fields]:
+            raise UserError(f"The prompt needs the field '{missing[0]}' too. Start from a copy of item.fields.")
         prompt, spans = self.prompt.fill(fields)
+        texts = editable(fields)
         tokens: list[tuple[Token, str | None]] = []
         for token in self._tokens(prompt, spans.values()):
-            field = next((field for field in fields if _overlaps(token, spans[field])), None)
+            field = next((field for field in texts if _overlaps(token, spans[field])), None)
             if field is not None:
                 start, end = spans[field]
                 token = Token(token.id, max(token.start, start) - start, min(token.end, end) - start)
@@ -89,7 +101,7 @@ class PromptEncoder:
 
     def label_ids(self, labels: Sequence[str], fields: Iterable[str]) -> list[list[int]]:
         """Each label's tokens where it follows the prompt."""
-        prompt, _ = self.prompt.fill(dict.fromkeys(fields, "text"))
+        prompt, _ = self.prompt.fill(dict.fromkeys([*fields, *self.prompt.fixed_fields], "text"))
         opening = [token.id for token in self._tokens(prompt, [])]
         label_ids = []
         for label in labels:

@@ -9,9 +9,9 @@ import numpy as np
 
 from cfbench.digests import digest
 from cfbench.errors import UserError, unknown
-from cfbench.models.functions import Function, ask
+from cfbench.models.functions import Function, ask, strings_in
 from cfbench.predictors.base import REPLACEMENTS, Predictor, without
-from cfbench.predictors.encoding import Encoded, Row
+from cfbench.predictors.encoding import Encoded, Row, refuse_fixed_fields
 from cfbench.predictors.segments import segment_starts
 from cfbench.text import Fields, Unit
 
@@ -29,15 +29,17 @@ class FunctionPredictor(Predictor):
         self.labels, self.window, self.offsets = list(labels), sys.maxsize, np.zeros(len(labels))
         self.ledger = defaultdict(Counter)
         self._function, self._fields, self._batch_size = function, len(fields), batch_size or TEXTS_AT_ONCE
-        # It has no weights to go by, so it is known by its answers.
+        # A function has no weights. It is identified by its answers to these texts and by the strings in its code,
+        # and a set-up adds its answers on the sample (see `setup_of`).
         trial = self.scores([self.encode(dict.fromkeys(fields, text)).row for text in _TRIAL_TEXTS])
-        self.identity = {"weights": digest(np.exp(trial).round(4).tolist())}
+        self.identity = {"weights": digest(np.exp(trial).round(4).tolist()), "strings": digest(strings_in(function))}
 
     @property
     def stand_ins(self) -> dict[str, tuple[str, str]]:
         return dict.fromkeys(REPLACEMENTS, ("deleted", ""))
 
     def encode(self, fields: Fields) -> Encoded:
+        refuse_fixed_fields(fields)
         units, tokens, ids, types = [], [], list[int](), list[int]()
         for number, (field, text) in enumerate(fields.items()):
             starts, reached = segment_starts(text, "word"), 0

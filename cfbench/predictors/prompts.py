@@ -4,12 +4,13 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cached_property
 from typing import Any
 
 from cfbench.config.task import Task
 from cfbench.config.templates import marker, split_at_markers, with_markers
 from cfbench.errors import UserError
-from cfbench.text import Example, Fields
+from cfbench.text import Example, Fields, is_fixed
 
 # Some chat templates state the date. With the real one, no two days' results would be comparable.
 TEMPLATE_DATE = datetime(2024, 7, 26)
@@ -22,13 +23,21 @@ class Prompt:
     marked: str  # the prompt, with a marker wherever a text goes
     shots: Fields  # the few-shot texts, by their markers' names
 
+    @cached_property
+    def fixed_fields(self) -> list[str]:
+        return [name for name in split_at_markers(self.marked)[1::2] if is_fixed(name)]
+
     def fill(self, fields: Fields) -> tuple[str, dict[str, tuple[int, int]]]:
-        """The prompt for these fields, and where each field and few-shot text lies in it."""
-        texts = self.shots | fields
+        """The prompt for these fields, and where each field and few-shot text lies in it.
+
+        A fixed field that is not given is shown as its placeholder, which serves to describe the prompt.
+        """
+        texts = {name: f"{{{{{name}}}}}" for name in self.fixed_fields} | self.shots | fields
         prompt, spans = "", {}
         for i, part in enumerate(split_at_markers(self.marked)):
             if i % 2:
-                spans[part] = (len(prompt), len(prompt) + len(texts[part]))
+                name = f"{part} {i}" if part in spans else part  # a fixed field may occur again
+                spans[name] = (len(prompt), len(prompt) + len(texts[part]))
             prompt += texts[part] if i % 2 else part
         return prompt, spans
 
@@ -46,7 +55,7 @@ def question_and_answer(task: Task, style: str) -> tuple[str, str]:
     elif style == "tuned":
         template = task.tuned_prompt or template
     # A trailing space would be a token of its own, after which no model expects a label.
-    return with_markers(template, task.columns).rstrip(" "), answer
+    return with_markers(template, task.all_columns).rstrip(" "), answer
 
 
 def build_prompt(task: Task, style: str, tokenizer: Any, shots: Sequence[Example] = ()) -> Prompt:

@@ -106,3 +106,16 @@ def test_several_includes_apply_in_order_and_a_shared_one_once(tmp_path):
     (tmp_path / "both.yaml").write_text("include: [short.yaml, long.yaml]\ntask: both\n")
     task = load_task_file(tmp_path / "both.yaml")
     assert (task.max_words, task.min_editor_words, task.description) == (99, 3, "short")
+
+
+@pytest.mark.parametrize(
+    ("template", "fields"),
+    [
+        ("Is the hypothesis entailed?\n{{premise}}\n{{hypothesis}}", ["premise", "hypothesis"]),
+        ("{{text2}} {{text}}", ["text2", "text"]),
+        ("{# b #}{{ z }} {{ b }}", ["z", "b"]),
+    ],
+)
+def test_fields_are_in_the_order_of_their_placeholders(template, fields):
+    (task,) = TaskIndex().load(["demo"])
+    assert list(task.model_copy(update={"doc_to_text": template, "fields": {}}).columns) == fields

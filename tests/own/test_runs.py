@@ -168,3 +168,10 @@ def test_a_shell_completes_names(cli, typed, offered):
     found = ShellComplete(main, {}, "cfbench", "").get_completions(["evaluate", option], begun)
     assert [item.value for item in found] == [offered]
     assert "_CFBENCH_COMPLETE" in cli("completion zsh").stdout
+
+
+def test_the_report_keeps_the_methods_of_earlier_runs(run, saved):
+    for method in ("gradnorm2", "erasure"):
+        run(f"--model {saved('bert')} --strategy erase --method {method}")
+    (page,) = Path("results").rglob("report.html")
+    assert "gradnorm2" in page.read_text("utf-8") and "erasure" in page.read_text("utf-8")

@@ -7,6 +7,7 @@ import pytest
 import tiny
 
 from cfbench.data.examples import load_split
+from cfbench.data.labels import read_label
 from cfbench.errors import UserError
 from cfbench.own.cues import cue_from_texts, cues_from_names
 from cfbench.own.labels import Value, given_matches, match_values
@@ -119,12 +120,58 @@ def test_what_is_unclear_is_asked_for(task_of, columns, more, words):
         ("10 1", "10_stars 1_star", [], [0, 1]),
         ("n/a pos", "NEGATIVE POSITIVE", [], [None, 1]),
         ("1 3 5", "negative positive", ["1=neg", "3=", "5.0=positive"], [0, None, 1]),
+        ("neg negative pos", "negative positive", ["neg=negative"], [0, 0, 1]),
+        ("spam spam-free", "ham spam", ["spam-free=ham"], [1, 0]),
+        ("negative positive", "neg pos", [], [0, 1]),
+        ("0 1", "1 0", [], [1, 0]),
+        ("false true", "1 0", [], [1, 0]),
     ],
 )
 def test_values_are_matched_to_labels(values, labels, given, expected):
     values, labels = values.split(), labels.split()
     found = match_values({value: Value(value, "") for value in values}, labels, given_matches(given, labels))
     assert [found[value] for value in values] == expected
+
+
+@pytest.mark.parametrize(
+    ("values", "labels", "words"),
+    [
+        ("spam spam-free", "ham spam", "'spam-free' is none of"),
+        ("ham spam_free", "ham spam", "'spam_free' is none of"),
+        ("safe harmless", "safe harm", "'harmless' is none of"),
+        ("spam spammer ham", "ham spam", "'spam' and 'spammer' would both"),
+        ("pol politics sport", "policy_and_politics sport", "'politics' is none of"),
+        ("neg negative pos", "negative positive", "'neg' and 'negative' would both"),
+        ("no false yes", "bad good", "'no' and 'false' would both"),
+        ("0 1", "1 -1", "'0' is none of"),
+    ],
+)
+def test_different_values_are_not_merged_or_inverted(values, labels, words):
+    with pytest.raises(UserError, match=f"{words}.*--label-map"):
+        match_values({value: Value(value, "") for value in values.split()}, labels.split(), {})
+
+
+def test_spellings_of_one_value_are_one_label(task_of):
+    spelled = ["negative", "Positive", " NEGATIVE", "positive "] * 3
+    assert rows(task_of(write({"text": TEXTS, "label": spelled}))) == EXPECTED
+
+
+def test_a_task_file_tells_values_apart_by_their_signs():
+    task = tiny.DEMO.model_copy(update={"label_values": {"negative": ["2 - bad"], "positive": ["A+"]}})
+    assert [read_label(task, value) for value in ("2. Bad", "a+")] == [0, 1]
+    with pytest.raises(UserError, match="'A-' is none of"):
+        read_label(task, "A-")
+
+
+def test_an_outputs_name_is_not_given_to_another_output(task_of):
+    with pytest.raises(UserError, match="gives the name 'positive' to the model's output 'negative'"):
+        task_of(write({"text": TEXTS}), labels=["positive", "other"])
+
+
+def test_renaming_an_inference_models_outputs_gets_a_warning(task_of, saved, capsys):
+    model = saved("bert", labels=("entailment", "neutral", "contradiction"))
+    task_of(write({"text": TEXTS}), model=model, labels=["sport", "money", "science"])
+    assert "only renames this model's outputs" in capsys.readouterr().err
 
 
 def test_names_are_matched_to_unnamed_outputs_by_the_predictions(task_of, capsys):
