@@ -3,7 +3,8 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from functools import lru_cache
+from fractions import Fraction
+from functools import lru_cache, reduce
 from statistics import NormalDist
 from typing import NamedTuple
 
@@ -15,6 +16,12 @@ RESAMPLES = 2000
 ALPHA, POWER = 0.05, 0.8
 FEW = 50  # examples. With fewer, plain percentiles cover only 91 or 92% of the time
 NORMAL = NormalDist()
+# The permutation test's limits.
+FEW_STEPS = 100  # if no difference has more steps, the test is exact for any number of pairs
+MOST_STEPS = 2**17  # otherwise it is exact if all differences together have no more
+MOST_COUNTED = 32  # or if no more pairs differ
+PERMUTATIONS = 200_000  # for an estimate
+ROUNDING = 1e-12  # numbers this close, relative to their size, count as equal
 
 
 class Estimate(NamedTuple):
@@ -49,13 +56,37 @@ def share(hits: int, n: int) -> Estimate:
 
 
 def sign_flip_p(differences: Sequence[float] | np.ndarray) -> float:
-    """The two-sided paired permutation test, exact for any number of pairs. Differences count in whole numbers."""
-    whole = np.rint(differences).astype(int)
-    if not whole.any():
+    """The two-sided paired permutation test. The result does not depend on the differences' scale.
+
+    It is exact for differences that are small multiples of one step, as levels and their means over a few seeds are,
+    and for a few differences of any kind. Otherwise it is estimated from seeded random signs.
+    """
+    values = np.asarray(differences, dtype=float)
+    if not np.isfinite(values).all():
+        raise ValueError("A permutation test needs finite differences.")
+    if not len(values := values[values != 0]):
         return 1.0
-    whole //= np.gcd.reduce(whole)
-    chances = _sums(tuple(sorted(Counter(np.abs(whole[whole != 0]).tolist()).items())))
-    return min(1.0, 2 * float(chances[: min(whole[whole > 0].sum(), -whole[whole < 0].sum()) + 1].sum()))
+    values = values / np.abs(values).max()
+    if (whole := _as_multiples(values)) is not None:
+        chances = _sums(tuple(sorted(Counter(np.abs(whole[whole != 0]).tolist()).items())))
+        tail = chances[: min(whole[whole > 0].sum(), -whole[whole < 0].sum()) + 1].sum()
+    else:
+        sizes = np.sort(np.abs(values))
+        observed = min(math.fsum(values[values > 0]), -math.fsum(values[values < 0])) * (1 + ROUNDING)
+        tail = (_counted_tail if len(sizes) <= MOST_COUNTED else _sampled_tail)(sizes, observed)
+    return min(1.0, 2 * float(tail))
+
+
+def _as_multiples(values: np.ndarray) -> np.ndarray | None:
+    """Values from -1 to 1 as whole numbers of their common step, or None if `_sums` would take too long with those."""
+    steps = 1
+    for size in np.unique(np.abs(values)).tolist():
+        fraction = Fraction(size).limit_denominator(MOST_STEPS)
+        steps = math.lcm(steps, fraction.denominator)
+        if steps > MOST_STEPS or not math.isclose(fraction, size, rel_tol=ROUNDING):
+            return None
+    whole = np.rint(values * steps).astype(np.int64)
+    return whole if steps <= FEW_STEPS or np.abs(whole).sum() <= MOST_STEPS else None
 
 
 @lru_cache(maxsize=256)
@@ -64,10 +95,34 @@ def _sums(sizes: tuple[tuple[int, int], ...]) -> np.ndarray:
     chances = np.ones(1)
     for size, count in sizes:
         ways = np.cumsum([0.0, *np.log(np.arange(count, 0, -1) / np.arange(1, count + 1))])  # log binomials
-        spaced = np.zeros(size * count + 1)
-        spaced[::size] = np.exp(ways - count * math.log(2))
-        chances = np.convolve(chances, spaced)
+        binomial = np.exp(ways - count * math.log(2))
+        combined = np.zeros(len(chances) + size * count)
+        # Both branches convolve with the binomial at a stride of `size`. The one with the shorter loop is taken.
+        if size <= count:
+            for first in range(min(size, len(chances))):
+                combined[first::size] = np.convolve(chances[first::size], binomial)
+        else:
+            for positives, chance in enumerate(binomial):
+                combined[positives * size : positives * size + len(chances)] += chance * chances
+        chances = combined
     return chances
+
+
+def _counted_tail(sizes: np.ndarray, observed: float) -> float:
+    """The share of all subsets whose sum is at most `observed`, found from the subset sums of two halves."""
+    first, second = (
+        np.sort(reduce(lambda sums, size: np.concatenate([sums, sums + size]), half, np.zeros(1)))
+        for half in (sizes[::2], sizes[1::2])
+    )
+    return float(np.searchsorted(second, observed - first, side="right").sum() / 2 ** len(sizes))
+
+
+def _sampled_tail(sizes: np.ndarray, observed: float) -> float:
+    """As `_counted_tail`, from random subsets. The observed one counts among them, so the result is never 0."""
+    rng, sums = keyed_rng("permutation"), np.zeros(PERMUTATIONS)
+    for size in sizes:
+        sums += size * rng.integers(2, size=PERMUTATIONS, dtype=bool)
+    return (int((sums <= observed).sum()) + 1) / (PERMUTATIONS + 1)
 
 
 def holm(p_values: Sequence[float] | np.ndarray) -> np.ndarray:

@@ -40,6 +40,46 @@ def test_the_permutation_test_stays_exact_on_many_examples():
     assert sign_flip_p(a - b) == pytest.approx(theirs.pvalue, abs=0.03)
 
 
+def scipys_p(differences, resamples=np.inf):
+    return stats.permutation_test(
+        [differences], np.sum, permutation_type="samples", n_resamples=resamples, rng=0
+    ).pvalue
+
+
+@pytest.mark.parametrize("scale", [0.4, 1 / 3, np.pi, 1e-300, 1e300])
+def test_the_permutation_test_ignores_the_scale(scale):
+    assert sign_flip_p([scale] * 100) == pytest.approx(2 * 0.5**100, rel=1e-9, abs=0)
+    assert sign_flip_p([scale] * 60 + [-scale] * 40) == pytest.approx(stats.binomtest(60, 100).pvalue)
+
+
+@given(st.lists(st.tuples(st.integers(-40, 40), st.integers(1, 7)), min_size=2, max_size=9))
+def test_the_permutation_test_is_scipys_on_means_over_seeds(fractions):
+    # scipy gets whole numbers, so that rounding can't break its ties.
+    theirs = scipys_p([total * 420 // seeds for total, seeds in fractions])
+    assert sign_flip_p([total / seeds for total, seeds in fractions]) == pytest.approx(theirs)
+
+
+@pytest.mark.parametrize("n", [2, 7, 12])
+def test_the_permutation_test_is_scipys_on_any_real_numbers(n):
+    differences = np.random.default_rng(n).normal(0.1, 0.2, n)
+    for own in (differences, [*differences, -differences[0], 0], [*differences, 1e6], [10**12, *range(-1, n)]):
+        assert sign_flip_p(own) == pytest.approx(scipys_p(own))
+
+
+def test_the_permutation_test_estimates_many_real_numbers_in_any_order():
+    differences = np.random.default_rng(0).normal(0.02, 0.2, 100)
+    assert sign_flip_p(differences) == pytest.approx(scipys_p(differences, 20_000), abs=0.01)
+    assert sign_flip_p(differences) == sign_flip_p(-differences[::-1])
+    assert 0 < sign_flip_p([1e9, *np.abs(differences)]) < 1e-4
+
+
+def test_the_permutation_test_without_differences_or_with_broken_ones():
+    assert sign_flip_p([]) == sign_flip_p([0.0, 0.0]) == 1
+    for broken in (np.nan, np.inf):
+        with pytest.raises(ValueError, match="finite"):
+            sign_flip_p([1, broken])
+
+
 @pytest.mark.filterwarnings("ignore::scipy.stats.ConstantInputWarning")
 @given(st.lists(st.tuples(levels, levels), min_size=2, max_size=9))
 def test_spearman_is_scipys_with_ties(pairs):
