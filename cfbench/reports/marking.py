@@ -1,13 +1,24 @@
 """A record's texts in marked pieces: by their scores, and by what an edit changed."""
 
-import re
+import math
+from bisect import bisect_left
+from collections import Counter
 from difflib import SequenceMatcher
+from itertools import groupby, pairwise
+from operator import itemgetter
 from typing import Literal
 
+import regex
+
+from cfbench.editors.scripts import UNSPACED
 from cfbench.results.schema import Record, Step
 from cfbench.text import spans_in
 
 Change = Literal["kept", "removed", "added", "hidden"]
+Pieces = list[tuple[str, Change]]
+DIFFLIB_TOKENS = 64  # the most that difflib gets of either text at once
+ANCHOR_DEPTH = 4  # how often a part is searched for anchors again, before it is cut evenly
+_TOKEN = regex.compile(rf"(?V1)[\w--[{UNSPACED}]]+|\X")  # a word, or any other character with its accents
 
 
 def heat(record: Record) -> list[list[tuple[str, float | None]]]:
@@ -25,21 +36,93 @@ def heat(record: Record) -> list[list[tuple[str, float | None]]]:
     return fields
 
 
-def changes(record: Record, step: Step) -> list[list[tuple[str, Change]]]:
+def changes(record: Record, step: Step) -> list[Pieces]:
     """For each field, the edit as a diff. Where the text is the same, the selected units are `hidden`."""
     fields = []
     for field, original in (record.fields or {}).items():
-        pieces: list[tuple[str, Change]] = []
+        spans = spans_in(field, [record.units[i] for i in step.selected])
+        pieces: Pieces = []
         if step.fields in (None, record.fields):
             reached = 0
-            for start, end in spans_in(field, [record.units[i] for i in step.selected]):
+            for start, end in spans:
                 pieces += [(original[reached:start], "kept"), (original[start:end], "hidden")]
                 reached = end
             pieces.append((original[reached:], "kept"))
         else:
-            old, new = (re.findall(r"\w+|\W", text) for text in (original, (step.fields or {})[field]))
-            for kind, a, b, c, d in SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
-                before, after = "".join(old[a:b]), "".join(new[c:d])
-                pieces += [(before, "kept")] if kind == "equal" else [(before, "removed"), (after, "added")]
-        fields.append([piece for piece in pieces if piece[0]])
+            edited = (step.fields or {})[field]
+            for before, after in _cut_at_spans(original, edited, spans) or [(original, edited)]:
+                pieces += _diff(_TOKEN.findall(before), _TOKEN.findall(after))
+        fields.append(_joined(pieces))
     return fields
+
+
+def _cut_at_spans(original: str, edited: str, spans: list[tuple[int, int]]) -> list[tuple[str, str]] | None:
+    """Both texts in matching parts: unselected text and selected words in turn. None if unselected text changed."""
+    is_selected = bytearray(len(original))
+    for start, end in spans:
+        is_selected[start:end] = b"\1" * (end - start)
+    edges = [0]  # a word counts whole, and words with only spaces between them count as one
+    for token in _TOKEN.finditer(original):
+        if any(is_selected[token.start() : token.end()]):
+            if len(edges) > 1 and not original[edges[-1] : token.start()].strip():
+                edges[-1] = token.end()
+            else:
+                edges += token.span()
+    head, *parts = (original[start:end] for start, end in pairwise([*edges, len(original)]))
+    if not parts or not edited.startswith(head) or not edited.endswith(parts[-1]):
+        return None
+    pairs, reached = [(head, head)], len(head)
+    for i in range(0, len(parts), 2):
+        selected, kept = parts[i : i + 2]
+        found = edited.find(kept, reached) if i + 2 < len(parts) else len(edited) - len(kept)
+        if found < reached:
+            return None
+        pairs += [(selected, edited[reached:found]), (kept, kept)]
+        reached = found + len(kept)
+    return pairs
+
+
+def _diff(old: list[str], new: list[str], depth: int = 0) -> Pieces:
+    """difflib's time grows with up to the cube of the length, so long texts are cut into short parts for it."""
+    head = _common_length(old, new)
+    tail = _common_length(old[head:][::-1], new[head:][::-1])
+    opening, ending = "".join(old[:head]), "".join(old[len(old) - tail :])
+    old, new = old[head : len(old) - tail], new[head : len(new) - tail]
+    pieces: Pieces = []
+    if (longest := max(len(old), len(new))) <= DIFFLIB_TOKENS or not (old and new):
+        for kind, a, b, c, d in SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
+            before, after = "".join(old[a:b]), "".join(new[c:d])
+            pieces += [(before, "kept")] if kind == "equal" else [(before, "removed"), (after, "added")]
+    else:
+        cuts = _anchors(old, new) if depth < ANCHOR_DEPTH else []
+        count = math.ceil(longest / (DIFFLIB_TOKENS - 1))
+        cuts = cuts or [(len(old) * i // count, len(new) * i // count) for i in range(1, count)]
+        for (a, c), (b, d) in pairwise([(0, 0), *cuts, (len(old), len(new))]):
+            pieces += _diff(old[a:b], new[c:d], depth + 1)
+    return [(opening, "kept"), *pieces, (ending, "kept")]
+
+
+def _common_length(old: list[str], new: list[str]) -> int:
+    return next((i for i, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), min(len(old), len(new)))
+
+
+def _anchors(old: list[str], new: list[str]) -> list[tuple[int, int]]:
+    """The positions of tokens that each text has once: as many as come in the same order in both (patience diff)."""
+    old_counts, new_counts = Counter(old), Counter(new)
+    in_new = {token: j for j, token in enumerate(new) if old_counts[token] == new_counts[token] == 1}
+    ends: list[tuple[int, int]] = []  # for each length of a chain, the pair that ends one soonest
+    previous = {}
+    for pair in ((i, in_new[token]) for i, token in enumerate(old) if token in in_new):
+        length = bisect_left(ends, pair[1], key=itemgetter(1))
+        previous[pair] = ends[length - 1] if length else None
+        ends[length : length + 1] = [pair]
+    chain = ends[-1:]
+    while chain and (earlier := previous[chain[-1]]):
+        chain.append(earlier)
+    return chain[::-1]
+
+
+def _joined(pieces: Pieces) -> Pieces:
+    """Without empty pieces, and with neighbours of one kind as one."""
+    runs = groupby(filter(itemgetter(0), pieces), key=itemgetter(1))
+    return [("".join(text for text, _ in run), change) for change, run in runs]
