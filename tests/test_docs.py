@@ -11,6 +11,7 @@ import pandas
 import pytest
 import tiny
 
+from benchmarks import speed
 from cfbench.cli.main import main
 from cfbench.config.files import suite_files
 from cfbench.plan import Plan
@@ -95,9 +96,18 @@ def test_a_guide_runs_from_top_to_bottom(page, stand_ins, cli):
 def test_a_recorded_command_still_parses(name):
     Path("results").mkdir()
     Path("benchmarks").symlink_to(ROOT / "benchmarks")
-    for language, _, block in BLOCK.findall((ROOT / "docs" / f"{name}.md").read_text("utf-8")):
-        for command, *arguments in commands(block) if language == "sh" else ():
-            assert main.get_command(click.Context(main), command).make_context(command, arguments).params
+    blocks = BLOCK.findall((ROOT / "docs" / f"{name}.md").read_text("utf-8"))
+    script = "".join(block for language, _, block in blocks if language == "sh").replace("\\\n", " ")
+    launched = re.findall(r"-m (cfbench [^\"'\n]*)", script)  # by torchrun or accelerate
+    found = [
+        (main.get_command(click.Context(main), command), arguments)
+        for command, *arguments in commands("\n".join([script, *launched]))
+    ]
+    for options in re.findall(r'^make benchmark\b(?: OPTIONS="(.*?)")?', script, re.MULTILINE):
+        found.append((speed.main, shlex.split(options)))
+    assert found, "The page has no command to check."
+    for command, arguments in found:
+        command.make_context(command.name, arguments)  # raises on an unknown option or a wrong value
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

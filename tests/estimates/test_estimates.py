@@ -1,7 +1,7 @@
 import re
 from pathlib import Path
 
-import huggingface_hub
+import pandas
 import pytest
 import tiny
 import transformers
@@ -40,8 +40,13 @@ def test_a_method_that_declares_no_passes_is_named_as_unknown(cli, profile):
     command = f"evaluate --task demo --method mine --strategy erase --include-path . --profile {profile} --dry-run"
     Path("mine.py").write_text(source.format(""))
     assert re.search("attribute with mine .* unknown", cli(command).stdout)
-    Path("mine.py").write_text(source.format(", passes=lambda units: Passes(scores=10**7)"))
-    assert re.search(r"attribute with mine .* \d+:\d\d:\d\d", cli(command).stdout)
+    seconds = []
+    for scores in (10**7, 10**9):
+        Path("mine.py").write_text(source.format(f", passes=lambda units: Passes(scores={scores})"))
+        shown = re.search(r"attribute with mine .*? ((\d+ days?, )?\d+:\d\d:\d\d)", cli(command).stdout)[1]
+        seconds.append(pandas.Timedelta(shown).total_seconds())
+    # Each estimate measures the machine's speed anew, so the factor of 100 is only roughly kept.
+    assert seconds[0] >= 10 and 5 < seconds[1] / seconds[0] < 2000
     Path("mine.py").write_text(source.format(", passes=lambda: 1"))
     assert "must take the number of units" in cli(command, status=2).stderr
 
@@ -54,6 +59,6 @@ def test_a_long_run_starts_with_the_estimate(cli, profile, monkeypatch):
 
 @pytest.mark.real
 def test_downloads_are_named_with_their_size(cli, monkeypatch):
-    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_: None)
+    monkeypatch.setattr(announcing, "cached_file", lambda *_: None)
     said = cli("evaluate --task demo --method random --strategy erase --dry-run").stdout
     assert "SmolLM2-135M-Instruct (269.0 MB)" in said  # its model.safetensors has 269,060,552 bytes

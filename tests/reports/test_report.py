@@ -30,7 +30,7 @@ def test_names_stay_text_in_every_format(cli):
     rows = list(csv.DictReader(io.StringIO(cli("report --format csv").stdout)))
     assert (len(rows), rows[0]["method"][:5], rows[0]["gain"]) == (6, "'=<b>", "30.0")
     assert json.loads(cli("report --format json").stdout)["against_random"][0]["method"] == NAME
-    assert cli("report --format latex").stdout.isascii()
+    assert (latex := cli("report --format latex").stdout).isascii() and latex_text(NAME[:12]) in latex
     assert latex_text("a_b & 5% č\\x") == r"a\_b \& 5\% \v{c}$\backslash$x" and latex_text("--a") == "-{}-{}a"
 
 
