@@ -1,6 +1,7 @@
 """Notes, warnings and progress bars. All go to standard error."""
 
 import re
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 stdout = Console(markup=False, emoji=False, highlight=False)
 stderr = Console(markup=False, emoji=False, highlight=False, stderr=True)
+_activities: list[tuple[str, float]] = []  # what is running now, and since when
 
 
 def printable(text: str) -> str:
@@ -45,6 +47,32 @@ def _say_in_any_process(message: str, style: str) -> None:
 
 
 @contextmanager
+def activity(name: str) -> Iterator[None]:
+    """Names work that may hang, such as a user's method, in the progress display and after Ctrl-C."""
+    _activities.append((name, time.monotonic()))
+    try:
+        yield
+    except KeyboardInterrupt as interruption:
+        interruption.add_note(f"It was running {name}, for {duration(time.monotonic() - _activities[-1][1])} so far.")
+        raise
+    finally:
+        _activities.pop()
+
+
+def _current_activity(for_at_least: float) -> str:
+    now = time.monotonic()
+    running = (f"{name} ({duration(now - since)})" for name, since in _activities[-1:] if now - since >= for_at_least)
+    return printable(next(running, ""))
+
+
+class _ActivityText:
+    """Rich formats this anew each time that it draws the bar."""
+
+    def __str__(self) -> str:
+        return _current_activity(0)
+
+
+@contextmanager
 def progress(description: str) -> Iterator[Callable[[float], None]]:
     """Yields `advance(share of the work)`. A terminal gets a bar; a log file gets a line a minute."""
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
@@ -53,9 +81,11 @@ def progress(description: str) -> Iterator[Callable[[float], None]]:
     started = logged = time.monotonic()
     done = 0.0
     columns = [TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()]
+    columns.append(TextColumn("{task.fields[activity]}", style="dim", markup=False))
     # One advance can take minutes on a CPU, far beyond the 30 seconds over which Rich estimates speed.
     bar = Progress(*columns, console=stderr, transient=True, disable=not stderr.is_terminal, speed_estimate_period=3600)
-    task = bar.add_task(description, total=1)
+    task = bar.add_task(description, total=1, activity=_ActivityText())
+    ended = threading.Event()
 
     def advance(share: float) -> None:
         nonlocal done, logged
@@ -66,9 +96,19 @@ def progress(description: str) -> Iterator[Callable[[float], None]]:
             logged = now
             note(f"{description}: {done:.0%}, {duration((now - started) * (1 - done) / done)} left", "dim")
 
-    with bar:
-        advance(0)
-        yield advance
+    def log_long_activities() -> None:
+        while not ended.wait(LOG_INTERVAL_SECONDS):
+            if running := _current_activity(LOG_INTERVAL_SECONDS):
+                note(f"{description}: still in one call of {running}", "dim")
+
+    if bar.disable:
+        threading.Thread(target=log_long_activities, daemon=True).start()
+    try:
+        with bar:
+            advance(0)
+            yield advance
+    finally:
+        ended.set()
     if done:  # otherwise all was in the cache
         note(f"{description}: done in {duration(time.monotonic() - started)}", "dim")
 

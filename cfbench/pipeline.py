@@ -94,6 +94,9 @@ class Run:
                 assert found is not None
                 self.attributions[prediction.example.id, method.label] = found
         for method in self.plan.methods:
+            # It fails on every example, so that the result doesn't depend on the order in which they were computed.
+            if fault := next((one for one in self.attributions_of(method) if one.changed_the_model), None):
+                self.attributions |= {(one.example.id, method.label): fault for one in self.predictions}
             if errors := [one.error for one in self.attributions_of(method) if one.error]:
                 warn(f"{method.label} failed on {len(errors)} of {len(by_length)} examples, first with: {errors[0]}")
 

@@ -25,7 +25,7 @@ def kernelshap(items: list[Item], samples: Annotated[int, Field(gt=0, le=100_000
 def shapley_values(items: list[Item], samples: int | None = None) -> list[np.ndarray]:
     """For each item (2, units): the target's and the foil's values, from one set of forward passes."""
     designs = [design(len(item.units), samples or 2 * len(item.units) + 32, item.rng) for item in items]
-    keeps = [np.vstack([np.zeros(kept.shape[1]), np.ones(kept.shape[1]), kept]) for kept, _ in designs]
+    keeps = [np.vstack([np.zeros(kept.shape[1], bool), np.ones(kept.shape[1], bool), kept]) for kept, _ in designs]
     found = []
     for item, (kept, weights), scores in zip(items, designs, score_all(items, keeps, "pad"), strict=True):
         values = log_probabilities(scores)[:, [item.target, item.foil]]
@@ -58,5 +58,7 @@ def regress(kept: np.ndarray, weights: np.ndarray, gains: np.ndarray, total: np.
     """
     share = kept.mean(axis=1, keepdims=True)
     root = np.sqrt(weights)[:, None]
-    departures = np.linalg.lstsq(root * (kept - share), root * (gains - share * total), rcond=1e-10)[0]
+    centred = kept - share
+    centred *= root  # in place, since for a long text this matrix is most of the memory
+    departures = np.linalg.lstsq(centred, root * (gains - share * total), rcond=1e-10)[0]
     return (departures + total / kept.shape[1]).T

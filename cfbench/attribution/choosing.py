@@ -13,7 +13,7 @@ from typing import Any
 
 from cfbench.attribution.registry import Method, Passes
 from cfbench.attribution.score_files import ScoreFile
-from cfbench.attribution.sources import Source, read_source
+from cfbench.attribution.sources import Source, built_in_sources, read_source
 from cfbench.config.choices import Choice
 from cfbench.config.profile import PredictorSpec, Profile
 from cfbench.config.task import Task
@@ -40,6 +40,7 @@ class ChosenMethod:
     identity: dict[str, Any]  # taken at once, since the method's file may be edited while the run goes on
     depends_on: dict[str, str] = field(default_factory=dict)  # library versions, and hashes of files that options name
     file: ScoreFile | None = None  # where its scores were computed elsewhere
+    is_built_in: bool = False  # and unedited, so that it is known to leave the model as it was
 
     @property
     def aid(self) -> str | None:
@@ -53,7 +54,7 @@ class ChosenMethod:
     def passes(self, units: int) -> Passes | None:
         try:
             return Passes(*self.method.passes(units, **self.options)) if self.method.passes else None
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise UserError(
                 f"The 'passes' of {self.label} fails ({brief(error)}). It must take the number of units and the "
                 "method's options, and return a cfbench.Passes."
@@ -70,13 +71,16 @@ def chosen_method(label: str, method: Method, options: dict[str, Any]) -> Chosen
         source = Source(digest(inspect.unwrap(method.function).__code__.co_code.hex()), {"call": uuid.uuid4().hex})
     else:
         source = read_source(method.file, *filter(None, [method.marked_in]))
+    recorded = built_in_sources().get(source.digest)
     identity = {
         "name": method.name,
         "version": method.version,
-        "source": source.digest,
+        "source": recorded or source.digest,
         "options": {key: _plain(value) for key, value in options.items()},
     }
-    return ChosenMethod(label, method, options, identity, source.libraries | _files_named(options))
+    return ChosenMethod(
+        label, method, options, identity, source.libraries | _files_named(options), None, bool(recorded)
+    )
 
 
 def _files_named(options: dict[str, Any]) -> dict[str, str]:

@@ -58,7 +58,7 @@ def _loaded(entry: importlib.metadata.EntryPoint) -> Any:
         if methods_in([holder := entry.load()]):
             return holder
         problem = "it has no @method"
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         problem = brief(error)
     warn(f"The entry point {entry.name} = {entry.value} gives no method ({problem}). Repair or remove its package.")
     return None
@@ -78,6 +78,6 @@ def import_file(path: Path) -> ModuleType:
         sys.path.append(folder)  # so that it can import the files beside it
     try:
         spec.loader.exec_module(module)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise UserError(f"Can't load the method file {path} ({brief(error)}). Correct it or move it away.") from error
     return module

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args
 
@@ -27,6 +27,7 @@ Scores = TypeVar("Scores", np.ndarray, "torch.Tensor")
 Baseline = Literal["zero", "pad", "mask", "unk", "space"]
 BASELINES = get_args(Baseline)
 HELD_TOKENS = 32_768  # whose gradients are in memory at once
+SCORED_TOKENS = 2**20  # in the rows that are in memory at once
 REPLACED = "replaced by "  # in the ledger, before a token strategy's name
 
 
@@ -91,12 +92,33 @@ class Item:
         """
         return score_all([self], [keep], strategy)[0]
 
-    def gradient(self) -> torch.Tensor:
-        """(tokens, width): the margin's gradient at `embeddings`."""
-        return margin_gradients([self])[0]
+    def forward(self, embeddings: torch.Tensor | None = None) -> torch.Tensor:
+        """(labels,): label scores in the task's order, from one ordinary pass that your hooks on the model can watch.
+
+        The result has a gradient. `embeddings` (tokens, width) replace the text's; (rows, tokens, width) give
+        (rows, labels).
+        """
+        given = self.embeddings.requires_grad_() if embeddings is None else embeddings
+        tokens = len(self.encoded.text_tokens)
+        if given.ndim not in (2, 3) or given.shape[-2] != tokens:
+            raise ValueError(f"forward needs a vector for each of {tokens} tokens, not the shape {tuple(given.shape)}")
+        scores = self.predictor.scores_at(self.encoded, given if given.ndim == 3 else given.unsqueeze(0))
+        return scores if given.ndim == 3 else scores[0]
+
+    def hidden_states(self, layer: int) -> torch.Tensor:
+        """(tokens, width), numbered as in transformers: 0 goes into the first block, and -1 comes out of the last."""
+        return self.predictor.hidden_states(self.encoded, layer)
+
+    def gradient(self, layer: int | None = None) -> torch.Tensor:
+        """(tokens, width): the margin's gradient at `embeddings`, or at `hidden_states(layer)`."""
+        if layer is None:
+            return margin_gradients([self])[0]
+        return self.predictor.hidden_states(self.encoded, layer, self.margin)
 
     def margin(self, scores: Scores) -> Scores:
         """(...) from label scores (..., labels): the target's minus the foil's."""
+        if scores.shape[-1] != (labels := len(self.predictor.labels)):
+            raise ValueError(f"margin needs a score for each of {labels} labels, as item.forward() gives them")
         return scores[..., self.target] - scores[..., self.foil]
 
     def to_units(self, token_scores: ArrayLike | torch.Tensor) -> np.ndarray:
@@ -120,20 +142,22 @@ class Probe:
 
 def score_all(items: Sequence[Item], keeps: Sequence[ArrayLike], strategy: str = "att-zero") -> list[np.ndarray]:
     """`Item.scores` for several items, batched across them."""
-    masks = [np.asarray(keep).astype(bool) for keep in keeps]
-    parts = zip(_score_rows(items, replaced_rows(items, masks, strategy)), masks, strict=True)
+    masks = [np.asarray(keep, dtype=bool) for keep in keeps]
+    rows = [_variants(item, mask, strategy) for item, mask in zip(items, masks, strict=True)]
+    parts = zip(_score_rows(items, rows), masks, strict=True)
     return [part.reshape(*mask.shape[:-1], len(items[0].predictor.labels)) for part, mask in parts]
 
 
 def replaced_rows(items: Sequence[Item], masks: Sequence[np.ndarray], strategy: str) -> list[list[Row]]:
     """For each item, a row for each of its keep-masks (..., units)."""
-    rows = []
-    for item, mask in zip(items, masks, strict=True):
-        if mask.shape[-1:] != (units := len(item.units),):
-            raise ValueError(f"keep needs a column for each of {units} units, not the shape {mask.shape}")
-        item.predictor.ledger[id(item.encoded)][REPLACED + strategy] += 1
-        rows.append([item.predictor.variant(item.encoded, keep, strategy) for keep in mask.reshape(-1, units).tolist()])
-    return rows
+    return [list(_variants(item, mask, strategy)) for item, mask in zip(items, masks, strict=True)]
+
+
+def _variants(item: Item, mask: np.ndarray, strategy: str) -> Iterator[Row]:
+    if mask.shape[-1:] != (units := len(item.units),):
+        raise ValueError(f"keep needs a column for each of {units} units, not the shape {mask.shape}")
+    item.predictor.ledger[id(item.encoded)][REPLACED + strategy] += 1
+    return (item.predictor.variant(item.encoded, keep.tolist(), strategy) for keep in mask.reshape(-1, units))
 
 
 def target_probabilities(items: Sequence[Item], rows: Sequence[Sequence[Row]]) -> list[np.ndarray]:
@@ -142,10 +166,16 @@ def target_probabilities(items: Sequence[Item], rows: Sequence[Sequence[Row]]) -
     return [np.exp(log_probabilities(scores)[:, item.target]) for item, scores in pairs]
 
 
-def _score_rows(items: Sequence[Item], rows: Sequence[Sequence[Row]]) -> list[np.ndarray]:
-    owners = [item.encoded for item, own in zip(items, rows, strict=True) for _ in own]
-    scores = items[0].predictor.scores([row for own in rows for row in own], owners)
-    return np.split(scores, np.cumsum([len(own) for own in rows])[:-1])
+def _score_rows(items: Sequence[Item], rows: Sequence[Iterable[Row]]) -> list[np.ndarray]:
+    """The rows are made and scored in parts, so that memory doesn't grow with their number."""
+    predictor, counts = items[0].predictor, [0] * len(items)
+    numbered = ((number, row) for number, own in enumerate(rows) for row in own)
+    scores = [predictor.scores([])]
+    for part in cut(numbered, lambda pair: len(pair[1].ids), SCORED_TOKENS):
+        scores.append(predictor.scores([row for _, row in part], [items[number].encoded for number, _ in part]))
+        for number, _ in part:
+            counts[number] += 1
+    return np.split(np.concatenate(scores), np.cumsum(counts)[:-1])
 
 
 def margin_gradients(items: Sequence[Item]) -> list[torch.Tensor]:

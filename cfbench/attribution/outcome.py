@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from cfbench.results.schema import Cost
 
+MODEL_CHANGED = "it left the model changed"
+
 
 class Attribution(NamedTuple):
     scores: list[float] | None
@@ -15,6 +17,10 @@ class Attribution(NamedTuple):
     seconds: float
     generator_tokens: int = 0
     replacements: Sequence[str] = ()  # the token strategies that the method itself used
+
+    @property
+    def changed_the_model(self) -> bool:
+        return bool(self.error and self.error.startswith(MODEL_CHANGED))
 
 
 def total_cost(attributions: Sequence[Attribution]) -> Cost:

@@ -3,6 +3,8 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from copy import deepcopy
 from functools import partial
 from typing import Any
 
@@ -12,6 +14,8 @@ import torch
 from cfbench.attribution.choosing import ChosenMethod
 from cfbench.attribution.item import REPLACED, Item
 from cfbench.attribution.outcome import Attribution
+from cfbench.checking.state import ModelGuard
+from cfbench.console import activity
 from cfbench.digests import keyed_rng
 from cfbench.errors import brief
 from cfbench.predictors.base import Predictor
@@ -21,16 +25,25 @@ Aids = Mapping[str, Any]  # the donors and generators, by label
 
 
 def attribute(
-    wanted: Sequence[tuple[Prediction, ChosenMethod]], predictor: Predictor, seed: int, aids: Aids | None = None
+    wanted: Sequence[tuple[Prediction, ChosenMethod]],
+    predictor: Predictor,
+    seed: int,
+    aids: Aids | None = None,
+    guard: ModelGuard | None = None,
 ) -> list[Attribution]:
-    """One method at a time, each over all its predictions."""
+    """One method at a time, each over all its predictions. Raises `ModelChanged` if one leaves the model changed."""
+    guard = guard or ModelGuard(predictor)
     shared: dict[str, dict[str, Any]] = {prediction.example.id: {} for prediction, _ in wanted}
     found: dict[int, Attribution] = {}
     for chosen in {chosen.label: chosen for _, chosen in wanted}.values():
         own = [i for i, (_, asked) in enumerate(wanted) if asked.label == chosen.label]
-        items_of = partial(make_items, chosen=chosen, predictor=predictor, seed=seed, aids=aids or {}, shared=shared)
-        for part in [own] if chosen.method.batched else [[i] for i in own]:
-            found.update(zip(part, _attribute(chosen, [wanted[i][0] for i in part], items_of, seed), strict=True))
+        # Only built-in methods share gradients: another one might compute them on a patched model, or change them.
+        common = shared if chosen.is_built_in else {}
+        items_of = partial(make_items, chosen=chosen, predictor=predictor, seed=seed, aids=aids or {}, shared=common)
+        with nullcontext() if chosen.is_built_in else guard.watching_method(chosen.label):
+            for part in [own] if chosen.method.batched else [[i] for i in own]:
+                predictions = [wanted[i][0] for i in part]
+                found.update(zip(part, _attribute(chosen, predictions, items_of, seed, guard), strict=True))
     return [found[i] for i in range(len(wanted))]
 
 
@@ -45,6 +58,7 @@ def make_items(
     items = []
     for example, encoded, target, foil, _ in predictions:
         rng, aid = keyed_rng(seed, example.id, "method", chosen.method.name), chosen.aid and aids[chosen.aid]
+        encoded = encoded if chosen.is_built_in else deepcopy(encoded)  # or it could change the others' example
         items.append(Item(example.id, encoded, predictor, target, foil, rng, shared.get(example.id, {}), aid))
     return items
 
@@ -59,27 +73,32 @@ def seed_globally(seed: int, example_id: str) -> None:
 def answers(chosen: ChosenMethod, items: list[Item]) -> list[tuple[list[float] | None, str | None]]:
     """From one call: each item's scores, or what is wrong with them."""
     method = chosen.method
-    answer = method.function(items if method.batched else items[0], **chosen.options)
+    with activity(f"the method {chosen.label}"):
+        answer = method.function(items if method.batched else items[0], **chosen.options)
     return [_checked(*pair) for pair in zip(items, answer if method.batched else [answer], strict=True)]
 
 
 def _attribute(
-    chosen: ChosenMethod, part: list[Prediction], items_of: Callable[[list[Prediction]], list[Item]], seed: int
+    chosen: ChosenMethod,
+    part: list[Prediction],
+    items_of: Callable[[list[Prediction]], list[Item]],
+    seed: int,
+    guard: ModelGuard,
 ) -> list[Attribution]:
     items = items_of(part)
     predictor = items[0].predictor
     seed_globally(seed, items[0].id)
     predictor.ledger.clear()
-    started = time.monotonic()
-    try:
-        found = answers(chosen, items)
+    with guard.watching_call(chosen.label):
+        started, raised = time.monotonic(), False
+        try:
+            found = answers(chosen, items)
+        except (Exception, SystemExit) as error:
+            found, raised = [(None, brief(error))] * len(items), True
         costs = _costs(items, predictor, time.monotonic() - started)
-        return [Attribution(scores, error, False, *cost) for (scores, error), cost in zip(found, costs, strict=True)]
-    except Exception as error:
-        if len(part) == 1:
-            return [Attribution(None, brief(error), True, *_costs(items, predictor, time.monotonic() - started)[0])]
-    # One example must not take its batch down with it.
-    return [attribution for alone in part for attribution in _attribute(chosen, [alone], items_of, seed)]
+    if raised and len(part) > 1:  # one example must not take its batch down with it
+        return [attribution for alone in part for attribution in _attribute(chosen, [alone], items_of, seed, guard)]
+    return [Attribution(scores, error, raised, *cost) for (scores, error), cost in zip(found, costs, strict=True)]
 
 
 def _checked(item: Item, answer: Any) -> tuple[list[float] | None, str | None]:

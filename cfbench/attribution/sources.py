@@ -3,8 +3,10 @@
 import ast
 import importlib.metadata
 import importlib.util
+import json
 import sys
 from collections.abc import Iterator
+from functools import cache
 from importlib import resources
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +17,17 @@ from cfbench.digests import digest
 class Source(NamedTuple):
     digest: str  # of the method's file, and of the files outside installed packages that it imports, at any depth
     libraries: dict[str, str]  # the versions of the installed packages that they import
+
+
+@cache
+def built_in_sources() -> dict[str, str]:
+    """For the digest of each built-in method file as shipped, the digest that results and the cache know it by.
+
+    The second stays when a file is edited without changing its scores, so that stored results remain valid. A file
+    that a user has edited is in no entry, and counts as other code.
+    """
+    entries = json.loads((resources.files("cfbench.methods") / "sources.json").read_bytes())
+    return {entry["shipped"]: entry["recorded_as"] for entry in entries.values()}
 
 
 def read_source(*files: Path) -> Source:

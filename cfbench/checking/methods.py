@@ -23,6 +23,7 @@ from cfbench.patching.architectures import ENCODERS, KNOWN
 from cfbench.perturbing.donors import Donors
 from cfbench.perturbing.generator import Generator
 from cfbench.predictors.base import Predictor
+from cfbench.predictors.classifier import ClassifierPredictor
 from cfbench.predictors.predictions import Prediction, first_look, read_look
 from cfbench.text import Example
 
@@ -68,19 +69,38 @@ def _check_on(chosen: ChosenMethod, predictor: Predictor) -> None:
     looks = map(read_look, examples, first_look(predictor, examples))
     predictions = [look for look in looks if isinstance(look, Prediction)]
     aids = {chosen.aid or "": _aid(chosen, predictor)}
-    before = state_of(predictor, predictions[0].encoded)
+    before = state_of(predictor)
 
-    def scores(some: Sequence[Prediction], together: bool) -> list[list[float]]:
+    def scores(some: Sequence[Prediction], together: bool, predictor: Predictor = predictor) -> list[list[float]]:
         parts = [some] if together and chosen.method.batched else [[one] for one in some]
         return [found for part in parts for found in _scores(chosen, part, predictor, aids)]
 
     first = scores(predictions, together=True)
-    if changed := changes(before, predictor, predictions[0].encoded):
+    if changed := changes(before, predictor):
         raise Fault(f"leaves the model changed ({changed}). Undo every change, in a 'with' block or a 'finally'.")
     if not _agree(first, scores(predictions, together=True)):
         raise Fault("gives other scores the second time. Draw from item.rng, and keep nothing from call to call.")
     if not _agree(first, scores(predictions[::-1], together=False)[::-1]):
         raise Fault("gives other scores in another batch or order. Use each item's own rng, and its own data alone.")
+    if isinstance(predictor, ClassifierPredictor) and not _agree(
+        first, scores(predictions, True, _permuted(predictor))
+    ):
+        raise Fault(
+            "gives other scores where the model's outputs are in another order than the task's labels. "
+            "Take label scores from item.forward() or item.scores(), and not from the model's own logits."
+        )
+
+
+def _permuted(predictor: ClassifierPredictor) -> ClassifierPredictor:
+    """The same classifier, with its outputs in reverse order."""
+    other = tiny_predictor(predictor.model.config.model_type, "classifier", _demo(), predictor.hardware)
+    assert isinstance(other, ClassifierPredictor)
+    for weights in other.last_layer.parameters():
+        weights.copy_(weights.flip(0))
+    config = other.model.config
+    config.id2label = dict(enumerate(predictor.labels[::-1]))
+    config.label2id = {label: output for output, label in config.id2label.items()}
+    return ClassifierPredictor(other.model, other.tokenizer, predictor.labels, predictor.hardware)
 
 
 def _aid(chosen: ChosenMethod, predictor: Predictor) -> Donors | Generator | None:
@@ -95,7 +115,7 @@ def _scores(chosen: ChosenMethod, part: Sequence[Prediction], predictor: Predict
     seed_globally(0, items[0].id)
     try:
         found = answers(chosen, items)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         frames = [one for one in traceback.extract_tb(error.__traceback__) if Path(one.filename) == chosen.method.file]
         line = f" in line {frames[-1].lineno}" if frames else ""
         raise Fault(f"fails{line} ({brief(error)}). Correct that, or declare its 'predictors'.") from error

@@ -43,8 +43,8 @@ class Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except KeyboardInterrupt:
-            complain(f"Interrupted. {RESUMING}")
+        except KeyboardInterrupt as interruption:
+            complain(" ".join(["Interrupted.", *getattr(interruption, "__notes__", ()), RESUMING]))
         except Exception as error:
             if is_full_disk(error):
                 complain(

@@ -44,7 +44,7 @@ class CausalEditor(Editor):
 
     def _run(self, writers: Sequence[Asking[None]]) -> None:
         """A pass for each round of questions. The kept text up to a slot is read in the pass that asks about it."""
-        reader = self.readers.fastest()
+        reader = self.readers.fastest(self.form.longest_row)
         answered: dict[Asking[None], Any] = dict.fromkeys(writers)
         while True:
             asked = {}

@@ -95,6 +95,7 @@ class CausalFormat(Format):
         self.capacity = context_window(model, tokenizer)
         # The text comes twice, and may grow the second time.
         self._set_window(window, self.capacity - len(self._before) - max(map(len, self._closings)), 4)
+        self.longest_row = min(self.capacity, 8 * self.window)  # a bound that leaves room for a pair's other text
 
     def opening(self, masked: Sequence[int], label: int, context: Context = ALONE) -> list[int]:
         return [*self._before, *self._in_context(masked, label, context)[0], *self._closings[label]]

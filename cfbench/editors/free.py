@@ -32,7 +32,7 @@ class FreeEditor(CausalEditor):
         layouts = [self.lay_out(draft.tokens, join_adjacent(draft.text, draft.slots)) for draft in drafts]
         openings = [self.openings(draft, pieces) for draft, pieces in zip(drafts, layouts, strict=True)]
         longest = [self._longest(pieces, rows) for pieces, rows in zip(layouts, openings, strict=True)]
-        reader = self.readers.fastest()
+        reader = self.readers.fastest(self.form.longest_row)
         beams = [Beam(i, [], 0.0) for i in range(len(drafts))]
         finished: list[list[Beam]] = [[] for _ in drafts]
         while beams:

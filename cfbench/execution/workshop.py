@@ -13,9 +13,10 @@ from cfbench.attribution.choosing import DONORS
 from cfbench.attribution.outcome import Attribution
 from cfbench.attribution.running import attribute, make_items
 from cfbench.cache.vectors import pack
+from cfbench.checking.state import ModelChanged, ModelGuard, behaviour_of, differences
 from cfbench.config.profile import EditorSpec, PredictorSpec
 from cfbench.editors.base import Editor, EditRequest
-from cfbench.errors import UserError
+from cfbench.errors import UserError, brief
 from cfbench.execution.mirror import mirror
 from cfbench.execution.team import Team
 from cfbench.models.hardware import Hardware
@@ -42,17 +43,18 @@ class Workshop:
         self.plans, self.hardware, self.team = plans, hardware, team
         self.plan = plans[0]
         self.aids: dict[str, Any] = {}  # donors and generators, by label
+        self._failed: dict[str, Attribution] = {}  # the answer of each method that has changed the model
 
     def turn_to(self, number: int) -> None:
         """Another plan's jobs follow."""
-        self.plan = self.plans[number]
-        self._free("predictor", "editor", "aids")
+        self.plan, self._failed = self.plans[number], {}
+        self._free("predictor", "_guard", "editor", "aids")
 
     def train(self, course: Course, folder: Path) -> dict[str, Any]:
         from cfbench.training.editors import train_editor
         from cfbench.training.predictors import train_predictor
 
-        self._free("predictor", "editor", "aids")
+        self._free("predictor", "_guard", "editor", "aids")
         if isinstance(course.spec, PredictorSpec):
             log = train_predictor(course, self.plan.predictor_task, self.hardware, self.team, folder)
         else:
@@ -65,6 +67,7 @@ class Workshop:
         from cfbench.predictors.loading import load_predictor
 
         self.predictor = predictor = load_predictor(spec, self.plan.task, self.hardware, training)
+        self._loaded_with = spec.model_copy(update={"calibration_texts": 0}), training
         return {
             "identity": predictor.identity,
             "offsets": predictor.offsets.tolist(),
@@ -76,7 +79,10 @@ class Workshop:
         if not hasattr(self, "predictor"):
             self.describe_predictor(spec.model_copy(update={"model": model, "calibration_texts": 0}), shots)
         _require_weights(self.predictor.identity["weights"], known["identity"]["weights"], model)
-        self.predictor.offsets = np.array(known["offsets"])
+        self.predictor.offsets, self._offsets = np.array(known["offsets"]), known["offsets"]
+        self._guard = ModelGuard(self.predictor)
+        for strategy in (label for label, editor in self.plan.strategies.items() if not editor):
+            self.predictor.require_strategy(strategy)
 
     def load_writer(self, label: str, folder: Path | None) -> str:
         """An editor or a generator. Returns its weights' digest."""
@@ -101,15 +107,44 @@ class Workshop:
 
     def attribute(self, wanted: Sequence[tuple[Prediction, str]]) -> list[Attribution]:
         methods = {method.label: method for method in self.plan.methods}
-        chosen = [(prediction, methods[label]) for prediction, label in wanted]
-        return attribute(chosen, self.predictor, self.plan.method_seed, self.aids)
+        while True:
+            chosen = [(prediction, methods[label]) for prediction, label in wanted if label not in self._failed]
+            try:
+                found = iter(attribute(chosen, self.predictor, self.plan.method_seed, self.aids, self._guard))
+                return [self._failed.get(label) or next(found) for _, label in wanted]
+            except ModelChanged as fault:
+                self._failed[fault.method] = Attribution(None, str(fault), True, 0, 0, 0.0)
+                culprit = fault.method
+            self._reload_predictor(culprit)
+
+    def _reload_predictor(self, culprit: str) -> None:
+        """After a method has changed it. A change to a class or a library outlives the model, and ends the run."""
+        behaviour, offsets = self._guard.behaviour, self._offsets
+        self._free("predictor", "_guard")
+        try:
+            self.describe_predictor(*self._loaded_with)
+            self.predictor.offsets, self._offsets = np.array(offsets), offsets
+            self._guard = ModelGuard(self.predictor)
+            changed = behaviour and differences(behaviour, behaviour_of(self.predictor))
+        except UserError as error:
+            changed = str(error)
+        if changed:
+            raise UserError(
+                f"The method {culprit} has patched a class or a library, so that even a newly loaded model differs "
+                f"({changed}). Nothing that was computed since is stored. Undo the patch in a 'finally', "
+                "or leave the method out."
+            )
 
     def perturb(self, wanted: Sequence[tuple[Prediction, str]]) -> list[Row]:
         """One perturbation of each, as the one method that is named would draw it."""
         chosen = next(method for method in self.plan.methods if method.label == wanted[0][1])
         items = make_items([one for one, _ in wanted], chosen, self.predictor, self.plan.method_seed, self.aids, {})
         assert chosen.method.perturbs is not None
-        rows = chosen.method.perturbs(items)
+        try:
+            with self._guard.watching_method(chosen.label), self._guard.watching_call(chosen.label):
+                rows = chosen.method.perturbs(items)
+        except (ModelChanged, SystemExit) as error:
+            raise UserError(f"The 'perturbs' of {chosen.label} fails ({brief(error)}).") from error
         if not isinstance(rows, list) or [type(row) for row in rows] != [Row] * len(items):
             raise UserError(
                 f"The 'perturbs' of {chosen.label} must return a list with a predictor's row for each item."

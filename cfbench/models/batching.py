@@ -22,8 +22,11 @@ class Budget:
     rows: int | None = None  # where set, it alone counts
     # A pass's fixed cost is about that of this share of its tokens, so more padding is worth a new one.
     padding_share: float = 1 / 16
+    allows_padding: bool = True  # false for a model whose answers change with it
 
     def fits(self, rows: int, tokens: int, padding: int = 0) -> bool:
+        if padding and not self.allows_padding:
+            return False
         if self.rows:
             return rows <= self.rows
         return tokens + padding <= self.tokens and padding <= self.padding_share * self.tokens
@@ -88,9 +91,13 @@ def padded(rows: Sequence[Sequence[int] | np.ndarray], fill: int) -> np.ndarray:
 
 
 def padded_inputs(
-    rows: Sequence[Sequence[int]], pad: int, device: torch.device, attention: Sequence[Sequence[int]] = ()
+    rows: Sequence[Sequence[int]],
+    pad: int,
+    device: torch.device,
+    attention: Sequence[Sequence[int]] = (),
+    may_omit_mask: bool = True,
 ) -> dict[str, torch.Tensor]:
-    """A model's ids, with an attention mask only if it hides something: without one, faster kernels apply."""
+    """A model's ids and attention mask. A mask that hides nothing is left out, so that faster kernels apply."""
     inputs = {"input_ids": on_device(padded(rows, pad), device)}
     mask = padded(attention or [[1] * len(row) for row in rows], 0)
-    return inputs if mask.all() else inputs | {"attention_mask": on_device(mask, device)}
+    return inputs if may_omit_mask and mask.all() else inputs | {"attention_mask": on_device(mask, device)}

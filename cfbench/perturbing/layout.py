@@ -9,7 +9,7 @@ from cfbench.editors.scripts import commonest_script
 from cfbench.editors.slots import Slot, fill_slots, is_inside_word
 from cfbench.editors.vocabulary import Vocabulary
 from cfbench.predictors.units import token_units
-from cfbench.text import Fields, Unit
+from cfbench.text import Fields, Unit, editable
 
 
 class Place(NamedTuple):
@@ -26,7 +26,7 @@ class Layout:
         self.fields = fields
         self.places: list[Place] = []  # in the text's order
         self.extents: dict[str, range] = {}  # each field's places
-        for field, text in fields.items():
+        for field, text in editable(fields).items():
             numbers = [i for i, unit in enumerate(units) if unit.field == field]
             starts, ends = [units[i].start for i in numbers], [units[i].end for i in numbers]
             tokens = vocabulary.parted(text, form.tokens(text), {*starts, *ends})

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 
 from cfbench.attribution.item import Probe
-from cfbench.errors import unknown
+from cfbench.errors import UserError, unknown
+from cfbench.models import probing
 from cfbench.models.batching import Budget, in_passes, on_device
 from cfbench.models.hardware import Hardware
 from cfbench.models.loading import context_window
@@ -23,6 +24,7 @@ from cfbench.text import Fields
 REPLACEMENTS = ("erase", "unk", "mask", "att-zero", "pad")
 R = TypeVar("R")
 Forward = Callable[[Sequence[Row]], torch.Tensor]  # (rows, labels): one pass, uncalibrated
+Objective = Callable[[torch.Tensor], torch.Tensor]  # from label scores (labels,) to one value
 Pass = Callable[[Forward, list[int]], R]  # given the numbers of the rows that go into one pass
 
 
@@ -30,6 +32,7 @@ class Predictor(ABC):
     """Nothing is kept from one call to the next, so a method may patch the model at any time."""
 
     truncates = False  # a text beyond the window is cut, and not left out
+    reads_mask = True  # whether an attention mask hides tokens from the model
 
     def __init__(self, model: Any, encoder: Encoder, labels: Sequence[str], hardware: Hardware) -> None:
         self.model = model
@@ -38,12 +41,47 @@ class Predictor(ABC):
         self.labels = list(labels)
         self.hardware = hardware
         self.window = context_window(model, self.tokenizer)
-        self.feeder = Feeder(model, self.tokenizer)
+        with probing.refusing_failures(model):
+            self.feeder = Feeder(model, self.tokenizer)
         self.offsets = np.zeros(len(labels))  # calibration: subtracted from every score
         # Tokens asked for "forward" and "backward" before any sharing, by the id() of the Encoded that they were for.
         self.ledger: defaultdict[int | None, Counter[str]] = defaultdict(Counter)
         self.identity: dict[str, Any] = {}  # what results record of it
         self._budgets = {kind: hardware.budget(kind) for kind in ("forward", "backward")}
+
+    def _limit_passes(self, optimisations: frozenset[str]) -> None:
+        """From now on, passes hold only rows that this model answers rightly together."""
+        for kind in self._budgets:
+            budget = self._budgets[kind] = self.hardware.budget(kind)
+            budget.allows_padding = probing.PADDING in optimisations
+            budget.rows = budget.rows if probing.BATCHING in optimisations else 1
+
+    @torch.no_grad()
+    def _check_replacements(self, ids: Sequence[int], logits: Callable[[Sequence[Row]], torch.Tensor]) -> None:
+        """Find out whether the model heeds an attention mask, and takes vectors in place of the tokens `ids`."""
+        inner = dict(zip(range(1, len(ids) - 1), ids[-2:0:-1], strict=True))  # the same tokens, reversed
+        row = Row(tuple(ids), (1,) * len(ids), (0,) * len(ids))
+        hidden = row._replace(attention=_with(row.attention, dict.fromkeys(inner, 0)))
+        whole, changed, masked = (logits([one]) for one in (row, row._replace(ids=_with(row.ids, inner)), hidden))
+        self.reads_mask = not torch.equal(whole, masked) or torch.equal(whole, changed)
+
+        def fed() -> torch.Tensor:
+            with self.feeder.feeding(self.feeder.embed(list(inner.values()))):
+                return logits([row._replace(ids=_with(row.ids, dict(zip(inner, count(FIRST_PATCH, -1)))))])
+
+        self.feeder.works = not changed.isfinite().all() or probing.agrees(fed, changed, self.hardware.dtype)
+
+    def require_strategy(self, strategy: str) -> None:
+        """Refuse a token strategy that would not do to this model what it says."""
+        if strategy not in REPLACEMENTS:
+            raise unknown("token strategy", strategy, REPLACEMENTS)
+        if strategy == "att-zero" and not self.reads_mask:
+            raise UserError(
+                f"A {self.model.config.model_type} model ignores its attention mask, so att-zero would hide nothing. "
+                "Leave it out with --strategy, and use a method such as lime in place of erasure."
+            )
+        if strategy in ("pad", "mask", "unk") and self.feeder.stand_ins[strategy].id < 0:
+            self.feeder.require_working()
 
     @abstractmethod
     def in_passes(self, rows: Sequence[Row], budget: Budget, run: Pass[R]) -> list[tuple[list[int], R]]:
@@ -75,8 +113,7 @@ class Predictor(ABC):
 
     def variant(self, encoded: Encoded, keep: Sequence[bool] | np.ndarray, strategy: str) -> Row:
         """The row with every unit that is not kept replaced. It works on ids, so nothing is tokenised again."""
-        if strategy not in REPLACEMENTS:
-            raise unknown("token strategy", strategy, REPLACEMENTS)
+        self.require_strategy(strategy)
         gone = {i for kept, positions in zip(keep, encoded.unit_tokens, strict=True) if not kept for i in positions}
         row = encoded.row
         if strategy == "erase":
@@ -116,6 +153,30 @@ class Predictor(ABC):
             scores.register_hook(lambda _: asked.update(backward=tokens))
         return scores.cpu() - torch.from_numpy(self.offsets).float()
 
+    def hidden_states(self, encoded: Encoded, layer: int, objective: Objective | None = None) -> torch.Tensor:
+        """(text tokens, width) in float32 on the CPU: a layer's hidden states, or the objective's gradient at them."""
+        found: list[Any] = []
+
+        def ask(_model: Any, arguments: Any, named: dict[str, Any]) -> Any:
+            return arguments, named | {"output_hidden_states": True}
+
+        with (
+            torch.set_grad_enabled(objective is not None),
+            self.model.register_forward_pre_hook(ask, with_kwargs=True),
+            self.model.register_forward_hook(lambda _, __, output: found.append(output.hidden_states or ())),
+        ):
+            (scores,) = self.scores_at(encoded, self.embeddings(encoded).unsqueeze(0).requires_grad_())
+            if not -(layers := len(found[0])) <= layer < layers:
+                raise UserError(f"The model has hidden states 0 to {layers - 1}, and none numbered {layer}.")
+            # Where labels take several tokens, the text goes in once for each label.
+            states = [one[layer] for one in found]
+            if states[0].ndim != 3 or states[0].shape[1] < len(encoded.row.ids):
+                raise UserError(f"This model's hidden states number {layer} don't have a vector for each token.")
+            if objective is None:
+                return states[0][0].detach().float().cpu()[encoded.text_tokens]
+            gradients = torch.autograd.grad(objective(scores), states)
+        return torch.stack([one.float().cpu()[:, encoded.text_tokens].sum(0) for one in gradients]).sum(0)
+
     @torch.no_grad()
     def features(self, rows: Sequence[Row]) -> np.ndarray:
         """(rows, width): what the last layer reads, at the place where the answer is taken."""
@@ -133,7 +194,7 @@ class Predictor(ABC):
             passes = cut(
                 distinct, self._budgets["forward"], lambda forward, numbers: forward([distinct[i] for i in numbers])
             )
-        answers = torch.cat([answer for _, answer in passes]).cpu().numpy()  # the one wait for the device
+        answers = torch.cat([answer for _, answer in passes]).detach().cpu().numpy()  # the one wait for the device
         place = dict(zip((distinct[i] for numbers, _ in passes for i in numbers), count()))
         return answers[[place[row] for row in rows]]
 

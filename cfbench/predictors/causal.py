@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from cfbench.models import probing
 from cfbench.models.batching import Budget, in_passes, on_device
 from cfbench.models.hardware import Hardware
 from cfbench.models.heads import Place
@@ -28,13 +29,23 @@ class CausalPredictor(Predictor):
         self.sums_log_probabilities = any(len(ids) > 1 for ids in self.label_ids)
         self.window -= max(map(len, self.label_ids)) - 1
         self.readers = Readers(model, self.tokenizer, self.window)
+        if not self.readers.plain.optimisations >= {probing.BATCHING, probing.PADDING} and not self.readers.shares:
+            self._limit_passes(frozenset())
+        ids = self.tokenizer(probing.PROBE_TEXT, verbose=False)["input_ids"][: min(8, self.window)]
+        with probing.refusing_failures(model):
+            self._check_replacements(ids, lambda rows: _logits(self.readers.plain, rows, [(0, len(ids) - 1)]))
 
     def in_passes(self, rows: Sequence[Row], budget: Budget, run: Pass[R]) -> list[tuple[list[int], R]]:
         def through(reader: Reader, numbers: list[int]) -> tuple[list[int], R]:
             return numbers, run(partial(self._forward, reader), numbers)
 
         # The tree has no node for a hidden token, so a row that is read at one takes the plain path.
-        shared = {i: _with_gaps(row) for i, row in enumerate(rows) if self.readers.shares and row.attention[-1]}
+        longest_label = max(map(len, self.label_ids))
+        shared = {
+            i: _with_gaps(row)
+            for i, row in enumerate(rows)
+            if row.attention[-1] and self.readers.shares_rows_of(len(row.ids) + longest_label)
+        }
         alone = sorted(set(range(len(rows))) - shared.keys(), key=lambda i: len(rows[i].ids))
         copies = len(self.labels) if self.sums_log_probabilities else 1
         lengths = [copies * len(rows[i].ids) for i in alone]
@@ -44,10 +55,11 @@ class CausalPredictor(Predictor):
         tails = sum(len(ids) - 1 for ids in self.label_ids)
         pairs = zip([(), *(shared[i] for i in order)], (shared[i] for i in order), strict=False)
         new_tokens = [len(row) - common_prefix_length(before, row) + tails for before, row in pairs]
-        return passes + in_passes(partial(through, self.readers.fastest()), order, new_tokens, budget, False)
+        return passes + in_passes(partial(through, self.readers.fastest(0)), order, new_tokens, budget, False)
 
     def plain_forward(self, rows: Sequence[Row]) -> torch.Tensor:
-        return self._forward(PlainReader(self.model), rows)
+        untrimmed = self.readers.plain.optimisations - {probing.TRIMMING}
+        return self._forward(PlainReader(self.model, untrimmed, use_cache=False), rows)
 
     def _forward(self, reader: Reader, rows: Sequence[Row]) -> torch.Tensor:
         ends = [len(row.ids) - 1 for row in rows]

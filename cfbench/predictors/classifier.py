@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,12 +11,15 @@ import torch
 from cfbench.console import note
 from cfbench.data.labels import by_name
 from cfbench.errors import UserError
+from cfbench.models import probing
 from cfbench.models.batching import Budget, on_device, padded, padded_inputs
 from cfbench.models.hardware import Hardware
 from cfbench.models.heads import can_trim, linear_in_float32, trimmed
 from cfbench.models.loading import takes_token_types
-from cfbench.predictors.base import Pass, Predictor, R, in_padded_passes, input_of
+from cfbench.models.probing import BATCHING, NO_MASK, PADDING, TRIMMING
+from cfbench.predictors.base import Pass, Predictor, R, in_padded_passes, input_of, without
 from cfbench.predictors.encoding import ClassifierEncoder, Row
+from cfbench.predictors.truncation import as_taken
 
 
 class ClassifierPredictor(Predictor):
@@ -27,14 +31,59 @@ class ClassifierPredictor(Predictor):
         self.outputs = match_labels(labels, model.config, in_order)
         if _are_unnamed(model.config) and not in_order:
             note(f"The model's labels have no names, and are taken in this order: {', '.join(labels)}.")
-        body = set(model.base_model.modules())
-        last = [one for one in model.modules() if isinstance(one, torch.nn.Linear) and one not in body][-1]
-        self.last_layer = last
-        if hardware.dtype != torch.float32 and last.out_features == len(labels):
-            last.register_forward_hook(lambda layer, given, _: linear_in_float32(layer, given[0]))
         self._has_types = takes_token_types(model, tokenizer)
-        # Most encoders' heads read the first position alone.
-        self._trims = can_trim(model, tokenizer("a b c")["input_ids"], 0)
+        self._own_calls = self._all_calls = 0
+        with probing.refusing_failures(model):
+            body = set(model.base_model.modules())
+            last = [one for one in model.modules() if isinstance(one, torch.nn.Linear) and one not in body][-1]
+            self.last_layer = last
+            if hardware.dtype != torch.float32 and last.out_features == len(labels):
+                last.register_forward_hook(lambda layer, given, _: linear_in_float32(layer, given[0]))
+            self._check()
+        if self.outputs != sorted(self.outputs):
+            self._own_calls = 0
+            model.register_forward_pre_hook(self._count_call)
+
+    @property
+    def direct_calls(self) -> int:
+        """How often others have called the model, counted only where its outputs are not in the labels' order."""
+        return max(0, self._all_calls - self._own_calls)
+
+    def _count_call(self, *_: Any) -> None:
+        self._all_calls += 1
+
+    @torch.no_grad()
+    def _check(self) -> None:
+        """Choose the optimisations that give the plain model's logits."""
+        model = self.model
+        encoded = as_taken(self.encode, {"text": probing.PROBE_TEXT}, self.window, True)
+        # A model that pools neighbouring tokens may see padding only after an odd or an even number of them.
+        long, short, shorter = (without(encoded.row, set(encoded.text_tokens[kept:])) for kept in (16, 3, 2))
+        # Some models take a pad token for padding unless a mask says otherwise.
+        with_pad = long._replace(ids=(long.ids[0], max(self.feeder.stand_ins["pad"].id, 0), *long.ids[2:]))
+        rows = [long, with_pad, short, shorter]
+        types = [{"token_type_ids": row.types} if self._has_types else {} for row in rows]
+        expected = torch.stack(
+            [probing.plain_logits(model, row.ids, **own) for row, own in zip(rows, types, strict=True)]
+        )
+        expected = expected[:, on_device(self.outputs, expected.device)]
+
+        def logits(some: Sequence[Row]) -> torch.Tensor:
+            together = Budget(10**6, None if BATCHING in self.optimisations else 1, 1, PADDING in self.optimisations)
+            passes = self.in_passes(some, together, lambda forward, numbers: forward([some[i] for i in numbers]))
+            found = {i: scores for numbers, own in passes for i, scores in zip(numbers, own, strict=True)}
+            return torch.stack([found[i] for i in range(len(some))])
+
+        def works(optimisations: frozenset[str]) -> bool:
+            self.optimisations = optimisations
+            return all(probing.agrees(partial(logits, rows[:n]), expected[:n], self.hardware.dtype) for n in (4, 2))
+
+        candidates = [BATCHING, NO_MASK]
+        candidates += [PADDING] if model.config.model_type not in probing.SEES_PADDING else []
+        candidates += [TRIMMING] if can_trim(model, short.ids, 0) else []  # most heads read the first position alone
+        self.optimisations = probing.usable(candidates, works)
+        self._limit_passes(self.optimisations)
+        self._check_replacements(long.ids[:7] + long.ids[-1:], self._forward)
 
     def in_passes(self, rows: Sequence[Row], budget: Budget, run: Pass[R]) -> list[tuple[list[int], R]]:
         return in_padded_passes(self._forward, rows, budget, run)
@@ -43,14 +92,18 @@ class ClassifierPredictor(Predictor):
         return input_of(self.last_layer, self._forward, rows)
 
     def _forward(self, rows: Sequence[Row]) -> torch.Tensor:
-        with trimmed(self.model, [(i, 0) for i in range(len(rows))]) if self._trims else nullcontext():
+        trims = TRIMMING in self.optimisations
+        with trimmed(self.model, [(i, 0) for i in range(len(rows))]) if trims else nullcontext():
             return self.plain_forward(rows)
 
     def plain_forward(self, rows: Sequence[Row]) -> torch.Tensor:
         """Padding is on the right, so no model needs position ids."""
+        if len(rows) > 1 and BATCHING not in self.optimisations:
+            return torch.cat([self.plain_forward([row]) for row in rows])
         ids, attention, types = zip(*rows, strict=True)
+        self._own_calls += 1
         device = self.hardware.device
-        inputs = padded_inputs(ids, self.feeder.pad, device, attention)
+        inputs = padded_inputs(ids, self.feeder.pad, device, attention, NO_MASK in self.optimisations)
         if self._has_types:
             inputs["token_type_ids"] = on_device(padded(types, 0), device)
         return self.model(**inputs).logits[:, on_device(self.outputs, device)].float()

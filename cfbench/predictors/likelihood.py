@@ -36,7 +36,10 @@ def mean_nll(predictor: CausalPredictor, texts: Sequence[tuple[Row, Sequence[int
     hiding = sorted((one for one in distinct if not all(one.attention)), key=lambda one: (len(one.ids), one))
     whole = sorted(distinct.difference(hiding))
     with predictor.feeder.feeding():
-        plain, fastest = partial(_losses, predictor.readers.plain), partial(_losses, predictor.readers.fastest())
+        longest = max((len(one.ids) for one in whole), default=0)
+        plain, fastest = (
+            partial(_losses, one) for one in (predictor.readers.plain, predictor.readers.fastest(longest))
+        )
         passes = in_passes(plain, hiding, [len(one.ids) for one in hiding], budget, pads=True)
         passes += in_passes(fastest, whole, [len(one.positions) for one in whole], budget, pads=False)
     found = dict(zip(hiding + whole, torch.cat(passes).tolist() if passes else [], strict=True))

@@ -15,7 +15,7 @@ from cfbench.editors.formats import MASK, SEPARATOR, CausalFormat, Context, Mask
 from cfbench.execution.team import Team
 from cfbench.models.hardware import Hardware
 from cfbench.models.loading import load_model, load_tokenizer
-from cfbench.text import Example
+from cfbench.text import Example, editable
 from cfbench.training.lessons import Lesson, continuation
 from cfbench.training.loop import fit, weights_dtype
 from cfbench.training.lora import with_lora
@@ -75,11 +75,12 @@ def _masked_at_random(
     form: CausalFormat | MaskedFormat, example: Example, rng: np.random.Generator, share: tuple[float, float]
 ) -> tuple[list[int], Sequence[int], list[int], Context]:
     """One window of one field: its ids, the places drawn, the ids with masks in those places, and the other fields."""
-    field = list(example.fields)[rng.integers(len(example.fields))]
-    ids = [token.id for token in form.tokens(example.fields[field])] or [form.mask]
+    fields = editable(example.fields)
+    field = list(fields)[rng.integers(len(fields))]
+    ids = [token.id for token in form.tokens(fields[field])] or [form.mask]
     start = rng.integers(max(0, len(ids) - form.window) + 1)
     ids = ids[start : start + form.window]
     count = max(1, round(rng.uniform(*share) * len(ids)))
     places = sorted(rng.choice(len(ids), count, replace=False).tolist())
     masked = [form.mask if i in places else id_ for i, id_ in enumerate(ids)]
-    return ids, places, masked, form.context(example.fields, field)
+    return ids, places, masked, form.context(fields, field)

@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import tiny
@@ -39,3 +40,18 @@ def test_a_file_that_an_option_names_counts_by_its_content():
         Path("probe.pt").write_text(content)
         found.append(chosen("mine:probe=probe.pt").depends_on)
     assert found[0] == found[1] != found[2]
+
+
+def test_every_built_in_method_file_is_recorded():
+    """After an edit that keeps a method's scores, renew `shipped` alone. Otherwise renew `recorded_as` too."""
+    folder = Path(__file__).parents[2] / "methods"
+    recorded = json.loads((folder / "sources.json").read_bytes())
+    assert {name: read_source(folder / name).digest for name in recorded} == {
+        name: entry["shipped"] for name, entry in recorded.items()
+    }
+
+
+def test_a_touched_built_in_file_keeps_its_released_identity_and_a_users_edit_does_not():
+    assert chosen("kernelshap").identity["source"] == "7dcf0953caa68b98" and chosen("kernelshap").is_built_in
+    Path("mine.py").write_text(find_methods()["kernelshap"].file.read_text().replace('"kernelshap"', '"mine"'))
+    assert chosen("mine").identity["source"] != "7dcf0953caa68b98" and not chosen("mine").is_built_in

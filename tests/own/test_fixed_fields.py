@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import pandas
 import pytest
 import tiny
@@ -11,9 +12,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import cfbench
 from cfbench.data.examples import load_split
+from cfbench.editors.cues import Cues
+from cfbench.editors.formats import MaskedFormat
 from cfbench.own.task import own_task
 from cfbench.results.reading import read_results
 from cfbench.settings import Settings
+from cfbench.text import Example
+from cfbench.training.editors import masked_lesson
 
 PROMPT = r"{question}\nA. {a}\nB. {Option B}\nAnswer:"
 # Each question comes twice, with other options.
@@ -140,3 +145,13 @@ def test_a_task_file_has_fixed_fields_for_a_causal_model_only(options, saved):
     with pytest.raises(cfbench.UserError, match="Only a causal language model"):
         cfbench.evaluate("qa.yaml", model=saved("bert"), **more)
     assert "fixed_fields" not in tiny.DEMO.model_dump()
+
+
+def test_an_editor_is_trained_on_the_text_alone():
+    form = MaskedFormat(*tiny.build("distilbert", "masked"), Cues(["bad:", "good:"]), 32)
+    for seed in range(5):
+        alone, beside = (
+            masked_lesson(form, Example({"text": tiny.TEXTS[0]} | fixed, 1), np.random.default_rng(seed), (0.3, 0.3))
+            for fixed in ({}, {"fixed:a": "the story"})
+        )
+        assert alone == beside
