@@ -28,7 +28,7 @@ NOT_COMPARED = {"seconds", "environment", "config", "about"}
 
 
 def write_weights(shapes_file):
-    """The numbers come from a hash of each tensor's name and are exact in float32, so every machine gets these bytes."""
+    """The numbers come from a hash of each tensor's name and are exact in float32, so all machines agree."""
     tensors = {}
     for name, shape in json.loads(shapes_file.read_text()).items():
         drawn = np.frombuffer(hashlib.shake_128(name.encode()).digest(math.prod(shape)), np.int8)
