@@ -25,9 +25,10 @@ def key(*parts: Any) -> str:
 
 def arithmetic(device: str, dtype: str) -> dict[str, str]:
     """What decides the numbers besides the model."""
-    return {"device": device, "dtype": dtype} | {
-        name: version(name) for name in ("torch", "transformers", "tokenizers")
-    }
+    machine = {"device": device, "dtype": dtype}
+    if dtype != "float32":  # so that work whose logits were rounded to half precision is not reused
+        machine["output_layer"] = "float32"
+    return machine | {name: version(name) for name in ("torch", "transformers", "tokenizers")}
 
 
 def predictor_key(spec: PredictorSpec, revisions: list[str], task: Task, training: str, machine: dict[str, str]) -> str:

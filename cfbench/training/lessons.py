@@ -37,5 +37,5 @@ def answers(
         columns["token_type_ids"] = padded([one.types for one in part], 0)
     inputs: dict[str, Any] = {name: on_device(rows[own], device) for name, rows in columns.items()}
     places = [(row, position) for row, lesson in enumerate(lessons) for position in lesson.positions]
-    logits = logits_at(model, places, **inputs) if places else model(**inputs).logits.float()
+    logits = logits_at(model, places, in_float32=False, **inputs) if places else model(**inputs).logits.float()
     return logits, on_device([target for lesson in lessons for target in lesson.targets], device)
