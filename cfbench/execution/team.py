@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from cfbench import console
+from cfbench.cutting import cut
 from cfbench.errors import Stopped, UserError, brief
 
 # A dead process closes its connections and is noticed at once. A live one may wait hours, as for another run's lock.
@@ -70,17 +71,18 @@ class Team:
 
     def add_up(self, tensors: Sequence[torch.Tensor]) -> None:
         """Replace each tensor by its sum over the processes."""
-        from torch._utils import _flatten_dense_tensors, _take_tensors, _unflatten_dense_tensors
-
         if self.size == 1:
             return
-        group = self._group_for(tensors[0].device)
-        for bucket in _take_tensors(tensors, BUCKET_BYTES):
-            flat = _flatten_dense_tensors([tensor.to(tensors[0].device) for tensor in bucket])  # under a device map
-            with _connected():
-                dist.all_reduce(flat, group=group)
-            for tensor, total in zip(bucket, _unflatten_dense_tensors(flat, bucket), strict=True):
-                tensor.copy_(total)
+        device = tensors[0].device  # under a device map, the others may be on other cards
+        group = self._group_for(device)
+        for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
+            alike = [tensor for tensor in tensors if tensor.dtype == dtype]
+            for bucket in cut(alike, lambda tensor: tensor.nbytes, BUCKET_BYTES):
+                flat = torch.cat([tensor.to(device).flatten() for tensor in bucket])
+                with _connected():
+                    dist.all_reduce(flat, group=group)
+                for tensor, total in zip(bucket, flat.split([tensor.numel() for tensor in bucket]), strict=True):
+                    tensor.copy_(total.view_as(tensor))
 
     def require_same(self, facts: dict[str, Any]) -> None:
         """Refuse a team whose members would compute different things."""

@@ -14,21 +14,43 @@ TYPICAL_ROWS = 768  # a hint for the layout of packed weights, which serve any n
 
 def prefers_onednn(device: torch.device, dtype: torch.dtype) -> bool:
     """By the processor's kind, since a timing could choose two ways on one machine, and with them other last digits."""
-    return device.type == "cpu" and dtype == torch.float32 and _is_amd_with_avx512()
+    return device.type == "cpu" and dtype == torch.float32 and _is_amd_with_avx512() and _operators_agree()
 
 
 @cache
 def _is_amd_with_avx512() -> bool:
-    has_operators = all(hasattr(torch.ops.mkldnn, name) for name in ("_linear_pointwise", "_reorder_linear_weight"))
-    if torch.backends.cpu.get_cpu_capability() == "AVX512" and has_operators:
+    if torch.backends.cpu.get_cpu_capability() == "AVX512":
         with suppress(OSError):
             return "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
     return False
 
 
+@cache
+@torch.no_grad()
+def _operators_agree() -> bool:
+    """The oneDNN operators are private to torch, so they are used only if they exist and give `F.linear`'s result."""
+    numbers = torch.randn(33, 17, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
+    values, weight, bias = numbers[:6].view(2, 3, 17), numbers[6:23], numbers[-1]
+    try:
+        with torch.autocast("cpu", enabled=False):
+            expected = torch.nn.functional.linear(values, weight, bias)
+            layouts = (weight, weight.T.contiguous().T, _packed(weight))
+            return all(torch.allclose(_multiply(values, one, bias), expected, atol=1e-4) for one in layouts)
+    except (AttributeError, RuntimeError, TypeError):  # an operator is gone, or takes other arguments
+        return False
+
+
+def _multiply(values: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(values, weight, bias, "none", [], "")
+
+
+def _packed(weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(weight.detach(), TYPICAL_ROWS)
+
+
 def onednn_linear(values: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """As `F.linear`, without a gradient."""
-    return torch.ops.mkldnn._linear_pointwise.default(values, weight, bias, "none", [], "")
+    return _multiply(values, weight, bias)
 
 
 def use_onednn(model: Any, packs: bool = False) -> None:
@@ -41,7 +63,7 @@ def use_onednn(model: Any, packs: bool = False) -> None:
 
     for layer in model.modules():
         if type(layer) in (torch.nn.Linear, Conv1D) and layer.weight.numel() >= FEWEST_WEIGHTS:
-            packed = torch.ops.mkldnn._reorder_linear_weight(_weight(layer).detach(), TYPICAL_ROWS) if packs else None
+            packed = _packed(_weight(layer)) if packs else None
             layer.forward = partial(_forward, layer, packed)
 
 

@@ -53,12 +53,16 @@ def with_bias(shares: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def linear(layer: Any, shares: Tensor) -> Tensor:
-    return with_bias(F.linear(shares, layer.weight), layer.bias)
+    """This replaces the layer's `forward`, and with it the move to the layer's card that a device map adds."""
+    weight, bias = hooks.weight_and_bias(layer)
+    return with_bias(F.linear(shares.to(weight.device), weight), bias)
 
 
 def normalised(norm: Any, shares: Tensor) -> Tensor:
-    scale = (hooks.norm_scale(norm, shares.sum(0)) * norm.weight).to(shares.dtype)
-    return with_bias(hooks.centred(norm, shares) * scale, norm.bias)
+    weight, bias = hooks.weight_and_bias(norm)
+    shares = shares.to(weight.device)
+    scale = (hooks.norm_scale(norm, shares.sum(0)) * weight).to(shares.dtype)
+    return with_bias(hooks.centred(norm, shares) * scale, bias)
 
 
 def activated(activation: Map, shares: Tensor) -> Tensor:

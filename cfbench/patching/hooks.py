@@ -1,15 +1,17 @@
 """Reaching a model's attention, activations and norms. Each change ends with its block, also after an exception."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
 import torch
+from accelerate.utils import align_module_device
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
 
+from cfbench.errors import UserError
 from cfbench.models.heads import replaced
 from cfbench.patching.architectures import Architecture, parts
 
@@ -26,12 +28,17 @@ def attention(model: Any, attend: Attend) -> Iterator[None]:
 
     Fused kernels never form the weights, so only the methods that need them pay for this plain way.
     """
-    earlier, token = model.config._attn_implementation, _attend.set(attend)
-    model.config._attn_implementation = IMPLEMENTATION
+    # transformers has a public way to set the implementation but none to read it, so all settings are put back.
+    settings, is_nested = dict(vars(model.config)), _attend.get(None) is not None
+    token = _attend.set(attend)
     try:
+        model.set_attn_implementation(IMPLEMENTATION)
+        if not is_nested and vars(model.config) == settings:  # transformers only logs a warning
+            raise UserError(f"{type(model).__name__} doesn't let its attention be replaced. Choose another method.")
         yield
     finally:
-        model.config._attn_implementation = earlier
+        vars(model.config).clear()
+        vars(model.config).update(settings)
         _attend.reset(token)
 
 
@@ -71,6 +78,12 @@ def activations(model: Any, architecture: Architecture, change: Callable[[Map, T
             activated = lambda *_: change(getattr(torch, name), held.pop("given"))  # noqa: E731
             stack.enter_context(after.register_forward_pre_hook(activated))
         yield
+
+
+def weight_and_bias(layer: Any) -> tuple[Tensor, Tensor | None]:
+    """On the device where the layer computes, also if a device map keeps the layer on the CPU between passes."""
+    with align_module_device(layer) if layer.weight.is_meta else nullcontext():
+        return layer.weight, getattr(layer, "bias", None)
 
 
 def norms(model: Any) -> list[Any]:

@@ -45,9 +45,11 @@ def scaled_gradient(values: Tensor, factor: float) -> Tensor:
 
 
 def frozen_norm(norm: Any, given: tuple[Tensor], output: Tensor, offset: float = 0.0) -> Tensor:
-    scale = hooks.norm_scale(norm, given[0].detach())
+    # Under a device map, a hook sees the input as it was before it moved to the norm's card.
+    values, weight = given[0].to(output.device), hooks.weight_and_bias(norm)[0]
+    scale = hooks.norm_scale(norm, values.detach())
     return _Rule.apply(
-        given[0], output.detach(), lambda gradient: hooks.centred(norm, gradient * scale * (norm.weight + offset))
+        values, output.detach(), lambda gradient: hooks.centred(norm, gradient * scale * (weight + offset))
     )
 
 

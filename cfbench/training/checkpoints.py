@@ -43,7 +43,9 @@ class Checkpoints:
     def __init__(self, path: Path, optimizer: torch.optim.Optimizer, team: Team) -> None:
         self._path, self._optimizer, self._team = path, optimizer, team
         self._learning = optimizer.param_groups[0]["params"]
-        self._device = self._learning[0].device
+        # Each card draws its own dropout. The first goes by its type alone, so that training can resume on any card.
+        cards = [one for one in dict.fromkeys(weights.device for weights in self._learning) if one.type != "cpu"]
+        self._cards = {str(card) if i else card.type: card for i, card in enumerate(cards)}
         self._due = time.monotonic() + INTERVAL_SECONDS
         self._best: list[torch.Tensor] = []  # the leader's alone, since it saves the model
 
@@ -85,18 +87,16 @@ class Checkpoints:
             if moments:
                 self._optimizer.state[weights] = {k: v.to(weights.device, copy=True) for k, v in moments.items()}
         torch.set_rng_state(state["generators"]["cpu"].clone())
-        if self._device.type != "cpu" and self._device.type in state["generators"]:
-            generator = state["generators"][self._device.type].clone()
-            torch.get_device_module(self._device).set_rng_state(generator, self._device)
+        for name, card in self._cards.items():
+            if name in state["generators"]:
+                torch.get_device_module(card).set_rng_state(state["generators"][name].clone(), card)
         log = Log(**state["log"])
         note(f"Going on from the checkpoint at step {len(log.losses)}.")
         return log
 
     def _generators(self) -> dict[str, torch.Tensor]:
-        states = {"cpu": torch.get_rng_state()}
-        if self._device.type != "cpu":
-            states[self._device.type] = torch.get_device_module(self._device).get_rng_state(self._device)
-        return states
+        states = {name: torch.get_device_module(card).get_rng_state(card) for name, card in self._cards.items()}
+        return {"cpu": torch.get_rng_state()} | states
 
     def _read(self) -> dict[str, Any]:
         if not self._path.exists():

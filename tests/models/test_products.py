@@ -69,6 +69,14 @@ def test_a_method_may_copy_the_model_and_change_the_copy(dtype, onednn):
     assert torch.equal(placed(IDS).logits, before)
 
 
+@pytest.mark.parametrize("operator", [Mock(side_effect=AttributeError), lambda values, *_: torch.zeros_like(values)])
+def test_operators_that_are_missing_or_disagree_are_not_used(operator, onednn, monkeypatch):
+    monkeypatch.setattr(products, "_operators_agree", products._operators_agree.__wrapped__)
+    assert products.prefers_onednn(torch.device("cpu"), torch.float32)
+    monkeypatch.setattr(products, "_multiply", operator)
+    assert not products.prefers_onednn(torch.device("cpu"), torch.float32)
+
+
 @torch.no_grad()
 def test_other_processors_keep_torchs_own_layers(onednn, monkeypatch):
     monkeypatch.setattr(products, "_is_amd_with_avx512", lambda: False)
