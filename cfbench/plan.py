@@ -1,7 +1,7 @@
 """What a command was asked to do, checked as far as that is possible without data or models."""
 
-from collections.abc import Collection
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +13,7 @@ from cfbench.config.files import validated
 from cfbench.config.profile import EditorSpec, GeneratorSpec, PredictorSpec, Profile, load_profile
 from cfbench.config.task import Task, TaskIndex
 from cfbench.console import note
+from cfbench.data.training_rows import TrainingRows
 from cfbench.errors import UserError, unknown
 from cfbench.models.functions import is_function
 from cfbench.names import BASELINE, ORACLE, PLACEBO, REVERSED
@@ -32,6 +33,7 @@ class Plan:
     settings: Settings
     uses_predictor: bool = True  # every plan does, but one that only trains editors
     ood_methods: Collection[str] = ()  # the labels of those that get out-of-distribution rates even without --ood
+    training_rows: Mapping[str, TrainingRows] = field(default_factory=dict)  # by task, where a suite pins them
 
     @property
     def editors(self) -> list[EditorSpec]:

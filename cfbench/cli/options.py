@@ -92,7 +92,9 @@ predictor = _together(
     click.option("--calibrate", is_flag=True, help="Subtract each label's mean score on training texts."),
     click.option("--max-tokens", type=click.IntRange(min=8), help="Cut longer texts to this many, with any prompt."),
     click.option("--trust-remote-code", "--trust_remote_code", is_flag=True, help="Run the predictor's own code."),
-    click.option("--model-args", "--model_args", metavar="KEY=VALUE,…", help="As in lm-eval: pretrained, peft, dtype."),
+    click.option(
+        "--model-args", "--model_args", metavar="KEY=VALUE,…", help="As in lm-eval: pretrained, revision, peft, dtype."
+    ),
 )
 machine = _together(
     click.option("--device", default="auto", show_default=True, help="cpu, cuda, cuda:N or mps."),

@@ -12,6 +12,7 @@ from cfbench.settings import BY_COMMAS, Settings
 
 MODEL_ARGUMENTS = {
     "pretrained": "model",
+    "revision": "revision",
     "peft": "adapter",
     "dtype": "dtype",
     "device": "device",
@@ -28,16 +29,30 @@ def read_settings(chosen: dict[str, Any]) -> Settings:
             raise UserError("--apply-chat-template is --prompt-style chat. Give one of the two.")
         own["prompt_style"] = "chat"
     arguments = _model_arguments(own.pop("model_args", None) or "")
+    revision = arguments.pop("revision", None)
     if own.get("model") in _BACKENDS and "model" in arguments:
         own["model"] = None
     for name, value in arguments.items():
         if own[name] not in (getattr(Settings, name), value):
             raise UserError(f"--model_args and --{name.replace('_', '-')} say different things. Give one of the two.")
         own[name] = value
+    if revision not in (None, "main"):  # lm-eval's default, which it also accepts with a folder
+        role = "model" if own.get("model") else "adapter"
+        own[role] = _at_revision(own.get(role), revision)
     for name in own.keys() & BY_COMMAS:
         own[name] = split_names(own[name])
     own["profile"] = own["profile"] or ""  # the default depends on whether there is a task
     return Settings(**own)
+
+
+def _at_revision(name: str | None, revision: str) -> str:
+    if not (name and revision):
+        raise UserError("--model_args revision needs a model and a value, as in pretrained=OWNER/MODEL,revision=v1.")
+    if Path(name).exists() or ":" in name:
+        raise UserError(f"Only a model on the hub has revisions, and {name} is local. Leave out revision={revision}.")
+    if "@" in name:
+        raise UserError(f"{name} names a revision already. Leave out revision={revision}.")
+    return f"{name}@{revision}"
 
 
 def _model_arguments(text: str) -> dict[str, Any]:

@@ -81,6 +81,10 @@ class PredictorSpec(ModelSpec):
     truncate: bool = False  # a text beyond the window is cut, and not left out
     max_tokens: int | None = Field(default=None, ge=8)  # a window smaller than the model's
 
+    @property
+    def name_in_results(self) -> str:
+        return self.name or self.adapter or self.model + "-ft" * bool(self.training)
+
     @model_validator(mode="after")
     def _is_trained(self) -> Self:
         if self.trained_on and not self.training:

@@ -1,8 +1,10 @@
 """Finding a split's rows: in the task's own folder, in the data folder, or on the hub."""
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from cfbench.config.task import Table, Task
 from cfbench.console import note
@@ -10,6 +12,7 @@ from cfbench.data.downloads import downloaded
 from cfbench.data.json_rows import Row, read_json_lines
 from cfbench.data.tables import SUFFIXES, read_table, tables_in
 from cfbench.errors import UserError, brief
+from cfbench.storage import file_name
 
 
 def read_rows(task: Task, split: str, data_dir: Path | None = None) -> Iterator[tuple[str, str, Row]]:
@@ -21,19 +24,36 @@ def read_rows(task: Task, split: str, data_dir: Path | None = None) -> Iterator[
     return ((f"split '{split}'", f"row {number}", row) for number, row in rows)
 
 
+def split_files(task: Task, split: str, data_dir: Path | None = None) -> list[Path]:
+    """The files that the split's rows come from, without reading any row. Empty for a split held in memory."""
+    if task.table:
+        return _table_files(task, task.table, data_dir)
+    if path := _local_file(task, split, data_dir):
+        return [path]
+    return [Path(file["filename"]) for file in _hub_split(task, split).cache_files]
+
+
 def _read_split(task: Task, split: str, data_dir: Path | None) -> Iterator[Row]:
-    source = Path(task.dataset_path)
-    layout = Path(task.dataset_name or "", f"{split}.jsonl")
-    if source.is_absolute():
-        if not (path := _plain_or_gzipped(source / layout)):
-            raise UserError(f"The task '{task.task}' needs {source / layout}[.gz], which doesn't exist.")
+    if path := _local_file(task, split, data_dir):
         return (row for _, row in read_json_lines(path))
-    layout = source.name / layout
     if folder := _data_folder(data_dir):
-        if path := _plain_or_gzipped(folder / layout):
-            return (row for _, row in read_json_lines(path))
-        note(f"{folder / layout}[.gz] doesn't exist; asking the hub for {task.dataset_path}.")
-    return _read_hub(task, split, layout)
+        note(f"{folder / _layout(task, split)}[.gz] doesn't exist; asking the hub for {task.dataset_path}.")
+    return iter(_hub_split(task, split))
+
+
+def _layout(task: Task, split: str) -> Path:
+    """Where the split is within a data folder."""
+    return Path(Path(task.dataset_path).name, task.dataset_name or "", f"{split}.jsonl")
+
+
+def _local_file(task: Task, split: str, data_dir: Path | None) -> Path | None:
+    if (source := Path(task.dataset_path)).is_absolute():
+        wanted = source.parent / _layout(task, split)
+        if not (path := _plain_or_gzipped(wanted)):
+            raise UserError(f"The task '{task.task}' needs {wanted}[.gz], which doesn't exist.")
+        return path
+    folder = _data_folder(data_dir)
+    return _plain_or_gzipped(folder / _layout(task, split)) if folder else None
 
 
 def _data_folder(data_dir: Path | None) -> Path | None:
@@ -69,14 +89,31 @@ def _table_files(task: Task, table: Table, data_dir: Path | None) -> list[Path]:
     raise UserError(" ".join(filter(None, sentences)))
 
 
-def _read_hub(task: Task, split: str, layout: Path) -> Iterator[Row]:
-    import datasets
-
+def _hub_split(task: Task, split: str) -> Any:
     try:
-        rows = datasets.load_dataset(task.dataset_path, task.dataset_name, split=split)
+        return _load_one_split(task.dataset_path, task.dataset_name, split)
     except Exception as error:  # the HTTP client's, the hub's and datasets' errors share no base class
         raise UserError(
             f"Can't get the '{split}' split of {task.dataset_path} from the hub ({brief(error)}). "
-            f"To work without the hub, set CFBENCH_DATA_DIR to a folder that holds {layout}[.gz]."
+            f"To work without the hub, set CFBENCH_DATA_DIR to a folder that holds {_layout(task, split)}[.gz]."
         ) from error
-    return iter(rows)
+
+
+def _load_one_split(path: str, name: str | None, split: str) -> Any:
+    """Like `load_dataset(path, name, split=split)`, which however downloads and prepares every split."""
+    import datasets
+
+    # A folder of its own, or other programs would take the one split for the whole data set.
+    cache = Path(datasets.config.HF_DATASETS_CACHE, "cfbench", file_name(split))
+    try:
+        builder = datasets.load_dataset_builder(path, name, cache_dir=str(cache))
+    except ConnectionError:
+        # The hub is out of reach, but the library's usual cache may hold the whole data set.
+        return datasets.load_dataset(path, name, split=split)
+    if files := builder.config.data_files:  # None where the builder reads from the cache
+        named = set(re.findall(r"\w+(?:\.\w+)*", split))  # a split may be an expression, as in train[:10%]+test
+        if not (wanted := {one: own for one, own in files.items() if split == "all" or str(one) in named}):
+            raise ValueError(f"its splits are {', '.join(map(str, files))}")
+        builder.config.data_files = datasets.data_files.DataFilesDict(wanted)
+    builder.download_and_prepare(verification_mode="no_checks")  # the usual check is that no split is missing
+    return builder.as_dataset(split=split)

@@ -6,7 +6,7 @@ from pathlib import Path
 from cfbench.console import duration, note, printable, size, stdout
 from cfbench.estimates.survey import Survey, survey
 from cfbench.execution.starting import check_models
-from cfbench.models.files import model_config
+from cfbench.models.files import cached_file, model_config
 from cfbench.pipeline import Run
 from cfbench.text import Example
 
@@ -67,9 +67,7 @@ def _estimate(run: Run, missing: Survey, in_full: bool) -> list[str]:
 
 
 def _is_absent(name: str) -> bool:
-    from huggingface_hub import try_to_load_from_cache
-
-    return not Path(name).is_dir() and not any(isinstance(try_to_load_from_cache(name, file), str) for file in _WEIGHTS)
+    return not Path(name).is_dir() and not any(isinstance(cached_file(name, file), str) for file in _WEIGHTS)
 
 
 def _stored_bytes(name: str) -> int:

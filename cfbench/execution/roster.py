@@ -1,27 +1,31 @@
 """A plan's models as the leader sees them. Each is trained, and loaded in all processes, only once work needs it."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from importlib.metadata import version
+from itertools import product
 from pathlib import Path
 from typing import Any, TypeVar
 
+from cfbench import __version__
 from cfbench.attribution.choosing import DONORS, ChosenMethod
 from cfbench.cache import keys
 from cfbench.cache.work import Entry, Work
 from cfbench.config.profile import EditorSpec, PredictorSpec
 from cfbench.config.task import Task
 from cfbench.data.examples import examples_digest, labels_in_turn, training_examples
+from cfbench.data.sources import split_files
 from cfbench.editors.cues import cues_for
 from cfbench.errors import Stopped
 from cfbench.execution.workshop import Workshop
-from cfbench.models.files import revision
+from cfbench.models.files import equivalent_revisions, file_hash, may_run_own_code, revision
 from cfbench.models.functions import revision_of
-from cfbench.models.trust import is_trusted
+from cfbench.models.revisions import split_revision
 from cfbench.plan import Plan
 from cfbench.predictors.source import resolve_source
 from cfbench.text import Example
-from cfbench.training.recipes import Course, editor_course, predictor_course
+from cfbench.training.recipes import Course, as_cached, editor_course, predictor_course
 from cfbench.training.store import find_or_train, is_whole, read_manifest
 
 PREDICTOR = ""  # among the editors' labels, which are never empty
@@ -39,7 +43,7 @@ class Roster:
 
     @cached_property
     def training(self) -> list[Example]:
-        return training_examples(self._plan.task, self._plan.settings.data_dir)
+        return self._training_examples(self._plan.task)
 
     @cached_property
     def courses(self) -> dict[str, Course]:
@@ -47,10 +51,10 @@ class Roster:
         plan, dtype = self._plan, self._workshop.hardware.dtype_name
         courses = {}
         if plan.uses_predictor and plan.predictor.training:
-            courses[PREDICTOR] = predictor_course(plan.predictor, *self._predictor_training(), dtype)
+            courses[PREDICTOR] = self._predictor_course(dtype)
         for label, spec in plan.writers.items():
             if spec.training:
-                courses[label] = editor_course(spec, plan.task, self.training, dtype)
+                courses[label] = as_cached(editor_course(spec, plan.task, self.training, dtype))
         return courses
 
     def check_training_data(self) -> None:
@@ -81,7 +85,10 @@ class Roster:
         if label == DONORS and label not in self._keys:
             self._keys[label] = examples_digest(self.training[:MOST_DONORS])
         elif label not in self._keys:
-            self._keys[label] = self._writer_key(label) if label != PREDICTOR else self._predictor_key()
+            # Work that was done with another commit of the same model files stays under that commit's key.
+            candidates = self._writer_keys(label) if label != PREDICTOR else self._predictor_keys()
+            stored = self._work.get(candidates) if len(candidates) > 1 else {}
+            self._keys[label] = next((key for key in candidates if key in stored), candidates[0])
         return self._keys[label]
 
     @cached_property
@@ -91,11 +98,11 @@ class Roster:
         if not (known := self._work.get([key])):
             self._take_workshop()
             described = self._workshop.describe_predictor(self._predictor_spec(), self._predictor_texts())
-            self._require_unchanged(key, self._predictor_key(), spec.model)
+            self._require_unchanged(key, self._predictor_keys(), spec.model)
             known = dict(self._work.put([Entry(key, "model", self._plan.task.task, spec.model, described)]))
-        identity = known[key]["identity"] | {
-            "name": spec.name or spec.adapter or spec.model + "-ft" * bool(spec.training)
-        }
+        identity = known[key]["identity"] | {"name": spec.name_in_results}
+        if PREDICTOR in self.courses:
+            identity["trained"] = _as_requested(identity["trained"], spec.model)
         return known[key] | {"identity": identity}
 
     @cached_property
@@ -107,9 +114,10 @@ class Roster:
         weights = self._work.get([key]).get(key) or self._load_writer(label)
         manifest = read_manifest(folder or Path(spec.model))
         return spec.model_dump(exclude={"parameters", "training"}) | {
+            "model": split_revision(spec.model)[0],
             "cues": cues_for(spec, self._plan.task).words,
             "weights": weights,
-            "trained": manifest and manifest["recipe"],
+            "trained": manifest and _as_requested(manifest["recipe"], spec.model),
         }
 
     def method_identity(self, method: ChosenMethod) -> dict[str, Any]:
@@ -148,22 +156,51 @@ class Roster:
     def _load_writer(self, label: str) -> str:
         spec = self._plan.writers[label]
         weights = self._everyone(Workshop.load_writer, label, self.folder(label))
-        self._require_unchanged(self.key(label), self._writer_key(label), spec.model)
+        self._require_unchanged(self.key(label), self._writer_keys(label), spec.model)
         stays = {PREDICTOR} if isinstance(spec, EditorSpec) else {PREDICTOR, DONORS, *self._plan.generators}
         self._loaded = self._loaded & stays | {label}
         self._work.put([Entry(self.key(label), "model", self._plan.task.task, spec.model, weights)])
         return weights
 
     @staticmethod
-    def _require_unchanged(key: str, key_now: str, name: str) -> None:
-        if key_now != key:
+    def _require_unchanged(key: str, keys_now: list[str], name: str) -> None:
+        if key not in keys_now:
             raise Stopped(f"The files of {name} have changed since this run began.")
 
-    def _predictor_training(self) -> tuple[Task, list[Example]]:
-        plan = self._plan
-        if plan.predictor_task is plan.task:
-            return plan.task, self.training
-        return plan.predictor_task, training_examples(plan.predictor_task, plan.settings.data_dir)
+    def _training_examples(self, task: Task) -> list[Example]:
+        examples = training_examples(task, self._plan.settings.data_dir)
+        pinned = self._plan.training_rows.get(task.task)
+        return pinned.select(task, examples) if pinned else examples
+
+    def _predictor_course(self, dtype: str) -> Course:
+        """Another task's training split is read only to train on it. To find a trained model, its digest is enough."""
+        spec, task = self._plan.predictor, self._plan.predictor_task
+        if task is self._plan.task:
+            return as_cached(predictor_course(spec, task, self.training, dtype))
+        key = self._training_data_key(task)
+        if key and (known := self._work.get([key])):
+            course = predictor_course(spec, task, [], dtype)
+            course = as_cached(replace(course, recipe=course.recipe | {"examples": known[key]}))
+            if is_whole(course.folder):
+                self._folders[PREDICTOR] = course.folder
+                return course
+        course = as_cached(predictor_course(spec, task, self._training_examples(task), dtype))
+        if key:
+            self._work.put([Entry(key, "file hash", "", task.task, course.recipe["examples"])])
+        return course
+
+    def _training_data_key(self, task: Task) -> str | None:
+        """Of all that decides the task's training examples. None where the data is not in files."""
+        if not task.training_split:
+            return None
+        splits = [
+            split_files(task, one, self._plan.settings.data_dir) for one in (task.training_split, task.test_split)
+        ]
+        if not all(splits):
+            return None
+        hashes = [[file_hash(path) for path in paths] for paths in splits]
+        pinned = self._plan.training_rows.get(task.task)
+        return keys.key("training examples", __version__, task.model_dump(), hashes, pinned and pinned.examples)
 
     def _predictor_spec(self) -> PredictorSpec:
         trained = {"model": str(self.folder(PREDICTOR)), "adapter": None, "training": None, "trained_on": None}
@@ -173,18 +210,29 @@ class Roster:
         spec = self._plan.predictor
         return self.training if spec.num_fewshot or spec.calibration_texts else []
 
-    def _predictor_key(self) -> str:
+    def _predictor_keys(self) -> list[str]:
+        """One for each revision that has the same files, the current one first. So are a writer's."""
         spec = self._predictor_spec()
         source = resolve_source(spec)
-        of = revision_of if source.family == "function" else revision
-        revisions = [of(name) for name in (source.model, source.adapter) if name]
-        revisions += ["with its own code"] if is_trusted(source.model) else []
-        revisions += [version("peft")] if source.adapter else []
+        if source.family == "function":
+            choices = [[revision_of(source.model)]]
+        else:
+            choices = [equivalent_revisions(name) for name in (source.model, source.adapter) if name]
+        extras = ["with its own code"] if may_run_own_code(source.model) else []
+        extras += [version("peft")] if source.adapter else []
         texts = examples_digest(self._predictor_texts())
-        return keys.predictor_key(spec, revisions, self._plan.task, texts, self._machine)
+        return [
+            keys.predictor_key(spec, [*revisions, *extras], self._plan.task, texts, self._machine)
+            for revisions in product(*choices)
+        ]
 
-    def _writer_key(self, label: str) -> str:
+    def _writer_keys(self, label: str) -> list[str]:
         spec, folder = self._plan.writers[label], self.folder(label)
         manifest = folder and read_manifest(folder)
-        files = manifest["files"] if manifest else revision(spec.model)
-        return keys.editor_key(spec, files, cues_for(spec, self._plan.task).words, self._machine)
+        revisions = [manifest["files"]] if manifest else equivalent_revisions(spec.model)
+        return [keys.editor_key(spec, one, cues_for(spec, self._plan.task).words, self._machine) for one in revisions]
+
+
+def _as_requested(recipe: dict[str, Any], model: str) -> dict[str, Any]:
+    """A model may have been trained from another commit with the same files. Results name the one that was pinned."""
+    return recipe | {"revision": revision(model)} if split_revision(model)[1] else recipe

@@ -8,7 +8,7 @@ from cfbench.data.examples import examples_digest, labels_in_turn
 from cfbench.errors import UserError
 from cfbench.models.functions import find_function
 from cfbench.models.hardware import Hardware
-from cfbench.models.loading import load_config, load_model, load_tokenizer, merge_adapter, weights_digest
+from cfbench.models.loading import load_config, load_model, load_tokenizer, load_with_adapter, weights_digest
 from cfbench.models.placing import for_inference
 from cfbench.predictors.base import Predictor
 from cfbench.predictors.causal import CausalPredictor
@@ -59,9 +59,10 @@ def _build(spec: PredictorSpec, source: Source, task: Task, shots: list[Example]
     tokenizer = load_tokenizer(source.model)
     prompt = build_prompt(task, source.prompt, tokenizer, shots) if source.family == "causal" else None
     head = {"num_labels": len(task.labels)} if source.adapter_has_head else {}
-    model = load_model(source.model, source.family, hardware.dtype, source.adapter_has_head, **head)
     if source.adapter:
-        model = merge_adapter(model, source.adapter)
+        model = load_with_adapter(source.model, source.adapter, source.family, hardware.dtype, **head)
+    else:
+        model = load_model(source.model, source.family, hardware.dtype)
     identity: dict[str, object] = {"weights": weights_digest(model)}
     model = for_inference(model, hardware)
     predictor: Predictor

@@ -8,6 +8,7 @@ from cfbench.config.profile import PredictorSpec
 from cfbench.errors import UserError
 from cfbench.models.files import adapter_config, is_causal, is_classifier, model_config
 from cfbench.models.functions import is_function
+from cfbench.models.revisions import COMMIT
 from cfbench.training.store import read_manifest
 
 
@@ -32,7 +33,7 @@ def resolve_source(spec: PredictorSpec) -> Source:
     if adapter and not settings:
         raise UserError(f"{adapter} has no adapter_config.json, so it is no PEFT adapter. Give it as --model.")
     if settings and not adapter:
-        model, adapter = settings["base_model_name_or_path"], model
+        model, adapter = _base_of(model, settings), model
     adapter_has_head = bool(settings and settings.get("task_type") == "SEQ_CLS")
     config = model_config(model)
     if config.get("is_encoder_decoder"):
@@ -62,3 +63,13 @@ def resolve_source(spec: PredictorSpec) -> Source:
         prompt = "tuned"
     trained = manifest and manifest["recipe"]
     return Source(model, adapter, family, prompt, adapter_has_head, trained, str(config.get("model_type")))
+
+
+def _base_of(adapter: str, settings: dict[str, Any]) -> str:
+    """The model that the adapter was trained on, at the revision of that time if PEFT or cfbench recorded it."""
+    if not (base := settings.get("base_model_name_or_path")):
+        raise UserError(f"The adapter {adapter} doesn't name its model. Give --model BASE --adapter {adapter}.")
+    manifest = read_manifest(Path(adapter))
+    trained_at = manifest["recipe"].get("revision", "") if manifest else ""
+    revision = trained_at if COMMIT.fullmatch(trained_at) else settings.get("revision")
+    return f"{base}@{revision}" if revision and not Path(base).is_dir() else str(base)

@@ -3,10 +3,10 @@
 import os
 import random
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,11 +14,14 @@ from cfbench.attribution.finding import find_methods
 from cfbench.console import note
 from cfbench.data.examples import load_sample
 from cfbench.errors import UserError
+from cfbench.plan import Plan
 from cfbench.results.schema import LEVELS, Record, Result, counted_levels
 from cfbench.settings import Settings
-from cfbench.storage import trained_dir
 from cfbench.submissions.running import plan_of
 from cfbench.submissions.suites import Suite
+
+if TYPE_CHECKING:
+    from cfbench.pipeline import Run
 
 # Another processor rounds otherwise, which now and then swaps two units or two of an editor's words.
 SCORE_TOLERANCE, DIFFERING_SHARE = 0.02, 0.1
@@ -28,7 +31,6 @@ POINTS = 0.25  # of mask %, beyond one example, by which all such differences ma
 def repeat(suite: Suite, results: Sequence[Result], count: int, settings: Settings) -> Iterator[tuple[Result, int]]:
     """Yields each result that could be repeated, with how many examples were. One that differs is refused."""
     from cfbench.evaluation import setup_of
-    from cfbench.execution.starting import started
 
     known = find_methods(settings.include_paths)
     for run in suite.runs:
@@ -45,7 +47,7 @@ def repeat(suite: Suite, results: Sequence[Result], count: int, settings: Settin
         ]
         if len(examples) < len(ids):
             raise UserError(f"This copy of {run.task} lacks some of the suite's examples. Use the hub's.")
-        with _empty_cache(), started([replace(plan, settings=replace(plan.settings, fitness=False))]) as runs:
+        with _started_afresh(replace(plan, settings=replace(plan.settings, fitness=False))) as runs:
             for going in runs:
                 going.predict(examples)
                 going.attribute()
@@ -95,16 +97,20 @@ def require_alike(result: Result, again: Sequence[Record]) -> None:
 
 
 @contextmanager
-def _empty_cache() -> Iterator[None]:
-    """Stored work would only repeat itself. Trained models stay."""
-    earlier, trained = os.environ.get("CFBENCH_CACHE_DIR"), trained_dir()
-    with TemporaryDirectory() as folder:
-        trained.mkdir(parents=True, exist_ok=True)
-        Path(folder, trained.name).symlink_to(trained.resolve())
+def _started_afresh(plan: Plan) -> Iterator[list["Run"]]:
+    """Runs with an empty store of work, since stored work would only repeat itself.
+
+    A run opens that store as it starts. Trained models and downloads are looked up later, in the usual cache.
+    """
+    from cfbench.execution.starting import started
+
+    earlier = os.environ.get("CFBENCH_CACHE_DIR")
+    with TemporaryDirectory() as folder, ExitStack() as stack:
         os.environ["CFBENCH_CACHE_DIR"] = folder
         try:
-            yield
+            runs = stack.enter_context(started([plan]))
         finally:
             del os.environ["CFBENCH_CACHE_DIR"]
             if earlier is not None:
                 os.environ["CFBENCH_CACHE_DIR"] = earlier
+        yield runs

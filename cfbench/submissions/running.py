@@ -4,8 +4,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 from cfbench.attribution.choosing import ChosenMethod
+from cfbench.config.profile import ModelSpec
 from cfbench.console import note
 from cfbench.errors import UserError
 from cfbench.plan import Plan, evaluation_plan
@@ -20,6 +22,7 @@ from cfbench.submissions.suites import BOARD, Suite, SuiteRun
 # All other settings are the suite's.
 FREE = ("methods", "attributions", "include_paths", "data_dir", "device", "batch_size", "device_map")
 _USUAL: dict[str, tuple[object, ...]] = {"profile": ("",), "dtype": ("auto", "float32"), "fitness": (True,)}
+Spec = TypeVar("Spec", bound=ModelSpec)
 
 
 def plan_of(suite: Suite, run: SuiteRun, given: Settings) -> Plan:
@@ -36,7 +39,35 @@ def plan_of(suite: Suite, run: SuiteRun, given: Settings) -> Plan:
     )
     if not (settings.methods or settings.attributions):
         settings = replace(settings, methods=run.methods)
-    return evaluation_plan(*one_task(run.task, settings))
+    return _pinned(evaluation_plan(*one_task(run.task, settings)), suite, run)
+
+
+def _pinned(plan: Plan, suite: Suite, run: SuiteRun) -> Plan:
+    """The plan with the suite's revisions of its models, and the suite's rows of its training splits."""
+    from cfbench.models.revisions import pin_digest
+
+    pins = {name: pin for name, pin in suite.model_pins(run).items() if not Path(name).is_dir()}
+
+    def at_revision(spec: Spec) -> Spec:
+        if not (pin := pins.get(spec.model)):
+            return spec
+        if pin.files:
+            pin_digest(spec.model, pin.revision, pin.files)
+        return spec.model_copy(update={"model": f"{spec.model}@{pin.revision}"})
+
+    predictor = plan.predictor
+    if predictor.model in pins:  # its name in results stays without the revision
+        predictor = at_revision(predictor).model_copy(update={"name": predictor.name_in_results})
+    generators = {name: at_revision(spec) for name, spec in plan.profile.generators.items()}
+    profile = plan.profile.model_copy(update={"predictor": predictor, "generators": generators})
+    tasks = {plan.task.task, plan.predictor_task.task}
+    return replace(
+        plan,
+        predictor=predictor,
+        profile=profile,
+        strategies={label: editor and at_revision(editor) for label, editor in plan.strategies.items()},
+        training_rows={task: rows for task in tasks if (rows := suite.training_rows(task))},
+    )
 
 
 def missing_plans(suite: Suite, tasks: Sequence[str], given: Settings, output: Path) -> list[Plan]:

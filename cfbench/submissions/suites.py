@@ -7,12 +7,14 @@ from typing import Any
 from pydantic import BaseModel, Field, PositiveInt
 
 from cfbench.config.files import Schema, read_yaml, suite_files, validated
+from cfbench.data.training_rows import SUFFIX, TrainingRows
 from cfbench.digests import digest
 from cfbench.errors import UserError, brief, unknown
 from cfbench.results.files import summary_path
 from cfbench.results.schema import Setup, Summary
 
 BOARD = Path("leaderboard/results")  # in a checkout
+COMMIT_LENGTH = 40  # a folder's revision is a shorter hash
 
 
 class SuiteRun(Schema):
@@ -32,6 +34,11 @@ class Pin(BaseModel):
     ids: list[str]
 
 
+class ModelPin(Schema):
+    revision: str = Field(pattern="^[0-9a-f]{40}$")  # the commit on the hub
+    files: str | None = None  # the digest of its model files, by which another commit of them is recognised
+
+
 class SuiteFile(Schema):
     suite: str = Field(pattern=r"^\w[\w-]*$")
     version: PositiveInt
@@ -41,6 +48,7 @@ class SuiteFile(Schema):
     limit: PositiveInt
     strategies: list[str]
     keeps_texts: bool = False  # only for data that the project owns
+    models: dict[str, ModelPin] = {}  # by the model's name on the hub
     runs: list[SuiteRun]
 
 
@@ -50,6 +58,19 @@ class Suite(SuiteFile):
 
     def run_of(self, summary: Summary) -> SuiteRun | None:
         return next((run for run in self.runs if run.name == run_name(summary)), None)
+
+    def model_pins(self, run: SuiteRun) -> dict[str, ModelPin]:
+        """The suite file's, and for any other model that the run trains, the commit in its pinned recipe."""
+        pin = self.pins.get(run.name)
+        identities = [pin.setup.predictor, *pin.strategies.values()] if pin else []
+        recipes = [one["trained"] for one in identities if one.get("trained")]
+        from_hub = [one for one in recipes if len(one["revision"]) == COMMIT_LENGTH]
+        return {one["model"]: ModelPin(revision=one["revision"]) for one in from_hub} | self.models
+
+    def training_rows(self, task: str) -> TrainingRows | None:
+        """The pinned part of the task's training split, if a file beside the suite's names one."""
+        path = self.pins_path.with_name(f"{task}{SUFFIX}")
+        return validated(TrainingRows, _read_json(path), str(path)) if path.exists() else None
 
     def path_of(self, summary: Summary) -> Path:
         """Within a board. Results of editors with other weights lie apart, as those of other predictors do."""
@@ -68,8 +89,12 @@ def load_suite(name: str) -> Suite:
     if not (path := Path(name) if name.lower().endswith((".yaml", ".yml")) else suite_files().get(name)):
         raise unknown("suite", name, suite_files())
     content, pins_path = validated(SuiteFile, read_yaml(path), str(path)), path.with_suffix(".pins.json")
-    try:
-        pins = json.loads(pins_path.read_bytes()) if pins_path.exists() else {}
-    except (OSError, ValueError) as error:
-        raise UserError(f"Can't read {pins_path} ({brief(error)}). Restore it from git.") from error
+    pins = _read_json(pins_path) if pins_path.exists() else {}
     return validated(Suite, content.model_dump() | {"pins_path": pins_path, "pins": pins}, str(pins_path))
+
+
+def _read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"Can't read {path} ({brief(error)}). Restore it from git.") from error

@@ -1,7 +1,7 @@
 """What decides a trained model, and so is its key in the cache."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,8 @@ from cfbench.data.examples import examples_digest, word_count
 from cfbench.digests import digest
 from cfbench.editors.cues import cues_for
 from cfbench.errors import UserError
-from cfbench.models.files import revision
+from cfbench.models.files import equivalent_revisions, revision
+from cfbench.models.revisions import split_revision
 from cfbench.predictors.prompts import question_and_answer
 from cfbench.predictors.source import resolve_source
 from cfbench.shortcuts.planting import made_up_words
@@ -34,12 +35,27 @@ class Course:
     recipe: dict[str, Any]
 
     @property
+    def stored_recipe(self) -> dict[str, Any]:
+        """The recipe as it is filed: the same whether its revision was asked for by name or was the latest."""
+        return self.recipe | {"model": split_revision(self.recipe["model"])[0]}
+
+    @property
     def folder(self) -> Path:
-        return trained_dir() / f"{self.name}-{digest(self.recipe)}"
+        return trained_dir() / f"{self.name}-{digest(self.stored_recipe)}"
 
     @property
     def checkpoint(self) -> Path:
         return self.folder.with_suffix(".checkpoint")
+
+
+def as_cached(course: Course) -> Course:
+    """The course under the revision that the cache has it for, trained or begun, among those with the same files."""
+    if Path(course.recipe["model"]).is_dir():
+        return course
+    revisions = equivalent_revisions(course.recipe["model"])
+    variants = [replace(course, recipe=course.recipe | {"revision": one}) for one in revisions]
+    trained = [one for one in variants if one.folder.is_dir()]
+    return next(iter(trained or [one for one in variants if one.checkpoint.exists()]), course)
 
 
 def step_count(training: Training, examples: int) -> int:

@@ -57,7 +57,7 @@ def is_whole(folder: Path) -> bool:
 
 
 def _train_into(course: "Course", train: Callable[[Path], dict[str, Any]]) -> None:
-    folder, recipe = course.folder, course.recipe
+    folder, recipe = course.folder, course.stored_recipe
     if folder.exists():
         warn(f"The trained model in {folder} is damaged, and is replaced.")
     note(f"Training a {course.name} from {recipe['model']}, since the cache has none. It is kept in {folder}")

@@ -4,6 +4,16 @@ description: A causal LM under all seven strategies, two of whose editors are tr
 order: 2
 limit: 100
 strategies: [prompted, cmlm, causal, erase, unk, mask, att-zero]
+models:
+  HuggingFaceTB/SmolLM2-135M-Instruct:
+    revision: "12fd25f77366fa6b3b4b768ec3050bf629380bac"
+    files: "011068147f5e51c0"
+  distilbert/distilbert-base-uncased:
+    revision: "12040accade4e8a0f71eabdb258fecc2e7e948be"
+    files: "d7ac5a2dd78dcb46"
+  distilbert/distilgpt2:
+    revision: "2290a62682d06624634c1f46a6ad5be0f47f38aa"
+    files: "04b0569519b1c923"
 runs:
   - task: sst2
     profile: small

@@ -5,6 +5,7 @@ import peft
 import pytest
 import tiny
 import torch
+import transformers
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
 from cfbench.config.profile import PredictorSpec, load_profile
@@ -58,6 +59,26 @@ def test_somebody_elses_adapter_gives_pefts_logits(architecture, family, setting
     torch.testing.assert_close(predictor.model(ids).logits, adapted(input_ids=ids).logits, atol=1e-4, rtol=0)
     with pytest.raises(UserError, match="doesn't fit"):
         load_predictor(PredictorSpec(model=saved("gpt2", "classifier"), adapter="adapter"), tiny.DEMO, CPU, [])
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_whole"),
+    [
+        ({"target_modules": ["query"]}, False),
+        ({"target_modules": ["query", "pooler.dense"]}, False),
+        ({"target_modules": ["query"], "modules_to_save": ["pooler"]}, True),
+    ],
+)
+def test_an_adapter_must_bring_every_weight_that_its_model_lacks(settings, is_whole, saved):
+    base = transformers.AutoModelForSequenceClassification.from_pretrained(saved("bert", "masked"))  # has no pooler
+    adapted = peft.get_peft_model(base, peft.LoraConfig(task_type="SEQ_CLS", **settings)).eval()
+    adapted.save_pretrained("adapter")
+    if is_whole:
+        model, ids = load_predictor(PredictorSpec(model="adapter"), tiny.DEMO, CPU, []).model, torch.tensor([[5, 6, 7]])
+        torch.testing.assert_close(model(ids).logits, adapted(input_ids=ids).logits, atol=1e-4, rtol=0)
+    else:
+        with pytest.raises(UserError, match="weights for .*bert.pooler.dense.weight.* modules_to_save"):
+            load_predictor(PredictorSpec(model="adapter"), tiny.DEMO, CPU, [])
 
 
 @pytest.mark.parametrize(
