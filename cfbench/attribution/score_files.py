@@ -1,7 +1,8 @@
 """Scores that were computed elsewhere: reading their file, and laying its spans over the units."""
 
 import hashlib
-from collections.abc import Sequence
+import json
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,11 +11,17 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, model_validator
 
 from cfbench.config.files import validated
-from cfbench.data.json_rows import read_json_lines
+from cfbench.data import limits
+from cfbench.data.headers import folded, positions
+from cfbench.data.json_rows import Row, is_json_lines, read_json_lines, read_json_table
+from cfbench.data.labels import spelling
+from cfbench.data.lines import read_lines
+from cfbench.data.tables import PARQUET, PLAIN, ZIP, open_table, plain_suffix, signature
 from cfbench.digests import DIGEST_LENGTH
 from cfbench.errors import UserError
 from cfbench.text import Fields, Unit
 
+JSON_COLUMNS = ("fields", "units", "scores")  # in a CSV file or a workbook, their cells hold JSON
 SAME_RUN = "Give 'cfbench export' the same options as this run."
 OFFSETS = "'start' and 'end' count the characters of a text in the export's 'fields', from 0 and without the end."
 
@@ -60,7 +67,7 @@ class Explained(NamedTuple):
 class ScoreFile:
     path: Path
     digest: str
-    rows: dict[str, tuple[int, ScoredRow]]  # by id, with their lines
+    rows: dict[str, tuple[str, ScoredRow]]  # by id, each with its place, such as 'line 3'
 
     def require(self, examples: Sequence[Explained]) -> None:
         if missing := [one for one in examples if one.id not in self.rows]:
@@ -72,18 +79,19 @@ class ScoreFile:
 
     def unit_scores(self, example: Explained) -> tuple[list[float] | None, str | None]:
         """The scores, or the error that the row reports."""
-        line, row = self.rows[example.id]
+        where, row = self.rows[example.id]
         try:
             _require_same_question(row, example)
             return (None, row.error) if row.scores is None else (spread(row, example.fields, example.units), None)
         except UserError as error:
-            raise UserError(f"{self.path}, line {line} (id {row.id}): {error}") from error
+            raise UserError(f"{self.path}, {where} (id {row.id}): {error}") from error
 
 
 def read_score_file(path: Path) -> ScoreFile:
-    rows: dict[str, tuple[int, ScoredRow]] = {}
-    for line, content in read_json_lines(path):
-        place = f"{path}, line {line}" + (f" (id {content['id']})" if "id" in content else "")
+    rows: dict[str, tuple[str, ScoredRow]] = {}
+    for where, content in _read_rows(path):
+        content = {folded(key): value for key, value in content.items()} | content
+        place = f"{path}, {where}" + (f" (id {content['id']})" if "id" in content else "")
         if isinstance(scores := content.get("scores"), list) and None in scores:  # as NaN and Infinity are read
             raise UserError(f"{place}: score {scores.index(None)} is not a finite number. {_IF_FAILED}")
         row = validated(ScoredRow, content, place)
@@ -91,8 +99,8 @@ def read_score_file(path: Path) -> ScoreFile:
             raise UserError(f"{place}: the row has no scores. Give one for each of its 'units'. {_IF_FAILED}")
         if row.scores is not None and len(row.scores) != len(row.units):
             raise UserError(f"{place}: {len(row.scores)} scores for {len(row.units)} units. Give one for each.")
-        if (first := rows.setdefault(row.id, (line, row)))[1] != row:
-            raise UserError(f"{place}: line {first[0]} has this id too. Keep each method in a file of its own.")
+        if (first := rows.setdefault(row.id, (where, row)))[1] != row:
+            raise UserError(f"{place}: {first[0]} has this id too. Keep each method in a file of its own.")
         if row.fields and row.scores is not None:
             try:
                 _placed(row, row.fields)
@@ -105,6 +113,39 @@ def read_score_file(path: Path) -> ScoreFile:
 
 
 _IF_FAILED = 'Where the method failed, write "scores": null and an "error".'
+
+
+def _read_rows(path: Path) -> Iterator[tuple[str, Row]]:
+    """Yields each row with its place. The content decides the format, since JSON Lines may have any suffix."""
+    if signature(path) not in (PARQUET, ZIP):
+        first = next(filter(None, map(str.strip, read_lines(path, None, limits.WHOLE_FILE_BYTES))), "")
+        if first.startswith(("{", "[")) or plain_suffix(path) not in (".csv", ".tsv", ".txt"):
+            if is_json_lines(path, None, key="id"):
+                yield from ((f"line {number}", row) for number, row in read_json_lines(path))
+            else:
+                yield from ((f"row {number}", row) for number, row in enumerate(read_json_table(path, None), start=1))
+            return
+    table = open_table(path, ["id", "units", "scores"], PLAIN)
+    names = set(map(folded, table.names))
+    if missing := [name for name in ("id", "units", "scores") if name not in names]:
+        raise UserError(
+            f"{table.place}: no column '{missing[0]}'. Add 'scores' to the table that 'cfbench export' writes."
+        )
+    wanted = positions(table.place, table.names, [name for name in ScoredRow.model_fields if name in names])
+    for number, cells in table.rows(wanted):
+        where = f"{table.counted_in} {number}"
+        yield where, {name: _cell_value(name, cell, f"{path}, {where}") for name, cell in cells.items()}
+
+
+def _cell_value(column: str, cell: Any, place: str) -> Any:
+    if not isinstance(cell, str):
+        return cell
+    if not cell.strip() or column not in JSON_COLUMNS:
+        return cell.strip() or None
+    try:
+        return json.loads(cell)
+    except (ValueError, RecursionError):
+        raise UserError(f"{place}: '{column}' is not valid JSON. Write a list as in [0.5, -1, 2].") from None
 
 
 def spread(row: ScoredRow, fields: Fields, units: Sequence[Unit]) -> list[float]:
@@ -151,6 +192,10 @@ def _placed(row: ScoredRow, fields: Fields) -> dict[str, np.ndarray]:
 def _require_same_question(row: ScoredRow, example: Explained) -> None:
     if row.fields is not None and row.fields != example.fields:
         raise UserError("its 'fields' are not the example's texts. Leave them as they were exported.")
-    for role, theirs, ours in (("target", row.target, example.target), ("foil", row.foil, example.foil)):
-        if theirs not in (None, ours):
+    for role, theirs, ours, other in (
+        ("target", row.target, example.target, example.foil),
+        ("foil", row.foil, example.foil, example.target),
+    ):
+        # Case is ignored, and so is the apostrophe that keeps a label such as -1 from being a formula in a CSV file.
+        if theirs is not None and (theirs == other or spelling(theirs.lstrip("'")) != spelling(ours.lstrip("'"))):
             raise UserError(f"it explains the {role} '{theirs}', and this predictor's is '{ours}'. {SAME_RUN}")

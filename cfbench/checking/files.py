@@ -10,10 +10,11 @@ from cfbench.config.choices import Choice
 from cfbench.config.files import read_yaml, yaml_files
 from cfbench.config.profile import load_profile, profile_files
 from cfbench.config.task import TaskIndex, load_task_file
-from cfbench.data.tables import plain_suffix
+from cfbench.data.lines import opened
+from cfbench.data.tables import SUFFIXES, plain_suffix
 from cfbench.errors import UserError, unknown
 from cfbench.results.auditing import audited
-from cfbench.results.files import summaries_in, summary_files
+from cfbench.results.files import samples_path, summaries_in, summary_files
 
 
 def check_path(path: Path, choices: Sequence[Choice], include_paths: Sequence[Path]) -> Iterator[str]:
@@ -29,12 +30,20 @@ def check_path(path: Path, choices: Sequence[Choice], include_paths: Sequence[Pa
         yield from _methods(path, choices)
     elif suffix in (".yaml", ".yml"):
         yield _task_or_profile(path, include_paths)
-    elif suffix == ".json":
+    elif suffix == ".json" and not _holds_scores(path):
         yield from _results(path)
-    elif suffix == ".jsonl":
+    elif suffix in SUFFIXES:
         yield f"{path}: {len(read_score_file(path).rows)} rows of scores are well formed."
     else:
-        raise UserError(f"Can't tell what {path} is. Give a .py, .yaml, .json or .jsonl file, or a folder.")
+        raise UserError(
+            f"Can't tell what {path} is. Give a .py or .yaml file, a result, a file of scores, or a folder."
+        )
+
+
+def _holds_scores(path: Path) -> bool:
+    """Tells a .json file of scores from a result's summary, which states its format's version first."""
+    with opened(path) as file:
+        return not samples_path(path).exists() and b'"format_version"' not in file.read(512)
 
 
 def _methods(path: Path, choices: Sequence[Choice]) -> Iterator[str]:

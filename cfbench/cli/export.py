@@ -1,6 +1,5 @@
 """cfbench export"""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -12,19 +11,23 @@ from cfbench.console import note
 from cfbench.errors import UserError
 from cfbench.plan import make_plan
 from cfbench.planning import one_task
-from cfbench.storage import ensure_writable, write_atomically
+from cfbench.storage import ensure_writable
 
 
 @click.command()
 @options.task_if_any
 @options.limit
-@click.option("--output", type=click.Path(dir_okay=False, path_type=Path), help="A new file. [default: print the rows]")
+@click.option(
+    "--output",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="A new .jsonl, .json, .csv, .tsv, .parquet or .xlsx file. [default: print JSON Lines]",
+)
 @options.attribution
 @click.option(
     "--strategy", "strategies", multiple=True, help="With --data, the evaluation's: it decides the rows kept apart."
 )
 def export(task_name: str | None, output: Path | None, **chosen: Any) -> None:
-    """Write the sample's texts, targets and foils as JSON Lines, for a tool that scores them elsewhere.
+    """Write the sample's texts, targets and foils, for a tool that scores them elsewhere.
 
     With --method the rows hold that method's scores. Either way, evaluate --attributions reads them back.
     """
@@ -36,11 +39,17 @@ def export(task_name: str | None, output: Path | None, **chosen: Any) -> None:
             raise UserError(f"{output} exists, and may hold your scores. Give another --output, or remove it.")
         ensure_writable(output.parent, "Give another file with --output.")
 
-    from cfbench.exporting import exported_rows
+    from cfbench.exporting import FORMATS, exported_rows, json_lines, write_rows
 
-    lines = [f"{json.dumps(row)}\n" for row in exported_rows(plan)]
-    if not output:
-        click.echo("".join(lines), nl=False)
-    elif lines:
-        write_atomically(output, lines)
-        note(f"Wrote {len(lines)} rows to {output}")
+    rows, total = exported_rows(plan)
+    if not rows:  # only the first process has them
+        return
+    message = f"Wrote {len(rows):,} of {total:,} rows"
+    if output:
+        write_rows(output, rows)
+        message += f" to {output}"
+        if output.suffix.lower() not in FORMATS:
+            message += f" as JSON Lines, since its suffix is none of {', '.join(FORMATS)}"
+    else:
+        click.echo(json_lines(rows), nl=False)
+    note(message + ("; --limit gives more." if plan.limit <= len(rows) < total else "."))

@@ -2,15 +2,16 @@
 
 import csv
 import re
-from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import dropwhile, islice
 
 from cfbench.data import limits
-from cfbench.data.headers import HEADER_LINES, Header, is_blank
+from cfbench.data.headers import HEADER_LINES, Header, count_needed, is_blank
 
-SEPARATORS = {"\t": "tab", ",": "comma", ";": "semicolon", "|": "pipe"}
+SEPARATORS = {"\t": "tab", ";": "semicolon", ",": "comma", "|": "pipe"}
 _RARE_IN_TEXT = "\t|"  # so programs write them with no quoting at all
-_QUOTED_CELL = re.compile(r'"[^"]*(?:""[^"]*)*"')
+_QUOTED_CELL = re.compile(r'"[^"]*+(?:""[^"]*+)*+"')
 _BAD_QUOTE = (
     "a quote mark opens a cell and doesn't close at its end. "
     'Put the whole text in quote marks and double those inside it: """Yes,"" she said."'
@@ -25,33 +26,49 @@ class Fault(Exception):
         self.line, self.problem = line, problem
 
 
-def possible_headers(opening: list[str]) -> Iterator[tuple[Header, list[list[str]]]]:
-    """Each of the first lines under each separator, with the rows below it."""
-    starts = (i for i, line in enumerate(opening) if line.strip() and not re.fullmatch(r'"?sep=."?\W*', line))
-    for start in islice(starts, HEADER_LINES):
-        for separator in SEPARATORS:
-            reader = csv.reader(opening[start:], delimiter=separator, skipinitialspace=True)
-            try:
-                names, end = [name.strip() for name in next(reader)], start + reader.line_num
-                below = list(islice(reader, HEADER_LINES))
-            except csv.Error:
-                continue
-            if _is_a_sentence(opening[start], separator, below):
-                continue
-            is_quoted = all(cell.strip().startswith('"') for cell in opening[start].split(separator) if cell.strip())
-            yield Header(end, names, start + 1, separator, is_quoted), below
+def first_rows(opening: list[str], needed: Sequence[str]) -> list[Header]:
+    """Splits the first lines at the separator that shows the `needed` names, or else gives the most regular table.
+
+    Where none gives a table, each line is one text, as in a tab-separated file with one column.
+    """
+
+    def rank(rows: list[Header]) -> tuple[int, float]:
+        return max((count_needed(row, needed) for row in rows[:HEADER_LINES]), default=0), _regularity(rows)
+
+    return max((list(_split(opening, separator)) for separator in SEPARATORS), key=rank)
 
 
-def _is_a_sentence(line: str, separator: str, below: list[list[str]]) -> bool:
-    """Whether the separator is only punctuation, in a file that has one text on each line."""
-    if (
-        separator in _RARE_IN_TEXT
-        or len(line.split()) < 5
-        or not 0 < line.count(separator) == line.count(f"{separator} ")
-    ):
+def _split(lines: list[str], separator: str) -> Iterator[Header]:
+    start = 0
+    while start < len(lines):
+        reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True, strict=True)
+        try:
+            cells, end = next(reader), start + reader.line_num
+        except csv.Error:  # an unclosed quote mark must not swallow the lines below it
+            cells, end = next(csv.reader([lines[start]], delimiter=separator, skipinitialspace=True)), start + 1
+        if not is_blank(cells) and not re.fullmatch(r'"?sep=."?\W*', lines[start]):
+            is_quoted = all(cell.strip().startswith('"') for cell in lines[start].split(separator) if cell.strip())
+            is_spaced = not is_quoted and f"{separator} " in _QUOTED_CELL.sub("", lines[start])
+            yield Header(end, [cell.strip() for cell in cells], start + 1, separator, is_quoted, is_spaced)
+        start = end
+
+
+def _regularity(rows: list[Header]) -> float:
+    """The share of the table's rows that have its most common width, or 0 if the separator is only punctuation."""
+    table = list(dropwhile(lambda row: len(row.names) == 1, rows))
+    split = [row for row in table if len(row.names) > 1]
+    if 2 * len(split) <= len(table) or len(split) < min(2, len(rows)) or len(rows) - len(table) >= HEADER_LINES:
+        return 0
+    return 0 if _are_sentences(split) else max(Counter(len(row.names) for row in split).values()) / len(rows)
+
+
+def _are_sentences(rows: list[Header]) -> bool:
+    """Whether most rows have a space after the separator, and several words in their first and last cells."""
+    if rows[0].separator in _RARE_IN_TEXT or 2 * sum(row.is_spaced for row in rows) <= len(rows):
         return False
-    columns = zip(*filter(None, below), strict=False)
-    return '"' not in line and all(sum(len(cell.split()) for cell in cells) > 1.5 * len(cells) for cells in columns)
+    if (rows[0].first_line == 1 or not rows[0].is_spaced) and len(" ".join(rows[0].names).split()) < 5:  # a header
+        return False
+    return all(sum(len(row.names[end].split()) for row in rows) > 1.5 * len(rows) for end in (0, -1))
 
 
 def read_cells(lines: Callable[[], Iterable[str]], header: Header) -> Cells:
@@ -60,17 +77,14 @@ def read_cells(lines: Callable[[], Iterable[str]], header: Header) -> Cells:
     def below() -> Iterator[str]:
         return islice(lines(), header.line, None)
 
-    if not _may_be_unquoted(header):
-        yield from _read_quoted(below(), header)
-        return
-    if len(header.names) == 1:  # any line is then a whole row, so only the marks themselves can tell
-        is_quoted = _is_sound(_read_quoted(below(), header))
-        yield from (_read_quoted if is_quoted else _read_plain)(below(), header)
-        return
+    is_quoted, plain_fault = True, None
     try:
-        is_quoted, plain_fault = _has_quoting(_read_plain(below(), header), len(header.names)), None
+        if _may_be_unquoted(header) and len(header.names) == 1:  # any line is a whole row, so only the marks can tell
+            is_quoted = all(_read_quoted(below(), header))
+        elif _may_be_unquoted(header):
+            is_quoted = _has_quoting(_read_plain(below(), header), len(header.names))
     except Fault as fault:
-        is_quoted, plain_fault = True, fault
+        is_quoted, plain_fault = len(header.names) > 1, fault
     try:
         yield from (_read_quoted if is_quoted else _read_plain)(below(), header)
     except Fault as fault:
@@ -80,13 +94,6 @@ def read_cells(lines: Callable[[], Iterable[str]], header: Header) -> Cells:
 
 def _may_be_unquoted(header: Header) -> bool:
     return header.separator in _RARE_IN_TEXT and not header.is_quoted
-
-
-def _is_sound(rows: Cells) -> bool:
-    try:
-        return all(rows)
-    except Fault:
-        return False
 
 
 def _read_plain(lines: Iterable[str], header: Header) -> Cells:
@@ -103,34 +110,20 @@ def _read_quoted(lines: Iterable[str], header: Header) -> Cells:
             own.append(line)
             yield line
 
-    first, width = header.line + 1, len(header.names)
-    while True:
-        try:
-            for cells in csv.reader(noted(), delimiter=header.separator, skipinitialspace=True, strict=True):
-                if len(own) > 1 and _may_be_unquoted(header) and _holds_several_rows(own, header):
-                    raise Fault(first, _BAD_QUOTE)
-                if len(cells) == width and cells[0].strip():
-                    yield first, cells
-                elif not is_blank(cells):
-                    yield first, _fitted(cells, header, first)
-                first += len(own)
-                own.clear()
-            return
-        except csv.Error:
-            yield first, _fitted(_with_spaces_after_quotes(own, iter(lines), header, first), header, first)
-            first += len(own)
-            own.clear()
-
-
-def _with_spaces_after_quotes(own: list[str], rest: Iterator[str], header: Header, first: int) -> list[str]:
-    """The cells of a row that the csv module refuses, if its only fault is a space after a closing mark."""
+    # The csv module's strict mode would refuse a space after a closing quote mark, so a pattern checks the row.
     separator = re.escape(header.separator)
     cell = rf'(?: *+{_QUOTED_CELL.pattern} *|(?! *")[^{separator}\n]*+)'
-    while "".join(own).count('"') % 2 and len(own) < 1000 and (line := next(rest, "")):
-        own.append(line)
-    if not re.fullmatch(rf"{cell}(?:{separator}{cell})*\n?", "".join(own)):
-        raise Fault(first, _BAD_QUOTE)
-    return next(csv.reader(own, delimiter=header.separator, skipinitialspace=True))
+    is_sound, first = re.compile(rf"{cell}(?:{separator}{cell})*+\n?").fullmatch, header.line + 1
+    try:
+        for cells in csv.reader(noted(), delimiter=header.separator, skipinitialspace=True):
+            if ('"' in own[0] and not is_sound("".join(own))) or (len(own) > 1 and _holds_several_rows(own, header)):
+                raise Fault(first, _BAD_QUOTE)
+            if not is_blank(cells):
+                yield first, _fitted(cells, header, first)
+            first += len(own)
+            own.clear()
+    except csv.Error:
+        raise Fault(first, _BAD_QUOTE) from None
 
 
 def _has_quoting(rows: Cells, width: int) -> bool:
@@ -140,12 +133,10 @@ def _has_quoting(rows: Cells, width: int) -> bool:
     for _, cells in rows:
         for column, cell in enumerate(cells[:width]):
             if has_mark := '"' in cell:
-                is_quoted = bool(_QUOTED_CELL.fullmatch(cell))
-                quoted, doubled, strays = (
-                    quoted + is_quoted,
-                    doubled + (is_quoted and '""' in cell),
-                    strays + (not is_quoted),
-                )
+                if _QUOTED_CELL.fullmatch(cell):
+                    quoted, doubled = quoted + 1, doubled + ('""' in cell)
+                else:
+                    strays += 1
                 marked.add(column)
             elif cell:
                 bare.add(column)
@@ -158,7 +149,8 @@ def _has_quoting(rows: Cells, width: int) -> bool:
 
 def _holds_several_rows(lines: list[str], header: Header) -> bool:
     """A quotation that runs over paragraphs looks like one quoted cell with the rows between in it."""
-    return header.named > 1 and sum(header.fits(line.split(header.separator)) for line in lines) > 1
+    whole_rows = sum(header.fits(line.split(header.separator)) for line in lines)
+    return _may_be_unquoted(header) and header.named > 1 and whole_rows > 1
 
 
 def _fitted(cells: list[str], header: Header, line: int) -> list[str]:

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from cfbench.errors import UserError
 
@@ -11,28 +10,20 @@ HEADER_LINES = 30  # how far down the header may be, empty lines aside
 TEXT_NAMES = {"text", "texts", "sentence", "review", "reviews", "content", "comment", "comments", "body", "message"}
 TEXT_NAMES |= {"tweet", "post", "document", "input", "utterance", "question", "query", "abstract", "description"}
 TEXT_NAMES |= {"feedback", "premise", "hypothesis"}
-LABEL_NAMES = {
-    "label",
-    "labels",
-    "class",
-    "category",
-    "sentiment",
-    "target",
-    "gold",
-    "topic",
-    "polarity",
-    "intent",
-    "y",
-}
+LABEL_NAMES = {"label", "labels", "class", "category", "sentiment", "target", "gold", "topic", "polarity", "intent"}
+LABEL_NAMES |= {"y"}
 
 
 @dataclass(frozen=True)
 class Header:
+    """A row near the top of a file, which may be the header."""
+
     line: int  # the one that it ends on, from 1
     names: list[str]
     first_line: int
     separator: str = ""
     is_quoted: bool = False
+    is_spaced: bool = False  # a space follows the separator, as it does in a sentence
 
     @property
     def named(self) -> int:
@@ -50,41 +41,67 @@ class Header:
         return len(cells) >= last and is_blank(cells[last:])  # spreadsheets pad rows with empty cells
 
 
-class Likelihood(NamedTuple):
-    """Of being the header. An earlier key outweighs the later ones, and the first of the likeliest is taken."""
+def find_header(rows: Sequence[Header], needed: Sequence[str], has_header: bool = True) -> Header:
+    """Picks the header among a file's first non-empty rows: the row with the `needed` names, or the first below the
+    titles and notes. Without a header, that row is data and the columns are numbered."""
+    tops = range(min(len(rows), HEADER_LINES))
+    start = next((i for i in tops if not _is_title(rows[i], rows[i + 1 :])), 0)
+    if not has_header:
+        while start and rows[start].fits(rows[start - 1].names) and not _is_gap(rows[start - 1], rows[start]):
+            start -= 1  # a row with empty cells, which looks like a title
+        return rows[start].numbered()
+    best = max(tops, key=lambda i: (count_needed(rows[i], needed), i >= start))
+    if count_needed(rows[best], needed):
+        return rows[best]
+    # Notes such as "Author,Ana" can be as wide as the table. Only usual column names show where they end.
+    after_gap = next((i for i in tops[start + 1 :] if _is_gap(rows[i - 1], rows[i])), None)
+    cells = [row.names for row in rows]
+    if (own := count_usual(cells[start], cells[start:])) < 2:
+        for i in tops[start + 1 :]:
+            if _shares_a_value(cells[i - 1], cells[i:]):  # that row is data, so the table has begun
+                break
+            if count_usual(cells[i], cells[start:]) >= (1 if i == after_gap else 2) and cells[i] != cells[start]:
+                return rows[i] if not own or rows[i].named > 1 else rows[start]
+    return rows[start]
 
-    needed_names: int
-    known_names_over_a_table: int
-    stands_on_its_rows: bool  # a block of notes ends with an empty line
-    names_over_a_table: bool
-    known_names: bool
-    is_over_a_table: bool
-    opens_a_list: bool
+
+def _is_title(row: Header, below: Sequence[Header]) -> bool:
+    """Whether the row is a comment, or narrower or wider than most rows below it."""
+    if not below or (row.named > 1 and all(map(is_usual_name, filter(None, row.names)))):
+        return False
+    if row.names[0].startswith("# ") and row.named == 1 and not below[-1].names[0].startswith("# "):  # a comment
+        return True
+    # One column may lack a name, as pandas' index does.
+    most = row.named + (not row.names[0] or (row.named > 1 and not _is_gap(row, below[0])))
+    misfits = [other.named > most or not row.fits(other.names) for other in below]
+    return 2 * sum(misfits) > len(misfits) or (row.named == 1 and any(misfits[:3]) and len(misfits) < HEADER_LINES)
 
 
-def likelihood(header: Header, below: Sequence[Sequence[str]], needed: Sequence[str]) -> Likelihood:
-    rows = [
-        cells for cells in below if not is_blank(cells) and list(map(folded, cells)) != list(map(folded, header.names))
-    ]
-    # A title padded to the table's width names fewer columns than the rows fill. An index column has no name.
-    full = [cells for cells in rows if header.fits(cells) and sum(map(bool, cells)) <= header.named + 1]
-    is_table = header.named > 1 and len(full) >= max(0.8 * len(rows), min(3, header.first_line))
-    is_data = any(
-        (len(name.split()) > 3 and not name.endswith("?")) or any(folded(cells[i]) == folded(name) for cells in full)
-        for i, name in enumerate(header.names)
-        if name
-    )
-    known = sum(len(words := words_of(name)) < 4 and bool(words & (TEXT_NAMES | LABEL_NAMES)) for name in header.names)
-    are_names = is_table and not is_data
-    return Likelihood(
-        len(set(map(folded, header.names)).intersection(map(folded, needed))),
-        known * are_names,
-        bool(known) and are_names and not any(map(is_blank, below[:4])),
-        are_names and not any(re.fullmatch(r"[\d.,+-]+", name) for name in header.names),
-        bool(known) and header.named > 1 and (not is_data or header.first_line == 1),
-        is_table or (len(needed) > 1 and header.named > 1),
-        bool(known) and not is_data and any(folded(name) in TEXT_NAMES for name in header.names),
-    )
+def _is_gap(row: Header, following: Header) -> bool:
+    return following.first_line > row.line + 1
+
+
+def count_needed(row: Header, needed: Sequence[str]) -> int:
+    return len(set(map(folded, row.names)).intersection(map(folded, needed)))
+
+
+def count_usual(row: Sequence[str], table: Sequence[Sequence[str]]) -> int:
+    """The number of usual column names in a row, or 0 if one of its cells is also a value in its column."""
+    count = sum(map(is_usual_name, row))
+    return 0 if count and _shares_a_value(row, table) else count
+
+
+def _shares_a_value(row: Sequence[str], table: Sequence[Sequence[str]]) -> bool:
+    own = list(map(folded, row))
+    others = (cells for other in table if (cells := list(map(folded, other))) != own)
+    return any(a and a == b for cells in others for a, b in zip(own, cells, strict=False))
+
+
+def is_usual_name(name: str) -> bool:
+    """True for 'label', 'tweet_id' and 'Review Text', and false for 'no comment'."""
+    words = words_of(name[:100])
+    usual = words & (TEXT_NAMES | LABEL_NAMES)
+    return bool(usual) and len(words) < 4 and (usual == words or " " not in name.strip())
 
 
 def positions(place: str, names: Sequence[str], columns: Sequence[str]) -> dict[str, int]:

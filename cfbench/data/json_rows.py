@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from cfbench.data import limits
+from cfbench.data.headers import folded
 from cfbench.data.lines import opened, read_lines, refuse_over
 from cfbench.errors import UserError
 
@@ -27,8 +28,8 @@ def read_json_lines(path: Path, encoding: str | None = None) -> Iterator[tuple[i
         yield number, row
 
 
-def is_json_lines(path: Path, encoding: str | None) -> bool:
-    """By the content: either kind of file goes by the other's ending too."""
+def is_json_lines(path: Path, encoding: str | None, key: str | None = None) -> bool:
+    """Decides by the content, not the suffix. A lone object whose `key` has a plain value is a row, not a table."""
     with opened(path) as file:
         if file.peek(64).lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"["):
             refuse_over(path, path.stat().st_size, limits.WHOLE_FILE_BYTES, _AS_LINES)
@@ -36,7 +37,9 @@ def is_json_lines(path: Path, encoding: str | None) -> bool:
     first, *second = [*islice(lines, 2)] or [""]
     if not first.startswith(("{", "[")):
         return True
-    return first.startswith("{") and isinstance(row := _value(first), dict) and bool(second or not _table_in(row))
+    if not (first.startswith("{") and isinstance(row := _value(first), dict)):
+        return False
+    return bool(second) or any(folded(k) == key and isinstance(row[k], str | int) for k in row) or not _table_in(row)
 
 
 def read_json_table(path: Path, encoding: str | None) -> list[Row]:

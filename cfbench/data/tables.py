@@ -1,7 +1,7 @@
 """Tables that users bring: which files in a folder are data, and each one's columns and rows in any format."""
 
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 from cfbench.config.task import Table
 from cfbench.console import warn
 from cfbench.data import limits
-from cfbench.data.delimited import Cells, Fault, possible_headers, read_cells
-from cfbench.data.headers import Header, folded, likelihood, positions
+from cfbench.data.delimited import Cells, Fault, first_rows, read_cells
+from cfbench.data.headers import Header, find_header, folded, positions
 from cfbench.data.json_rows import Row, is_json_lines, read_json_lines, read_json_table
-from cfbench.data.lines import PARQUET, ZIP, opened, read_lines, refuse_over
+from cfbench.data.lines import opened, read_lines, refuse_over
 from cfbench.data.workbooks import find_sheet, read_sheet
 from cfbench.errors import UserError, brief
 
+ZIP, PARQUET, OLD_WORKBOOK = b"PK\x03\x04", b"PAR1", b"\xd0\xcf\x11\xe0"  # how such files begin
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 SUFFIXES = (".csv", ".tsv", ".txt", *JSON_SUFFIXES, ".parquet", ".xlsx")
 OPENING_ROWS = 200
@@ -36,6 +37,7 @@ class Opened(NamedTuple):
     rows: Callable[[dict[str, int]], Rows]  # given the columns that are wanted, with their positions
     counted_in: str = "row"
     sheet: str | None = None
+    above: Sequence[Header] | None = None  # the rows above the header; None in JSON and Parquet, which have no header
 
 
 def tables_in(home: Path) -> list[Path]:
@@ -68,16 +70,38 @@ def read_table(path: Path, columns: Sequence[str], table: Table = PLAIN) -> Iter
 
 def open_table(path: Path, needed: Sequence[str], table: Table) -> Opened:
     """The `needed` columns, if any are known, help to find the header."""
-    with opened(path) as file:
-        start = file.peek(4)[:4]
+    needed, start = needed if table.header else (), signature(path)
     if start == PARQUET:
         return _parquet(path)
-    if start == ZIP:
-        sheet, header = find_sheet(path, table.sheet, needed if table.header else ())
-        header = header if table.header else header.numbered()
-        rows = partial(_picked, lambda: read_sheet(path, sheet, header))
-        return Opened(f"{path}, sheet '{sheet}', row {header.line}", header.names, rows, sheet=sheet)
-    return _json(path, table) if plain_suffix(path) in JSON_SUFFIXES else _delimited(path, needed, table)
+    if start == OLD_WORKBOOK:
+        raise UserError(f"{path} is a workbook in the old .xls format. Save it as .xlsx or as CSV.")
+    if start != ZIP and plain_suffix(path) in JSON_SUFFIXES:
+        return _json(path, table)
+    sheet, top = find_sheet(path, table.sheet, needed) if start == ZIP else (None, _first_rows(path, needed, table))
+    if not top:
+        raise UserError(f"{path} is empty. Copy the file again, or remove it.")
+    header, word = find_header(top, needed, table.header), "row" if sheet else "line"
+    above = [row for row in top if row.line < header.first_line]
+
+    def rows(wanted: dict[str, int]) -> Rows:
+        lines = partial(read_lines, path, table.encoding)
+        for row in above:  # sorting a sheet can move its header down among the rows
+            if len(row.names) == len(header.names) and row.named > 1 and all(row.names[i] for i in wanted.values()):
+                warn(f"{path}, {word} {row.line} is above the header and isn't read. If it is data, move it down.")
+                break
+        try:
+            cells = read_sheet(path, sheet, header) if sheet else read_cells(lines, header)
+            yield from _picked(cells, wanted, header.names if table.header else [])
+        except Fault as fault:
+            raise UserError(f"{path}, line {fault.line}: {fault.problem}") from None
+
+    place = f"{path}, sheet '{sheet}'" if sheet else path
+    return Opened(f"{place}, {word} {header.first_line}", header.names, rows, word, sheet, above)
+
+
+def signature(path: Path) -> bytes:
+    with opened(path) as file:
+        return bytes(file.read(4))
 
 
 def plain_suffix(path: Path) -> str:
@@ -85,45 +109,24 @@ def plain_suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def _delimited(path: Path, needed: Sequence[str], table: Table) -> Opened:
+def _first_rows(path: Path, needed: Sequence[str], table: Table) -> list[Header]:
     opening, length = list[str](), 0
     for line in islice(read_lines(path, table.encoding), OPENING_ROWS):
         if (length := length + len(line)) > OPENING_CHARACTERS and opening:
             break
         opening.append(line)
-    if not (possible := list(possible_headers(opening))):
-        raise UserError(f"{path} is empty. Copy the file again, or remove it.")
-    header, _ = max(possible, key=lambda pair: likelihood(pair[0], pair[1], needed if table.header else ()))
-    above = [other for other, _ in possible if other.separator == header.separator and other.line < header.first_line]
-    header = header if table.header else header.numbered()
-
-    def rows(wanted: dict[str, int]) -> Rows:
-        _warn_of_rows_above(path, above, header, wanted.values())
-        try:
-            yield from _picked(lambda: read_cells(partial(read_lines, path, table.encoding), header), wanted)
-        except Fault as fault:
-            raise UserError(f"{path}, line {fault.line}: {fault.problem}") from None
-
-    return Opened(f"{path}, line {header.line or 1}", header.names, rows, "line")
+    return first_rows(opening, needed)
 
 
-def _picked(read: Callable[[], Cells], wanted: dict[str, int]) -> Rows:
-    columns, names = list(wanted), list(map(folded, wanted))
-    places, longest = list(wanted.values()), max(map(len, wanted), default=0) + 8
-    last = max(places, default=0)
-    for number, cells in read():
-        own = list(map((cells if len(cells) > last else cells + [""] * last).__getitem__, places))
-        # Files that were joined end to end repeat their header.
-        if own and (len(own[0]) > longest or list(map(folded, own)) != names):
-            yield number, dict(zip(columns, own, strict=True))
-
-
-def _warn_of_rows_above(path: Path, above: list[Header], header: Header, needed: Collection[int]) -> None:
-    """Sorting a sheet can move its header down among the rows."""
-    for other in above:
-        if len(other.names) == len(header.names) and other.named > 1 and all(other.names[i] for i in needed):
-            warn(f"{path}, line {other.line} is above the header and isn't read. If it is data, move the header up.")
-            return
+def _picked(rows: Cells, wanted: dict[str, int], header: list[str]) -> Rows:
+    """Yields the wanted cells of each row, but not of a repeated header, which files joined end to end have."""
+    names = [(i, folded(name)) for i, name in enumerate(header) if name]
+    width = max([*wanted.values(), len(header) - 1]) + 1
+    for number, cells in rows:
+        if len(cells) < width:
+            cells = cells + [""] * width
+        if not names or any(len(cells[i]) > len(name) + 8 or folded(cells[i]) != name for i, name in names):
+            yield number, {column: cells[i] for column, i in wanted.items()}
 
 
 def _json(path: Path, table: Table) -> Opened:

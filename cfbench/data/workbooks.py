@@ -11,42 +11,31 @@ from typing import Any
 
 from cfbench.data import limits
 from cfbench.data.delimited import Cells
-from cfbench.data.headers import HEADER_LINES, Header, is_blank, likelihood, listed
+from cfbench.data.headers import HEADER_LINES, Header, count_needed, count_usual, find_header, is_blank, listed
 from cfbench.data.lines import refuse_over
 from cfbench.errors import UserError, brief, unknown
 
 LONG_ROWS = 10
 
 
-def find_sheet(path: Path, wanted: str | None, needed: Sequence[str]) -> tuple[str, Header]:
-    """The sheet with the likeliest header. Notes and charts beside it don't count, but a second table does."""
-    found = {}
+def find_sheet(path: Path, wanted: str | None, needed: Sequence[str]) -> tuple[str, list[Header]]:
+    """Returns the sheet with the table, and its first rows. Short sheets of notes beside it are ignored."""
+    found, ranks = {}, {}
     with _workbook(path) as book:
-        sheets = [
-            sheet for sheet in book.worksheets if (sheet.title == wanted if wanted else sheet.sheet_state == "visible")
-        ]
-        if wanted and not sheets:
-            raise unknown(f"sheet of {path}:", wanted, book.sheetnames)
-        for sheet in sheets:
-            opening = list(islice(_cells(sheet), 2 * HEADER_LINES))
-            width = max((len(cells) for _, cells in opening), default=0)
-            rows = [cells + [""] * (width - len(cells)) for _, cells in opening]
-            headers = [
-                Header(number, [name.strip() for name in row], number)
-                for (number, _), row in zip(opening, rows, strict=True)
-            ]
-            ranked = [(likelihood(one, rows[i + 1 :], needed), one) for i, one in enumerate(headers[:HEADER_LINES])]
-            if ranked:
-                rank, header = max(ranked, key=lambda pair: pair[0])
-                # Two sheets of some length are both tables, whichever has the better names.
-                is_long = len(rows) > LONG_ROWS
-                found[sheet.title] = (rank.needed_names, is_long, () if is_long else rank), header
-    if not found:
-        raise UserError(f"{path} is empty. Copy the file again, or remove it.")
-    best = max(rank for rank, _ in found.values())
-    if len(names := [name for name, (rank, _) in found.items() if rank == best]) > 1:
+        if wanted and wanted not in (titles := [sheet.title for sheet in book.worksheets]):
+            raise unknown(f"sheet of {path}:", wanted, titles)
+        for sheet in book.worksheets:
+            is_chosen = sheet.title == wanted if wanted else sheet.sheet_state == "visible"
+            if is_chosen and (opening := list(islice(_cells(sheet), 2 * HEADER_LINES))):
+                width = max(len(cells) for _, cells in opening)
+                rows = [Header(n, [*map(str.strip, cells), *[""] * (width - len(cells))], n) for n, cells in opening]
+                header, is_long = find_header(rows, needed), len(rows) > LONG_ROWS
+                # Two long sheets are both tables, whichever has the better names.
+                looks = () if is_long else (count_usual(header.names, []), header.named > 1)
+                found[sheet.title], ranks[sheet.title] = rows, (count_needed(header, needed), is_long, looks)
+    if len(names := [name for name, rank in ranks.items() if rank == max(ranks.values())]) > 1:
         raise UserError(f"{path} has tables on several sheets: {listed(names)}. Name one with --sheet.")
-    return names[0], found[names[0]][1]
+    return (names[0], found[names[0]]) if names else ("", [])
 
 
 def read_sheet(path: Path, name: str, header: Header) -> Cells:

@@ -1,5 +1,6 @@
 """Finding a table's text and label columns, where they are clear."""
 
+import shlex
 from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
@@ -9,7 +10,7 @@ import regex
 
 from cfbench.config.task import Table
 from cfbench.console import note
-from cfbench.data.headers import LABEL_NAMES, TEXT_NAMES, folded, listed, words_of
+from cfbench.data.headers import HEADER_LINES, LABEL_NAMES, TEXT_NAMES, folded, is_usual_name, listed, words_of
 from cfbench.data.labels import by_name, spelling
 from cfbench.data.tables import OPENING_ROWS, Opened, open_table
 from cfbench.errors import UserError
@@ -30,6 +31,7 @@ PAIRS = (
 _NOT_GOLD = {"predicted", "prediction", "pred", "score", "confidence", "probability"}
 PROSE_WORDS = 2.5  # in an average cell
 _WORD = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]{1,3}|(?<!\S)\S*\p{L}\S*")
+_NUMBER = regex.compile(r"[+-]?\d[\d.,:/ -]*%?")  # or a date
 Preview = dict[str, list[Any]]  # each column's first cells
 
 
@@ -47,9 +49,12 @@ def find_columns(
     named = [name for name in (*texts, label) if name and name != NO_COLUMN and not name.isdecimal()]
     opened, preview = _preview(path, named, table)
     table = table.model_copy(update={"sheet": opened.sheet})
-    if table.header and not named and _lacks_a_header(preview):
+    if table.header and not named and opened.above is not None and _lacks_a_header(opened, preview, labels):
         note(f"{path.name} seems to have no header, so its columns are called 1, 2, … and its first row is data.")
         opened, preview = _preview(path, (), table := table.model_copy(update={"header": False}))
+    if opened.above:
+        last = f"{opened.counted_in} {opened.above[-1].line}"
+        note(f"{path.name}: everything up to {last} is taken for a title or notes, and is not read.")
     if not texts and hints and all(folded(hint) in map(folded, preview) for hint in hints):
         texts = hints
     found = [_named(path, opened.names, name, "--text-column") for name in texts] or _text_columns(path, preview)
@@ -83,17 +88,47 @@ def _named(path: Path, names: list[str], name: str, option: str) -> str:
     raise UserError(f"{path} has no column '{name}'. Give {option} one of: {listed(names)}.")
 
 
-def _lacks_a_header(preview: Preview) -> bool:
-    """Its first row looks like the rows below."""
-    if set(map(folded, preview)) & (TEXT_NAMES | LABEL_NAMES) or all(map(str.isdecimal, preview)):  # pandas' numbers
+def _lacks_a_header(opened: Opened, preview: Preview, labels: Sequence[str]) -> bool:
+    """Whether the table's first row is data. Raises where it could as well be the header."""
+    if all(map(str.isdecimal, preview)):  # pandas numbers the columns that have no name
         return False
-    has_a_sentence = any(_is_prose([name]) and not name.endswith("?") for name in preview)
-    if len(preview) == 1:
-        return has_a_sentence and (not words_of(name := next(iter(preview))) & TEXT_NAMES or len(name.split()) > 3)
-    return any(
-        spelling(name) in map(spelling, own) or (has_a_sentence and name.lstrip("-").isdecimal())
-        for name, own in preview.items()
+    known = set(map(spelling, labels))
+    values = {name: set(map(spelling, cells)) for name, cells in preview.items()}
+    repeated = [name for name in preview if spelling(name) in values[name]]
+    if any(is_usual_name(name) and name not in repeated for name in preview):
+        return False
+
+    def kind(value: str) -> str:
+        return "label" if value in known else "number" if _NUMBER.fullmatch(value) else "other"
+
+    # A column of labels or numbers shows whether its first cell is one too.
+    kinds = {name: set(map(kind, own)) for name, own in values.items()}
+    matches = [kind(spelling(name)) != "other" for name, own in kinds.items() if own and "other" not in own]
+    sentences = [name for name in preview if _is_prose([name]) and not name.endswith("?")]
+    if not repeated and not all(matches):
+        return False
+    is_short_name = len(preview) == 1 and any(words_of(name) & TEXT_NAMES and len(name.split()) < 4 for name in preview)
+    is_alike = matches and (sentences or known & set(map(spelling, preview)))  # a number alone may be a year's column
+    is_data = bool(repeated or is_alike or (len(sentences) == len(preview) and not is_short_name))
+    once = (cell for cells in preview.values() for cell in cells[:HEADER_LINES] if cells.count(cell) == 1)
+    doubts = [] if is_data else [name for name, cells in preview.items() if _could_be_a_text(name, cells)]
+    if is_data or (len(preview) == 1 and not next(iter(preview)).isidentifier()):
+        names = TEXT_NAMES - set(map(folded, preview))
+        doubts = [cell for cell in once if folded(cell) in names] + doubts  # a header further down
+    if not doubts:
+        if not is_data:
+            note(f"{opened.place} is read as the header: {listed(opened.names)}. If it is data, give --no-header.")
+        return is_data
+    raise UserError(
+        f"{opened.place}: can't tell whether {doubts[0]!r} is a column's name or a text. If it is a name, give "
+        f"--text-column {shlex.quote(doubts[0])}. If the file has no header, give --no-header."
     )
+
+
+def _could_be_a_text(name: str, cells: Sequence[Any]) -> bool:
+    """Several words above a column of texts, other than a name such as 'Customer Voice' or 'your comment'."""
+    is_name = len(name.split()) < 4 and (name.istitle() or words_of(name) & TEXT_NAMES)
+    return _is_prose(cells) and (_is_prose([name]) or " " in name) and not is_name
 
 
 def _is_prose(cells: Sequence[Any]) -> bool:

@@ -1,9 +1,15 @@
 import json
 from pathlib import Path
 
+import openpyxl
+import pandas
 import pytest
+import tiny
 
-from cfbench.attribution.score_files import ScoredRow, spread
+from cfbench.attribution.score_files import Explained, ScoredRow, read_score_file, spread
+from cfbench.data.examples import load_split
+from cfbench.errors import UserError
+from cfbench.exporting import write_rows
 from cfbench.results.reading import read_results
 from cfbench.text import Unit
 
@@ -84,3 +90,89 @@ def test_a_faulty_row_is_refused_by_its_line(run):
     assert f"lacks 1 of this run's 6 examples, first the row with the id {row['id']}" in said
     assert "no method's name" in run("evaluate --attributions random=mine.jsonl", status=2).stderr
     assert not list(Path("results").rglob("*.json"))
+
+
+CLEAN = {"id": "007", "target": "positive", "units": [{"start": 0, "end": 12}], "scores": [2.5]}
+
+
+def scores_in(name, target="positive", foil="negative", text=TEXT):
+    return read_score_file(Path(name)).unit_scores(Explained("007", {"text": text}, UNITS, target, foil))
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.json", json.dumps([CLEAN, CLEAN | {"id": "8"}], indent=2)),
+        ("a.jsonl", json.dumps([CLEAN])),
+        ("a.json", json.dumps(CLEAN)),
+        ("a.jsonl", json.dumps(CLEAN | {"target": "POSITIVE", "foil": " Negative"})),
+        ("a.jsonl", json.dumps({key.title(): value for key, value in CLEAN.items()})),
+        ("a.csv", json.dumps(CLEAN)),
+        ("a.csv", "ID;units;scores\n007;[[0, 12]];[2.5]\n"),
+    ],
+)
+def test_a_file_written_another_way_gives_the_same_scores(name, content, cli):
+    Path(name).write_text(content)
+    assert scores_in(name) == ([2.5] * 4, None)
+    assert "rows of scores are well formed" in cli(f"validate {name}").stdout
+
+
+def test_labels_that_differ_only_in_case_stay_apart():
+    write([CLEAN | {"target": "a"}])
+    with pytest.raises(UserError, match="explains the target 'a'"):
+        scores_in("mine.jsonl", target="A", foil="a")
+
+
+TABLES = {
+    ".csv": (lambda name: pandas.read_csv(name, dtype=str), pandas.DataFrame.to_csv),
+    ".tsv": (lambda name: pandas.read_csv(name, dtype=str, sep="\t"), lambda table, to: table.to_csv(to, sep="\t")),
+    ".xlsx": (lambda name: pandas.read_excel(name, dtype=str), pandas.DataFrame.to_excel),
+    ".parquet": (pandas.read_parquet, pandas.DataFrame.to_parquet),
+    ".json": (lambda name: pandas.read_json(name, dtype=False), lambda table, to: table.to_json(to, orient="records")),
+}
+AWKWARD = '=1+1 "č"\r\n\t\x02;, '
+EXPORTED = {
+    "id": "007",
+    "fields": {"text": AWKWARD},
+    "prompt": AWKWARD,
+    "target": "-1",
+    "foil": "+1",
+    "units": [{"field": "text", "start": 0, "end": 12}],
+}
+
+
+@pytest.mark.parametrize("suffix", TABLES)
+def test_an_export_is_read_back_with_scores_added(suffix):
+    read, save = TABLES[suffix]
+    write_rows(Path(f"a{suffix}"), [EXPORTED])
+    save(read(f"a{suffix}").assign(scores=[[2.5]]), f"b{suffix}")
+    assert scores_in(f"b{suffix}", "-1", "+1", AWKWARD) == ([2.5] * 4, None)
+    failed = EXPORTED | {"scores": None, "error": "no memory"}
+    write_rows(Path(f"c{suffix}"), [EXPORTED | {"id": "8", "scores": [1.0], "error": None}, failed])
+    assert scores_in(f"c{suffix}", "-1", "+1", AWKWARD) == (None, "no memory")
+
+
+def test_an_exported_text_is_never_a_formula():
+    write_rows(Path("a.csv"), [EXPORTED])
+    assert pandas.read_csv("a.csv")["prompt"][0] == f"'{AWKWARD}"
+    write_rows(Path("a.xlsx"), [EXPORTED])
+    cells = openpyxl.load_workbook("a.xlsx").active[2]
+    assert {cell.data_type for cell in cells} == {"s"} and cells[2].value.startswith("=1+1")
+
+
+def test_a_workbook_never_cuts_a_text_short():
+    with pytest.raises(UserError, match="holds 32,767.*csv"):
+        write_rows(Path("a.xlsx"), [EXPORTED | {"prompt": "a" * 32_768}])
+    assert not Path("a.xlsx").exists()
+
+
+def test_an_export_follows_its_suffix_and_says_how_many_rows_it_has(run):
+    total = len(load_split(tiny.DEMO, "test").examples)
+    said = " ".join(run("export --method random --output all.csv").stderr.split())
+    assert f"Wrote 6 of {total} rows to all.csv; --limit gives more." in said and len(pandas.read_csv("all.csv")) == 6
+    run("evaluate --method random --attributions all.csv --strategy erase")
+    first, second = read_results([Path("results")])
+    assert first.records == second.records
+    said = " ".join(run(f"export --limit {total} --output all.out").stderr.split())
+    assert f"{total} of {total} rows to all.out as JSON Lines" in said and "--limit gives" not in said
+    assert len(rows_of(Path("all.out").read_text())) == total

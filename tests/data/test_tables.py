@@ -19,6 +19,7 @@ from cfbench.data.examples import in_seeded_order, load_split
 from cfbench.data.tables import read_table
 from cfbench.digests import digest, plain_digest
 from cfbench.errors import UserError
+from cfbench.own.columns import find_columns
 
 KKS, IMSYPP, SENTINEWS, XNLI = TaskIndex().load(["kks_sl", "imsypp_sl", "sentinews", "xnli_de"])
 SENTINEWS = SENTINEWS.model_copy(update={"table": SENTINEWS.table.model_copy(update={"url": None})})
@@ -97,6 +98,7 @@ SAVED = {
     "hint.csv": "sep=;\n" + delimited(separator=";"),
     "bom.csv": delimited().encode("utf-8-sig"),
     "unicode-text.txt": delimited(separator="\t").replace("\n", "\r\n").encode("utf-16"),
+    "no-mark.csv": delimited().encode("utf-16-le"),
     "cr.csv": delimited().replace("\n", "\r"),
     "decomposed.csv": unicodedata.normalize("NFD", delimited()),
     "title.csv": '"Komentarji, izvoz\nsentiment;\n\n' + delimited(separator=";"),
@@ -126,11 +128,104 @@ def test_a_file_saved_another_way_reads_the_same(name, capsys):
     assert everything() == EXPECTED and not capsys.readouterr().err
 
 
-@pytest.mark.parametrize("encoding", ["cp1250", "iso8859-2", "utf-16-le"])
+@pytest.mark.parametrize("encoding", ["cp1250", "iso8859-2"])
 def test_another_encoding_reads_the_same_and_is_shown(encoding, capsys):
     rows = [row for row in ROWS if "\u2028" not in row[0]]
     put("a.csv", delimited(rows).encode(encoding))
     assert everything() == dict(rows) and capsys.readouterr().err.count("is not UTF-8, and is read as") == 1
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("utf-8", "Čez dan bo sončno 😀"),
+        ("utf-16-be", "Čez dan bo sončno"),
+        ("cp1252", "It’s a naïve café with a fine crème brûlée"),
+        ("cp1251", "Очень хороший фильм, мне понравилось"),
+        ("cp932", "とても良い映画でした。表示がソフトです"),
+    ],
+)
+def test_the_first_accent_may_come_late(encoding, text, capsys):
+    texts = [*["A plain text. " * 100] * 1000, text]
+    assert texts_in(put("a.csv", delimited([[one, "neutral"] for one in texts]).encode(encoding))) == texts
+    assert (f"is read as {encoding}" in capsys.readouterr().err) != encoding.startswith("utf")
+
+
+@pytest.mark.parametrize("text", ["\x1b[1mBold\x1b[0m", "<meta charset=koi8-r>", "<meta charset=koi8-r> Café"])
+def test_what_a_text_says_does_not_change_the_encoding(text, capsys):
+    assert texts_in(put("a.csv", delimited([[text, "neutral"]]))) == [text] and not capsys.readouterr().err
+
+
+def test_mixed_encodings_are_not_read_in_silence(capsys):
+    texts_in(put("a.csv", "content,sentiment\nDež,neutral\n".encode() + b"\xe8,neutral\n"))
+    assert "a.csv is not UTF-8" in capsys.readouterr().err
+
+
+def test_a_given_encoding_overrides_the_guess(capsys):
+    path = put("a.csv", delimited([["Ačiū už viską", "neutral"]]).encode("cp1257"))
+    assert list(read_table(path, ["content"], Table(encoding="cp1257"))) == [("line 2", {"content": "Ačiū už viską"})]
+    assert not capsys.readouterr().err
+    for encoding, words in (("utf-8", "line 2: not utf-8"), ("baltic", "no encoding"), ("hex", "no encoding")):
+        with pytest.raises(UserError, match=words):
+            list(read_table(path, ["content"], Table(encoding=encoding)))
+
+
+MEALS = [[f"Meal number {i} was as expected", ("negative", "positive")[i % 2]] for i in range(12)]
+LIST = [row[:1] for row in MEALS]
+SHORT = ["no comment", "neutral"]
+
+
+def own_texts(name, rows, header=True, columns=()):
+    """The texts that --data finds in a file of these rows."""
+    path = put(name, workbook({"Data": rows}) if name.endswith(".xlsx") else delimited(rows[1:], rows[0]))
+    found = find_columns(path, Table(header=header), columns, "none", ["negative", "neutral", "positive"])
+    return [row[found.texts[0]] for _, row in read_table(path, found.texts, found.table)]
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.xlsx"])
+@pytest.mark.parametrize(
+    ("above", "rows", "header"),
+    [
+        ([["answer", "rating"]], [*MEALS[:5], SHORT, *MEALS[5:]], True),
+        ([["answer", "rating"]], [*MEALS[:5], ["comment", "neutral"], *MEALS[5:]], True),
+        ([["answer", "rating"]], [*MEALS[:5], ["comment", "question"], *MEALS[5:]], True),
+        ([["text", "label"]], [*MEALS, ["text", "neutral"]], True),
+        ([["answer"]], [*LIST[:2], ["comment"], *LIST[2:]], True),
+        ([["# Exported today"], ["# By Ana"], ["text"]], LIST, True),
+        ([["Author", "Ana"], [], ["text", "rating"]], MEALS, True),
+        ([["Export", "March", ""], ["text", "label", "id"]], [[*row, i] for i, row in enumerate(MEALS)], True),
+        ([["Antwort", "2024"]], [[row[0], i] for i, row in enumerate(MEALS)], True),
+        ([], [SHORT, *MEALS], True),
+        ([], [["How do I pay for this?", "question"], *MEALS, ["Where is it?", "question"]], True),
+        ([], [*MEALS[:5], SHORT, *MEALS[5:]], False),
+        ([], [["text", "label"], *MEALS, ["1", "2"]], False),
+        ([], [["Not rated so far", ""], *MEALS], False),
+        ([["Export"], []], MEALS, False),
+    ],
+)
+def test_every_row_is_read(name, above, rows, header):
+    assert own_texts(name, [*above, *rows], header) == [row[0] for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("rows", "name", "count"),
+    [
+        ([["What did you think of it?"], *LIST], "What did you think of it?", 12),
+        ([["Loved it", "calm"], *([row[0], "angry"] for row in MEALS)], "Loved it", 12),
+        ([*LIST[:2], ["comment"], *LIST[2:]], "comment", 10),
+    ],
+)
+def test_an_ambiguous_header_is_refused_and_either_option_settles_it(rows, name, count):
+    with pytest.raises(UserError, match="can't tell whether.*--text-column.*--no-header"):
+        own_texts("a.csv", rows)
+    assert own_texts("a.csv", rows, header=False) == [row[0] for row in rows]
+    assert own_texts("a.csv", rows, columns=[name]) == [row[0] for row in rows[-count:]]
+
+
+def test_commas_in_a_list_of_texts_separate_nothing():
+    texts = [f'Meal number {i} cost $1,000, and was "fine"{", or so they said" * (i % 3)}' for i in range(12)]
+    path = put("a.txt", "\n".join(["text", *texts]))
+    assert [row["text"] for _, row in read_table(path, ["text"])] == texts
 
 
 def test_a_workbook_with_two_tables_needs_its_sheet_named():
@@ -298,7 +393,7 @@ BROKEN = {
     "twice.csv": ("content,sentiment,content\n", "line 1: 2 columns are called 'content'"),
     "column.jsonl": (json_lines(ROWS[:1]) + '\n{"content": "Dež"}\n', "line 3: no column 'sentiment'"),
     "array.jsonl": (json_lines(ROWS[:1]) + "[1]\n", "line 2: not a JSON object"),
-    "stray.csv": ("content,sentiment\nDež,neutral\nToča,neutral\n".encode() + b"\xe8,neutral\n", "line 4: not utf-8"),
+    "stray.csv": (delimited([["ž" * 150_000, "neutral"]]).encode() + b"\xe8,neutral\n", "line 3: not utf-8"),
     "cut.csv.gz": (gzip.compress(delimited().encode())[:-20], "Copy the file again"),
     "empty.csv": ("\n", "is empty"),
     "renamed.csv": (b"PK\x03\x04", "as an xlsx workbook"),
