@@ -33,6 +33,6 @@ class TrainingRows(Schema):
         if labels_digest((one.id, one.label) for one in chosen) != self.examples:
             raise UserError(
                 f"The suite trains and calibrates on {len(labels):,} pinned rows of '{task.task}', and this copy of "
-                f"its training split matches {len(chosen):,}. Use the complete split, from the hub or in the data folder."
+                f"its training split matches {len(chosen):,}. Use the complete split, as the hub has it."
             )
         return chosen
