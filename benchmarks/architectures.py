@@ -85,7 +85,11 @@ def small_settings(config: Any, tokenizer: Any) -> dict[str, Any]:
     settings: dict[str, Any] = {
         name: size for size, names in SIZES.items() for name in names.split() if type(known.get(name)) is int
     }
-    wanted = {"vocab_size": len(tokenizer), "vocab_size_per_layer_input": len(tokenizer), "num_key_value_heads": 4}
+    wanted: dict[str, float] = {
+        "vocab_size": len(tokenizer),
+        "vocab_size_per_layer_input": len(tokenizer),
+        "num_key_value_heads": 4,
+    }
     wanted |= {"head_dim": 8, "num_experts_per_tok": 2, "n_shared_experts": 1, "n_routed_experts": 4}
     wanted |= {"initializer_range": 0.2, "init_std": 0.2, "mamba_n_heads": 8, "mamba_d_head": 8, "mamba_d_ssm": 64}
     settings |= {name: value for name, value in wanted.items() if name in known}
@@ -163,8 +167,8 @@ def compare(architecture: str, family: str) -> tuple[str, str]:
             limits.append(f"no {strategy}")
     rows = [row for row in rows if min(row.ids) >= 0]  # the plain model has no ids for stand-in embeddings
     expected = torch.stack([plain_logits(model, row)[outputs] for row in rows]).detach().numpy()
-    if not (error := np.abs(predictor.scores(rows) - expected).max()) <= TOLERANCE * max(1, np.abs(expected).max()):
-        return WRONG, f"logits differ by {error:.2g}"
+    if not (gap := np.abs(predictor.scores(rows) - expected).max()) <= TOLERANCE * max(1, np.abs(expected).max()):
+        return WRONG, f"logits differ by {gap:.2g}"
     try:
         plain = [plain_gradient(model, one.row, outputs)[one.text_tokens] for one in texts]
     except Exception:  # the model itself has none, as Reformer outside training
@@ -175,8 +179,8 @@ def compare(architecture: str, family: str) -> tuple[str, str]:
         gradients = []
     limits += [] if gradients else ["no gradients"]
     for found, wanted in zip(gradients, plain, strict=False):
-        if not (error := (found[0] - wanted).abs().max()) <= 1e-3 * wanted.abs().max() + 1e-6:
-            return WRONG, f"gradients differ by {error:.2g}"
+        if not (gap := (found[0] - wanted).abs().max()) <= 1e-3 * wanted.abs().max() + 1e-6:
+            return WRONG, f"gradients differ by {gap:.2g}"
     with guard.watching_call("none"):  # raises if a method would be blamed for what the model does to itself
         pass
     if PADDING not in (predictor.readers.plain if family == "causal" else predictor).optimisations:
@@ -215,8 +219,9 @@ def sweep(names: list[str]) -> Iterator[tuple[str, str, str, str]]:
             process = context.Process(target=_report, args=(architecture, family, theirs))
             process.start()
             process.join(SECONDS)
-            yield family, architecture, *(ours.recv() if ours.poll() else (WRONG, "it crashed or hung"))
+            outcome, detail = ours.recv() if ours.poll() else (WRONG, "it crashed or hung")
             process.kill()
+            yield family, architecture, outcome, detail
 
 
 def main() -> None:

@@ -116,7 +116,7 @@ def behaviour_of(predictor: Predictor) -> State:
     ids = predictor.tokenizer(PROBE_TEXT, verbose=False)["input_ids"]
     short = (*ids[:3], ids[-1])
     probe = Encoded({}, "", Row(short, (1,) * len(short), (0,) * len(short)), [], [[1], [2]])
-    state = {"its weights": _checksums(predictor), "its tokenizer": (ids, len(predictor.tokenizer))}
+    state: State = {"its weights": _checksums(predictor), "its tokenizer": (ids, len(predictor.tokenizer))}
     calls = {
         "its scores": lambda: predictor.scores([probe.row]),
         "its gradients": lambda: predictor.gradients([Probe(probe, lambda scores: scores[0] - scores[1])])[0].numpy(),
@@ -152,8 +152,9 @@ class _Rounded:
         self._tolerance = max(1e-5, 2 * torch.finfo(dtype).eps) * np.abs(np.nan_to_num(values)).max()
 
     def __eq__(self, other: object) -> bool:
-        is_alike = isinstance(other, _Rounded) and self._values.shape == other._values.shape
-        return is_alike and np.allclose(self._values, other._values, 0, self._tolerance, equal_nan=True)  # type: ignore[attr-defined]
+        if not isinstance(other, _Rounded) or self._values.shape != other._values.shape:
+            return False
+        return np.allclose(self._values, other._values, 0, self._tolerance, equal_nan=True)
 
 
 @contextmanager

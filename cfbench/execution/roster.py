@@ -21,6 +21,7 @@ from cfbench.errors import Stopped
 from cfbench.execution.workshop import Workshop
 from cfbench.models.files import equivalent_revisions, file_hash, may_run_own_code, revision
 from cfbench.models.functions import revision_of
+from cfbench.models.probing import SEES_PADDING
 from cfbench.models.revisions import split_revision
 from cfbench.plan import Plan
 from cfbench.predictors.source import resolve_source
@@ -220,6 +221,7 @@ class Roster:
             choices = [equivalent_revisions(name) for name in (source.model, source.adapter) if name]
         extras = ["with its own code"] if may_run_own_code(source.model) else []
         extras += [version("peft")] if source.adapter else []
+        extras += ["unpadded"] if source.architecture in SEES_PADDING else []  # release 0.1.0 stored padded answers
         texts = examples_digest(self._predictor_texts())
         return [
             keys.predictor_key(spec, [*revisions, *extras], self._plan.task, texts, self._machine)

@@ -39,7 +39,7 @@ class PlainReader:
         attention = attention or [[id_ != GAP for id_ in row] for row in rows]
         if self.optimisations >= {BATCHING, PADDING}:
             return self._one_pass(ids, attention, places, vocabulary)
-        found = {}
+        found: dict[Place, torch.Tensor] = {}
         for row in dict.fromkeys(row for row, _ in places):
             own = [place for place in places if place[0] == row]
             logits = self._one_pass([ids[row]], [attention[row]], [(0, position) for _, position in own], vocabulary)
@@ -54,7 +54,8 @@ class PlainReader:
         vocabulary: torch.Tensor | None,
     ) -> torch.Tensor:
         model, optimisations = self._model, self.optimisations
-        inputs = padded_inputs(ids, self._pad, model.device, attention, NO_MASK in optimisations) | self._arguments
+        inputs = self._arguments.copy()
+        inputs.update(padded_inputs(ids, self._pad, model.device, attention, NO_MASK in optimisations))
         if NARROW_OUTPUT in optimisations:
             return logits_at(model, places, vocabulary, TRIMMING in optimisations, **inputs)
         rows, positions = on_device(places, model.device).T
