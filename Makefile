@@ -13,7 +13,7 @@ if [ -n "$(TORCH_INDEX)" ] && [ "$$(uname -s)" = Linux ] && ! nvidia-smi -L >/de
 fi
 endef
 
-.PHONY: setup demo site browser test format benchmark
+.PHONY: setup demo site browser test format benchmark gpu-check
 
 setup: .venv/.installed
 
@@ -56,3 +56,7 @@ benchmark: .venv-benchmark/.installed
 	@$(call install_cpu_torch,.venv-benchmark/bin)
 	.venv-benchmark/bin/pip install --quiet --constraint constraints.txt --editable ".[benchmark]"
 	touch $@
+
+# Needs no setup and no network: PYTHON is any Python with a CUDA build of torch. See docs/speed.md.
+gpu-check:
+	$(PYTHON) benchmarks/gpu_check.py $(OPTIONS)

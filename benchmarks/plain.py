@@ -35,7 +35,7 @@ def plain_predictor(predictor: Any) -> Any:
 def plain_editor(editor: Any) -> Any:
     if editor.spec.kind == "causal":
         separator = editor.form.tokenizer.convert_tokens_to_ids(SEPARATOR)
-        editor.readers.fastest = lambda: SimpleNamespace(logits=partial(_next_logits, editor.model, separator, {}))
+        editor.readers.fastest = lambda *_: SimpleNamespace(logits=partial(_next_logits, editor.model, separator, {}))
     else:
         editor.masked.logits = partial(_masked_logits, editor.model)
     return editor
@@ -91,7 +91,8 @@ def _label_scores(predictor: Any, row: Row, embeddings: torch.Tensor) -> torch.T
 
 @torch.no_grad()
 def _scores(predictor: Any, rows: Sequence[Row], _owners: Any = ()) -> np.ndarray:
-    return np.array([_label_scores(predictor, row, predictor.feeder.embed(row.ids)).tolist() for row in rows])
+    scores = [_label_scores(predictor, row, predictor.feeder.embed(row.ids)).tolist() for row in rows]
+    return np.array(scores).reshape(len(rows), len(predictor.labels))
 
 
 def _gradients(predictor: Any, probes: Sequence[Probe]) -> list[torch.Tensor]:

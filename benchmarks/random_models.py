@@ -11,6 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from cfbench.config.files import builtin_folder
 
 # model type, layers, width, heads, and the rest of the published configuration that bears on cost
+Shape = tuple[str, int, int, int, dict[str, Any]]
 GEMMA_2B = (
     "gemma",
     18,
@@ -24,10 +25,15 @@ TINY_MASKED = ("bert", 2, 32, 2, {"vocab_size": 2000, "intermediate_size": 64, "
 _TOKEN_STRATEGIES = ["erase", "unk", "mask", "att-zero"]
 
 
-def paper_shaped_profile(folder: Path, device: torch.device) -> Path:
-    """A predictor like Gemma-2b, and an editor like Pythia-1.4b."""
-    editor = {"kind": "causal", "model": _save(folder, PYTHIA_1_4B, device), "guidance": 0, "training": {"steps": 20}}
-    return _profile(folder, {"model": _save(folder, GEMMA_2B, device), "prompt": "plain"}, {"causal": editor})
+def paper_shaped_profile(folder: Path, device: torch.device, tiny: bool = False) -> Path:
+    """A predictor like Gemma-2b, and an editor like Pythia-1.4b. `tiny` keeps only their architectures."""
+    gemma: Shape = GEMMA_2B
+    pythia: Shape = PYTHIA_1_4B
+    if tiny:
+        gemma = ("gemma", *TINY[1:4], TINY[4] | {"num_key_value_heads": 1, "head_dim": 16})
+        pythia = ("gpt_neox", *TINY[1:])
+    editor = {"kind": "causal", "model": _save(folder, pythia, device), "guidance": 0, "training": {"steps": 20}}
+    return _profile(folder, {"model": _save(folder, gemma, device), "prompt": "plain"}, {"causal": editor})
 
 
 def tiny_profile(folder: Path) -> Path:
@@ -52,7 +58,7 @@ def _profile(folder: Path, predictor: dict[str, Any], editors: dict[str, Any]) -
     return path
 
 
-def _save(folder: Path, shape: tuple[str, int, int, int, dict[str, Any]], device: torch.device) -> str:
+def _save(folder: Path, shape: Shape, device: torch.device) -> str:
     kind, layers, width, heads, rest = shape
     transformers.logging.disable_progress_bar()
     config = transformers.AutoConfig.for_model(

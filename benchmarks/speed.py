@@ -36,10 +36,13 @@ RIVALS = ("captum", "inseq", "interpreto", "stock-interpreto")
 @click.option(
     "--random-weights", is_flag=True, help="Models shaped like Gemma-2b and Pythia-1.4b, with no download. For a GPU."
 )
+@click.option("--tiny", is_flag=True, help="Makes the models of --random-weights tiny, for a rehearsal.")
 @options.machine
-def main(task_name: str | None, against: str, repeats: int, random_weights: bool, **chosen: Any) -> None:
+def main(task_name: str | None, against: str, repeats: int, random_weights: bool, tiny: bool, **chosen: Any) -> None:
     """Time cfbench against other libraries and a plain loop, and check that the answers agree."""
     reuse_freed_memory()
+    if tiny and not random_weights:
+        raise click.UsageError("--tiny needs --random-weights.")
     names = split_names([against])
     for name in names:
         if name not in (*RIVALS, "plain", "alone"):
@@ -53,7 +56,7 @@ def main(task_name: str | None, against: str, repeats: int, random_weights: bool
             from benchmarks.random_models import paper_shaped_profile
             from cfbench.models.hardware import choose_hardware
 
-            chosen["profile"] = str(paper_shaped_profile(scratch, choose_hardware(chosen["device"]).device))
+            chosen["profile"] = str(paper_shaped_profile(scratch, choose_hardware(chosen["device"]).device, tiny))
         else:
             trained.mkdir(parents=True, exist_ok=True)
             trained_dir().symlink_to(trained)

@@ -1,4 +1,5 @@
 import os
+from contextlib import ExitStack
 
 import pytest
 import tiny
@@ -14,6 +15,10 @@ settings.load_profile("seeded")
 torch.cuda.is_available()  # CUDA reads its environment once, which must be before any test hides the cards
 
 
+def pytest_addoption(parser):
+    parser.addoption("--simulated-cards", action="store_true", help="Run the tests marked cuda on two simulated cards.")
+
+
 @pytest.fixture(autouse=True)
 def own_folders(tmp_path, monkeypatch):
     """No test sees the user's data or cache, or writes into the checkout."""
@@ -26,13 +31,23 @@ def own_folders(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def own_device(request, monkeypatch):
     """A test sees a GPU only if it is marked so, and then skips without one."""
-    for name, backend in (("cuda", torch.cuda), ("mps", torch.backends.mps)):
-        if not request.node.get_closest_marker(name):
-            monkeypatch.setattr(backend, "is_available", lambda: False)
-        elif not backend.is_available():
-            pytest.skip(f"needs {name}")
-    if not request.node.get_closest_marker("cuda"):
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    needs_cuda = request.node.get_closest_marker("cuda")
+    with ExitStack() as stack:
+        if needs_cuda and request.config.getoption("--simulated-cards"):
+            from simulated_cuda import simulated_cards
+
+            if request.node.get_closest_marker("not_simulated"):
+                pytest.skip("needs a real card")
+            stack.enter_context(simulated_cards())
+        for name, backend in (("cuda", torch.cuda), ("mps", torch.backends.mps)):
+            if not request.node.get_closest_marker(name):
+                monkeypatch.setattr(backend, "is_available", lambda: False)
+            elif not backend.is_available():
+                pytest.skip(f"needs {name}")
+        if not needs_cuda:
+            monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+        yield
+        monkeypatch.undo()  # a test's patches of torch.cuda lie on top of the simulation's, so they go first
 
 
 @pytest.fixture(scope="session")

@@ -145,6 +145,7 @@ def test_two_runs_share_a_cache_at_once(command):
 
 
 @pytest.mark.cuda
+@pytest.mark.not_simulated
 def test_training_and_evaluating_in_two_processes_on_cuda(command):
     finish(start(torchrun(2), command))
     summary, _ = read("results", "ig")

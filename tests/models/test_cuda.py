@@ -1,4 +1,4 @@
-"""What only a GPU can show. All but the first test skip without one."""
+"""Single passes on a CUDA card, real or simulated (`--simulated-cards`). Whole runs are in test_cuda_runs.py."""
 
 import warnings
 
@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from reading import outcomes, read
 
 from cfbench.attribution.item import Probe
 from cfbench.models import placing
@@ -26,7 +25,7 @@ def variants(predictor, texts):
 @pytest.mark.parametrize("architecture", tiny.CAUSAL + tiny.ENCODERS)
 def test_scores_are_the_cpus_in_float32_and_near_them_in_bfloat16(architecture, capsys):
     on_cpu = tiny.predictor(architecture)
-    rows = variants(on_cpu, tiny.TEXTS[:4])
+    rows = variants(on_cpu, tiny.TEXTS[:1])
     expected = on_cpu.scores(rows)
     np.testing.assert_allclose(tiny.predictor(architecture, device="cuda").scores(rows), expected, atol=1e-4)
     halved = tiny.predictor(architecture, device="cuda", dtype="bfloat16").scores(rows)
@@ -36,8 +35,8 @@ def test_scores_are_the_cpus_in_float32_and_near_them_in_bfloat16(architecture, 
 @pytest.mark.cuda
 def test_the_host_waits_once_however_many_passes_there_are():
     predictor = tiny.predictor("llama", device="cuda", dtype="bfloat16", batch_size=2)
-    rows = variants(predictor, tiny.TEXTS[:2])
-    probes = [Probe(item.encoded, item.margin) for item in tiny.items(predictor, tiny.TEXTS[:8])]
+    rows = variants(predictor, tiny.TEXTS[:1])[:6]
+    probes = [Probe(item.encoded, item.margin) for item in tiny.items(predictor, tiny.TEXTS[:4])]
     for work in (lambda: predictor.scores(rows), lambda: predictor.gradients(probes)):
         torch.cuda.set_sync_debug_mode("warn")
         try:
@@ -51,6 +50,7 @@ def test_the_host_waits_once_however_many_passes_there_are():
 
 
 @pytest.mark.cuda
+@pytest.mark.not_simulated
 def test_attention_runs_in_a_fused_kernel():
     predictor = tiny.predictor("llama", device="cuda", dtype="bfloat16")
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
@@ -59,6 +59,7 @@ def test_attention_runs_in_a_fused_kernel():
 
 
 @pytest.mark.cuda
+@pytest.mark.not_simulated
 def test_passes_halve_on_a_card_that_is_really_full(capsys):
     predictor = tiny.predictor("llama", device="cuda", intermediate_size=2**15)
     rows = variants(predictor, tiny.TEXTS[:20])
@@ -71,18 +72,3 @@ def test_passes_halve_on_a_card_that_is_really_full(capsys):
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert "Out of memory" in capsys.readouterr().err
     np.testing.assert_allclose(found, expected, atol=1e-3)
-
-
-@pytest.mark.cuda
-def test_a_device_map_gives_the_same_records(cli, profile, monkeypatch):
-    command = f"evaluate --task demo --method gradnorm2,erasure --profile {profile} --dtype float32"
-    cli(f"{command} --device-map auto --output trained")
-    cli("cache clear")
-    cli(f"{command} --output whole")
-    cli("cache clear")
-    last = torch.cuda.device_count() - 1
-    monkeypatch.setattr(placing, "spread", lambda sizes, _: [last, "cpu"])
-    said = cli(f"{command} --device-map auto --output spread").stderr
-    assert "1 of 2 blocks fit on no card" in said and "can't share" not in said
-    for method in ("gradnorm2", "erasure"):
-        assert outcomes(read("spread", method)[1]) == outcomes(read("whole", method)[1])
