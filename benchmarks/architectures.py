@@ -22,16 +22,16 @@ import torch
 import transformers as hf
 from transformers.models.auto import modeling_auto
 
-from cfbench.attribution.item import Probe
-from cfbench.checking.state import ModelGuard
-from cfbench.checking.tiny_tokenizers import TEXTS, byte_tokenizer, wordpiece_tokenizer
+from cfbench.attribution.guard import ModelGuard
 from cfbench.config.profile import PredictorSpec
 from cfbench.config.task import TaskIndex
-from cfbench.errors import UserError, brief
+from cfbench.core.errors import UserError, brief
 from cfbench.models.hardware import choose_hardware
 from cfbench.models.loading import AUTO_CLASSES
 from cfbench.models.probing import PADDING
+from cfbench.models.tiny import TEXTS, byte_tokenizer, wordpiece_tokenizer
 from cfbench.predictors.encoding import Row
+from cfbench.predictors.interface import Probe
 from cfbench.predictors.loading import load_predictor
 
 MAPS = {

@@ -7,8 +7,8 @@ import click
 import numpy as np
 from scipy.special import ndtr
 
-from cfbench.analysis.comparisons import against, between
-from cfbench.results.schema import LEVELS
+from cfbench.core.selection import LEVELS
+from cfbench.results.comparisons import against, between
 from cfbench.results.statistics import estimate, share
 
 # How often a method first flips at each level.

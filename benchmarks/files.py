@@ -15,8 +15,8 @@ from tempfile import TemporaryDirectory
 import click
 
 from benchmarks.showing import print_table
-from cfbench.checking.tiny_tokenizers import TEXTS
-from cfbench.data import limits
+from cfbench.core import limits
+from cfbench.models.tiny import TEXTS
 
 MEMORY_CAP = 2 * 2**30
 _SAMPLE = """
@@ -25,7 +25,7 @@ from pathlib import Path
 from cfbench import UserError
 from cfbench.data.examples import load_sample
 from cfbench.planning import one_task
-from cfbench.settings import Settings
+from cfbench.config.settings import Settings
 try:
     is_task = sys.argv[1].endswith(".yaml")
     own = {} if is_task else {"data": Path(sys.argv[1]), "model": sys.argv[2]}

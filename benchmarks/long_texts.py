@@ -9,8 +9,8 @@ import click
 from benchmarks.commands import finish
 from benchmarks.showing import megabytes, print_table
 from cfbench.config.task import TaskIndex
+from cfbench.core.text import Example
 from cfbench.data.examples import load_split, training_examples, word_count
-from cfbench.text import Example
 
 # Each kind of pass that the methods and strategies make, but few of them: more take more time, and no more memory.
 METHODS = "gradnorm2,ig:steps=2,kernelshap:samples=8"

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from cfbench.estimates.rates import matrix_rate
 from cfbench.models.hardware import Hardware
-from cfbench.models.products import prefers_onednn
+from cfbench.models.onednn import prefers_onednn
+from cfbench.run.estimates import matrix_rate
 
 _STATUS = Path("/proc/self/status")
 

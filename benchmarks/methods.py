@@ -14,12 +14,12 @@ from benchmarks.rivals.case import Case
 from benchmarks.showing import megabytes, print_table
 from cfbench.attribution.choosing import ChosenMethod
 from cfbench.attribution.running import attribute
-from cfbench.console import note
+from cfbench.core.console import note
 from cfbench.models.loading import load_model
-from cfbench.plan import Plan
 from cfbench.predictors.base import Predictor
 from cfbench.predictors.predictions import Prediction
 from cfbench.predictors.source import resolve_source
+from cfbench.run.plan import Plan
 
 BATCH_SIZES = {"cpu": (8, 16, 32, 64), "mps": (32, 128), "cuda": (32, 128, 512)}
 # Of an example's largest score. Half precision only shows that the same thing was computed.

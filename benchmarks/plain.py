@@ -14,16 +14,17 @@ import numpy as np
 import torch
 from transformers import DynamicCache
 
-from cfbench.attribution.item import Item, Probe
-from cfbench.digests import keyed_rng
+from cfbench.attribution.item import Item
+from cfbench.core.digests import keyed_rng
+from cfbench.core.selection import LEVELS, rank_units, select
+from cfbench.core.text import Example
 from cfbench.editors.base import EditRequest
 from cfbench.editors.formats import SEPARATOR
 from cfbench.models.tokens import common_prefix_length
-from cfbench.plan import Plan
 from cfbench.predictors.encoding import Row
-from cfbench.results.schema import LEVELS, Search, Step
-from cfbench.strategies.selection import rank_units, select
-from cfbench.text import Example
+from cfbench.predictors.interface import Probe
+from cfbench.results.schema import Search, Step
+from cfbench.run.plan import Plan
 
 
 def plain_predictor(predictor: Any) -> Any:

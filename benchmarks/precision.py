@@ -15,18 +15,17 @@ from torch.overrides import TorchFunctionMode
 from benchmarks.showing import print_table
 from cfbench.config.profile import EditorSpec
 from cfbench.config.task import TaskIndex
+from cfbench.core.processes import ProcessGroup
+from cfbench.core.text import Example
 from cfbench.data.examples import in_seeded_order, load_split, training_examples
 from cfbench.editors.base import EditRequest
 from cfbench.editors.loading import load_editor
-from cfbench.execution.team import Team
+from cfbench.editors.training import editor_training_job, train_editor
 from cfbench.models import heads
 from cfbench.models.hardware import choose_hardware
 from cfbench.models.loading import load_tokenizer
+from cfbench.models.trained import find_or_train
 from cfbench.predictors.encoding import ClassifierEncoder
-from cfbench.text import Example
-from cfbench.training.editors import train_editor
-from cfbench.training.recipes import editor_course
-from cfbench.training.store import find_or_train
 
 CAUSAL, MASKED = "distilbert/distilgpt2", "distilbert/distilbert-base-uncased"
 SELECTED_SHARE = 0.2
@@ -56,8 +55,8 @@ def main(limit: int, steps: int, device: str) -> None:
     training = {"steps": steps, "batch_size": 8, "learning_rate": 2e-4}
     causal = EditorSpec.model_validate({"kind": "causal", "model": CAUSAL, "guidance": 2, "training": training})
     prompted = EditorSpec(kind="prompted", model=MASKED, guidance=3)
-    course = editor_course(causal, task, training_examples(task), "float32")
-    trained = find_or_train(course, partial(train_editor, course, task, choose_hardware(device, "float32"), Team()))
+    job = editor_training_job(causal, task, training_examples(task), "float32")
+    trained = find_or_train(job, partial(train_editor, job, task, choose_hardware(device, "float32"), ProcessGroup()))
 
     rows = []
     for spec, name in ((causal, str(trained)), (prompted, MASKED)):

@@ -8,10 +8,10 @@ import click
 import torch
 
 from benchmarks.showing import print_table
+from cfbench.cli.main import reuse_freed_memory
 from cfbench.config.profile import load_profile
-from cfbench.models.allocator import reuse_freed_memory
 from cfbench.models.loading import load_model
-from cfbench.models.products import use_onednn
+from cfbench.models.onednn import use_onednn
 
 ROWS, LENGTH = 10, 75  # a full pass of short reviews
 

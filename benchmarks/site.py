@@ -8,8 +8,8 @@ import click
 
 from benchmarks.commands import finish
 from benchmarks.showing import megabytes, print_table
+from cfbench.leaderboard.suites import BOARD
 from cfbench.results.files import PACKED_SUFFIX, summaries_in
-from cfbench.submissions.suites import BOARD
 
 
 @click.command()

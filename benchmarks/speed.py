@@ -10,13 +10,12 @@ import click
 
 from benchmarks.commands import PAPER_METHODS
 from cfbench.cli import options
-from cfbench.config.choices import split_names
+from cfbench.cli.main import reuse_freed_memory
+from cfbench.config.settings import Settings, split_names
+from cfbench.core.files import trained_dir
 from cfbench.data.examples import in_seeded_order, load_split
-from cfbench.models.allocator import reuse_freed_memory
-from cfbench.plan import make_plan
-from cfbench.planning import one_task
-from cfbench.settings import Settings
-from cfbench.storage import trained_dir
+from cfbench.run.plan import make_plan
+from cfbench.run.planning import one_task
 
 RIVALS = ("captum", "inseq", "interpreto", "stock-interpreto")
 
@@ -69,28 +68,28 @@ def main(task_name: str | None, against: str, repeats: int, random_weights: bool
 def _measure(plan: Any, against: list[str], repeats: int) -> bool:
     from benchmarks.methods import compare_methods
     from benchmarks.whole_run import compare_whole_run
-    from cfbench.estimates.announcing import announce
-    from cfbench.execution.roster import PREDICTOR
-    from cfbench.execution.team import Team
-    from cfbench.execution.workshop import Workshop
+    from cfbench.core.processes import ProcessGroup
     from cfbench.models.hardware import choose_hardware
-    from cfbench.pipeline import Run
+    from cfbench.run.estimates import announce
+    from cfbench.run.model_manager import PREDICTOR
+    from cfbench.run.pipeline import Run
+    from cfbench.run.worker import Worker
 
     settings, is_whole = plan.settings, bool({"plain", "alone"} & set(against))
     hardware = choose_hardware(settings.device, settings.dtype, settings.batch_size, settings.device_map)
     click.echo(f"{hardware.describe()}, {hardware.dtype_name}")
-    workshop = Workshop([plan], hardware, Team())
-    run = Run(plan, workshop)
+    worker = Worker([plan], hardware, ProcessGroup())
+    run = Run(plan, worker)
     examples = in_seeded_order(load_split(plan.task, plan.task.test_split, settings.data_dir).examples, 0)
     if is_whole:
         announce(run, examples, dry_run=True)
-        for label in run.roster.courses:
-            run.roster.folder(label)
+        for label in run.manager.training_jobs:
+            run.manager.folder(label)
     run.predict(examples)
-    run.roster.load(PREDICTOR)
+    run.manager.load(PREDICTOR)
     rivals = [name for name in against if name in RIVALS]
-    agree = not rivals or compare_methods(plan, workshop.predictor, run.predictions, rivals, repeats)
-    return (not is_whole or compare_whole_run(run, workshop, examples, "plain" in against)) and agree
+    agree = not rivals or compare_methods(plan, worker.predictor, run.predictions, rivals, repeats)
+    return (not is_whole or compare_whole_run(run, worker, examples, "plain" in against)) and agree
 
 
 if __name__ == "__main__":

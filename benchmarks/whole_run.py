@@ -13,21 +13,21 @@ from benchmarks import plain
 from benchmarks.meter import Reading, metered
 from benchmarks.methods import TOLERANCES, largest_difference
 from benchmarks.showing import megabytes, print_table
-from cfbench.cache.work import Work
-from cfbench.console import progress
+from cfbench.core.cache import Cache
+from cfbench.core.console import progress
+from cfbench.core.text import Example
 from cfbench.editors.loading import load_editor
-from cfbench.execution.workshop import Workshop
-from cfbench.pipeline import Run
 from cfbench.results.schema import Record
-from cfbench.text import Example
+from cfbench.run.pipeline import Run
+from cfbench.run.worker import Worker
 
 JOBS = {"predict": "predicting", "attribute": "attributing", "edit": "editing", "judge": "verdicts"}
 
 
-def compare_whole_run(run: Run, workshop: Workshop, examples: list[Example], with_plain: bool) -> bool:
+def compare_whole_run(run: Run, worker: Worker, examples: list[Example], with_plain: bool) -> bool:
     """Prints tables, and returns whether the two agree. Neither is charged for training or for loading models."""
     plan, hardware = run.plan, run.hardware
-    Work().clear()
+    Cache().clear()
     with _by_stage() as stages, metered(hardware) as own:
         run.predict(examples)
         run.attribute()
@@ -42,7 +42,7 @@ def compare_whole_run(run: Run, workshop: Workshop, examples: list[Example], wit
     readings = {"cfbench": own}
     found: list[dict[str, Any]] = []
     if with_plain:
-        readings["plain loop"], found = _plain_loop(run, workshop)
+        readings["plain loop"], found = _plain_loop(run, worker)
     rows = [
         [name, f"{one.seconds / len(run.predictions):.3f}", f"{one.seconds / own.seconds:.1f}"]
         + [megabytes(one.peak_bytes), f"{one.share:.0%} of {one.rate / 1e9:,.0f} GFLOP/s" if one.operations else ""]
@@ -53,11 +53,11 @@ def compare_whole_run(run: Run, workshop: Workshop, examples: list[Example], wit
     return not with_plain or _agree(records, found, hardware.dtype_name)
 
 
-def _plain_loop(run: Run, workshop: Workshop) -> tuple[Reading, list[dict[str, Any]]]:
-    plan, predictor = run.plan, plain.plain_predictor(workshop.predictor)
+def _plain_loop(run: Run, worker: Worker) -> tuple[Reading, list[dict[str, Any]]]:
+    plan, predictor = run.plan, plain.plain_predictor(worker.predictor)
     editors = {
         label: plain.plain_editor(
-            load_editor(spec, str(run.roster.folder(label) or spec.model), plan.task, run.hardware)[0]
+            load_editor(spec, str(run.manager.folder(label) or spec.model), plan.task, run.hardware)[0]
         )
         for label, spec in plan.strategies.items()
         if spec
@@ -91,10 +91,10 @@ def _by_stage() -> Iterator[dict[str, float]]:
     seconds: Counter[Any] = Counter()
 
     def timed(job: Callable[..., Any], stage: str) -> Callable[..., Any]:
-        def run(workshop: Workshop, *arguments: Any) -> Any:
+        def run(worker: Worker, *arguments: Any) -> Any:
             started = time.perf_counter()
-            answer = job(workshop, *arguments)
-            kind = f" ({workshop.editor.spec.kind})" if stage == "editing" else ""
+            answer = job(worker, *arguments)
+            kind = f" ({worker.editor.spec.kind})" if stage == "editing" else ""
             seconds.update({stage + kind: time.perf_counter() - started})
             return answer
 
@@ -102,5 +102,5 @@ def _by_stage() -> Iterator[dict[str, float]]:
 
     with ExitStack() as stack:
         for name, stage in (JOBS | {"load_writer": "loading"}).items():
-            stack.enter_context(patch.object(Workshop, name, timed(getattr(Workshop, name), stage)))
+            stack.enter_context(patch.object(Worker, name, timed(getattr(Worker, name), stage)))
         yield seconds  # type: ignore[misc]

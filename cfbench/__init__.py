@@ -3,25 +3,24 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from cfbench.errors import UserError
+from cfbench.core.errors import UserError
 
 if TYPE_CHECKING:
-    from cfbench.analysis.answer import Answer
-    from cfbench.api.calls import evaluate, explain
-    from cfbench.api.objects import Evaluation, Explanation
+    from cfbench.api import Evaluation, Explanation, evaluate, explain
     from cfbench.attribution.item import Item
     from cfbench.attribution.registry import Passes, method
+    from cfbench.results.answer import Answer
 
 __version__ = "0.1.0"
 __all__ = ["Answer", "Evaluation", "Explanation", "Item", "Passes", "UserError", "evaluate", "explain", "method"]
 _HOMES = {
-    "Answer": "analysis.answer",
-    "Evaluation": "api.objects",
-    "Explanation": "api.objects",
+    "Answer": "results.answer",
+    "Evaluation": "api",
+    "Explanation": "api",
     "Item": "attribution.item",
     "Passes": "attribution.registry",
-    "evaluate": "api.calls",
-    "explain": "api.calls",
+    "evaluate": "api",
+    "explain": "api",
     "method": "attribution.registry",
 }
 

@@ -7,12 +7,12 @@ import numpy as np
 
 from cfbench import Item, Passes, UserError, method
 from cfbench.attribution.registry import MODELS
-from cfbench.patching.architectures import KNOWN
+from cfbench.models.architectures import KNOWN
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from cfbench.patching.attention_maps import Reading
+    from cfbench.attribution.hooks import Reading
 
 
 @method(
@@ -66,6 +66,6 @@ def rolled_out(maps: "Tensor", position: int, factor: float) -> "Tensor":
 
 
 def _read(items: list[Item], reading: "Reading", with_gradients: bool = False) -> list[np.ndarray]:
-    from cfbench.patching.attention_maps import read_attention
+    from cfbench.attribution.hooks import read_attention
 
     return list(map(Item.to_units, items, read_attention(items, reading, with_gradients)))

@@ -5,7 +5,7 @@ from typing import cast
 import numpy as np
 
 from cfbench import Item, Passes, method
-from cfbench.patching.architectures import ENCODERS
+from cfbench.models.architectures import ENCODERS
 
 
 @method(
@@ -17,7 +17,7 @@ from cfbench.patching.architectures import ENCODERS
 )
 def decompx(item: Item) -> np.ndarray:
     """The token's share of the margin, traced through every layer of an encoder."""
-    from cfbench.patching.decomposition import score_shares
+    from cfbench.attribution.decomposition import score_shares
     from cfbench.predictors.classifier import ClassifierPredictor
 
     shares = score_shares(cast(ClassifierPredictor, item.predictor), item.encoded)

@@ -13,7 +13,7 @@ from cfbench.attribution.registry import MODELS
 from cfbench.methods.lime import TopP
 
 if TYPE_CHECKING:
-    from cfbench.perturbing.generator import Variant
+    from cfbench.attribution.generator import Variant
     from cfbench.predictors.encoding import Row
 
 Samples = Annotated[int, Field(gt=1, le=10_000)]  # a deviation takes two

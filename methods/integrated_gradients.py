@@ -8,8 +8,9 @@ from pydantic import Field
 
 from cfbench import Item, Passes, method
 from cfbench.attribution.contrast import target_minus_foil
-from cfbench.attribution.item import Baseline, Probe, gradients_in_turn
+from cfbench.attribution.item import Baseline, gradients_in_turn
 from cfbench.attribution.registry import MODELS
+from cfbench.predictors.interface import Probe
 
 if TYPE_CHECKING:
     from torch import Tensor

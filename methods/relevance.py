@@ -8,7 +8,7 @@ from pydantic import Field
 from cfbench import Item, Passes, method
 from cfbench.attribution.item import Baseline, margin_gradients
 from cfbench.attribution.registry import MODELS
-from cfbench.patching.architectures import KNOWN
+from cfbench.models.architectures import KNOWN
 
 
 @method(
@@ -41,7 +41,7 @@ def gim(
 
 
 def relevance(items: list[Item], baseline: Baseline, slopes: bool = False, temperature: float = 1) -> list[np.ndarray]:
-    from cfbench.patching.rules import backward_rules
+    from cfbench.attribution.backward_rules import backward_rules
 
     with backward_rules(items[0].predictor.model, slopes, temperature):
         gradients = margin_gradients(items)

@@ -7,8 +7,9 @@ import numpy as np
 from pydantic import Field
 
 from cfbench import Item, Passes, method
-from cfbench.attribution.item import Probe, gradients_in_turn
+from cfbench.attribution.item import gradients_in_turn
 from cfbench.attribution.registry import MODELS
+from cfbench.predictors.interface import Probe
 
 
 @method(

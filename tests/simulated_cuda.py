@@ -259,7 +259,7 @@ def simulated_cards():
         stack.enter_context(patch.multiple(torch.cuda, **CUDA_FUNCTIONS))
         stack.enter_context(patch.multiple(torch.accelerator, empty_cache=nothing))
         # cfbench times the card with matrix products that would take the CPU minutes.
-        stack.enter_context(patch("cfbench.estimates.rates.matrix_rate", cache(lambda *_: 1e12)))
+        stack.enter_context(patch("cfbench.run.estimates.matrix_rate", cache(lambda *_: 1e12)))
         stack.enter_context(Operators())
         stack.enter_context(PythonCalls())
         yield

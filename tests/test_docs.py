@@ -14,7 +14,7 @@ import tiny
 from benchmarks import speed
 from cfbench.cli.main import main
 from cfbench.config.files import suite_files
-from cfbench.plan import Plan
+from cfbench.run.plan import Plan
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -64,11 +64,11 @@ def stand_ins(saved, monkeypatch, request):
     suites = {name: Path(shutil.copy(path, ".")) for name, path in suite_files().items()}
     for path in suites.values():
         path.write_text(path.read_text().replace("limit: 100", "limit: 2"))
-    monkeypatch.setattr("cfbench.submissions.suites.suite_files", lambda: suites)
+    monkeypatch.setattr("cfbench.leaderboard.suites.suite_files", lambda: suites)
     monkeypatch.setenv("CFBENCH_DATA_DIR", "data")
     monkeypatch.setattr(Plan, "limit", property(lambda plan: 20 if plan.settings.limit == 2000 else 2))
     monkeypatch.setattr("cfbench.reports.figures.figure_files", lambda *_: {})  # slow, and tested elsewhere
-    monkeypatch.setattr("cfbench.training.loop.step_count", lambda *_: 2)
+    monkeypatch.setattr("cfbench.models.training.step_count", lambda *_: 2)
 
 
 def runs(page):

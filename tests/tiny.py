@@ -5,18 +5,24 @@ from functools import partial
 import numpy as np
 
 from cfbench.attribution.item import Item
-from cfbench.checking.tiny_models import tiny_model as build
-from cfbench.checking.tiny_models import tiny_predictor, tokenizer_for  # noqa: F401
-from cfbench.checking.tiny_tokenizers import CHAT, TEXTS, byte_tokenizer, unigram_tokenizer, wordpiece_tokenizer  # noqa: F401
 from cfbench.config.task import TaskIndex
-from cfbench.execution.team import Team
+from cfbench.core.processes import ProcessGroup
+from cfbench.core.text import Example
+from cfbench.editors.training import editor_training_job, train_editor
 from cfbench.models.hardware import choose_hardware
-from cfbench.predictors.predictions import first_look, read_look
-from cfbench.text import Example
-from cfbench.training.editors import train_editor
-from cfbench.training.predictors import train_predictor
-from cfbench.training.recipes import editor_course, predictor_course
-from cfbench.training.store import find_or_train
+from cfbench.models.tiny import (
+    CHAT,  # noqa: F401
+    TEXTS,  # noqa: F401
+    byte_tokenizer,  # noqa: F401
+    tokenizer_for,  # noqa: F401
+    unigram_tokenizer,  # noqa: F401
+    wordpiece_tokenizer,  # noqa: F401
+)
+from cfbench.models.tiny import tiny_model as build
+from cfbench.models.trained import find_or_train
+from cfbench.predictors.loading import tiny_predictor  # noqa: F401
+from cfbench.predictors.predictions import predict_examples, read_prediction
+from cfbench.predictors.training import predictor_training_job, train_predictor
 
 DEMO = TaskIndex().load(["demo"])[0]
 PAPER_METHODS = "gradnorm1,gradnorm2,gradinp,erasure,kernelshap,ig,random"
@@ -38,20 +44,22 @@ def predictor(
 
 def predictions(predictor, texts, unit="token"):
     examples = [Example({"text": text} if isinstance(text, str) else text, 0) for text in texts]
-    return list(map(partial(read_look, unit=unit), examples, first_look(predictor, examples)))
+    return list(map(partial(read_prediction, unit=unit), examples, predict_examples(predictor, examples)))
 
 
 def trained(spec, examples, hardware=None):
     """The folder of an editor or predictor, trained on the CPU unless the cache has it."""
     hardware = hardware or choose_hardware("cpu")
-    make, train = (editor_course, train_editor) if hasattr(spec, "kind") else (predictor_course, train_predictor)
-    course = make(spec, DEMO, examples, hardware.dtype_name)
-    return find_or_train(course, partial(train, course, DEMO, hardware, Team()))
+    make, train = (
+        (editor_training_job, train_editor) if hasattr(spec, "kind") else (predictor_training_job, train_predictor)
+    )
+    job = make(spec, DEMO, examples, hardware.dtype_name)
+    return find_or_train(job, partial(train, job, DEMO, hardware, ProcessGroup()))
 
 
-def items(predictor, texts, aid=None, unit="token", seed=0):
+def items(predictor, texts, resource=None, unit="token", seed=0):
     return [
-        Item(p.example.id, p.encoded, predictor, p.target, p.foil, np.random.default_rng(seed), {}, aid)
+        Item(p.example.id, p.encoded, predictor, p.target, p.foil, np.random.default_rng(seed), {}, resource)
         for p in predictions(predictor, texts, unit)
     ]
 

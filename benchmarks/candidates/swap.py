@@ -7,14 +7,14 @@ import numpy as np
 from cfbench import Item, Passes, method
 from cfbench.attribution.item import margin_gradients, shared_margin_gradients
 from cfbench.attribution.registry import MODELS
-from cfbench.patching.architectures import KNOWN
-from cfbench.predictors.segments import segment_starts
+from cfbench.models.architectures import KNOWN
+from cfbench.models.tokens import segment_starts
 
 
 @method("swap", batched=True, passes=lambda units: Passes(gradients=2), predictors=MODELS, architectures=KNOWN)
 def swap(items: list[Item]) -> list[np.ndarray]:
     """What the margin would lose if the word became the vocabulary's best token for the foil, plus gradnorm2."""
-    from cfbench.patching.rules import backward_rules
+    from cfbench.attribution.backward_rules import backward_rules
 
     predictor = items[0].predictor
     with backward_rules(predictor.model, slopes=True):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args
 
@@ -11,15 +11,16 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from cfbench.attribution.contrast import log_probabilities
-from cfbench.cutting import cut
-from cfbench.errors import unknown
-from cfbench.text import Fields, Unit
+from cfbench.core.errors import unknown
+from cfbench.core.limits import chunked
+from cfbench.core.text import Fields, Unit
+from cfbench.predictors.interface import Probe
 
 if TYPE_CHECKING:
     import torch
 
-    from cfbench.perturbing.donors import Donors
-    from cfbench.perturbing.generator import Generator
+    from cfbench.attribution.donors import Donors
+    from cfbench.attribution.generator import Generator
     from cfbench.predictors.base import Predictor
     from cfbench.predictors.encoding import Encoded, Row
 
@@ -28,7 +29,7 @@ Baseline = Literal["zero", "pad", "mask", "unk", "space"]
 BASELINES = get_args(Baseline)
 HELD_TOKENS = 32_768  # whose gradients are in memory at once
 SCORED_TOKENS = 2**20  # in the rows that are in memory at once
-REPLACED = "replaced by "  # in the ledger, before a token strategy's name
+REPLACED = "replaced by "  # in the usage, before a token strategy's name
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Item:
     foil: int  # the second highest
     rng: np.random.Generator  # the same for this example and method in any run with this seed
     _shared: dict[str, Any] = field(default_factory=dict, repr=False)  # among the methods that run on this example
-    _aid: Any = field(default=None, repr=False)  # what the method `uses`
+    _resource: Any = field(default=None, repr=False)  # what the method `uses`
 
     @property
     def generator(self) -> Generator:
@@ -53,9 +54,9 @@ class Item:
         return self._used("donors")
 
     def _used(self, name: str) -> Any:
-        if type(self._aid).__name__.lower() != name:
+        if type(self._resource).__name__.lower() != name:
             raise AttributeError(f'item.{name} is only for a method that says @method(..., uses="{name}")')
-        return self._aid
+        return self._resource
 
     @property
     def fields(self) -> Fields:
@@ -130,16 +131,6 @@ class Item:
         return np.add.reduceat(values, np.cumsum([0, *sizes[:-1]]), axis=-1)
 
 
-@dataclass(frozen=True)
-class Probe:
-    """A request for gradients at the embeddings of an example's text tokens."""
-
-    encoded: Encoded
-    objectives: Callable[[torch.Tensor], torch.Tensor]  # from label scores (labels,) to one value, or (objectives,)
-    move: Callable[[torch.Tensor], torch.Tensor] | None = None  # from the embeddings to where to take the gradient
-    relative: bool = False  # the objectives stay the same when all scores shift alike, which can save backward passes
-
-
 def score_all(items: Sequence[Item], keeps: Sequence[ArrayLike], strategy: str = "att-zero") -> list[np.ndarray]:
     """`Item.scores` for several items, batched across them."""
     masks = [np.asarray(keep, dtype=bool) for keep in keeps]
@@ -156,7 +147,7 @@ def replaced_rows(items: Sequence[Item], masks: Sequence[np.ndarray], strategy: 
 def _variants(item: Item, mask: np.ndarray, strategy: str) -> Iterator[Row]:
     if mask.shape[-1:] != (units := len(item.units),):
         raise ValueError(f"keep needs a column for each of {units} units, not the shape {mask.shape}")
-    item.predictor.ledger[id(item.encoded)][REPLACED + strategy] += 1
+    item.predictor.usage[id(item.encoded)][REPLACED + strategy] += 1
     return (item.predictor.variant(item.encoded, keep.tolist(), strategy) for keep in mask.reshape(-1, units))
 
 
@@ -171,7 +162,7 @@ def _score_rows(items: Sequence[Item], rows: Sequence[Iterable[Row]]) -> list[np
     predictor, counts = items[0].predictor, [0] * len(items)
     numbered = ((number, row) for number, own in enumerate(rows) for row in own)
     scores = [predictor.scores([])]
-    for part in cut(numbered, lambda pair: len(pair[1].ids), SCORED_TOKENS):
+    for part in chunked(numbered, lambda pair: len(pair[1].ids), SCORED_TOKENS):
         scores.append(predictor.scores([row for _, row in part], [items[number].encoded for number, _ in part]))
         for number, _ in part:
             counts[number] += 1
@@ -186,7 +177,7 @@ def margin_gradients(items: Sequence[Item]) -> list[torch.Tensor]:
 
 def gradients_in_turn(predictor: Predictor, probes: Sequence[Probe]) -> Iterator[torch.Tensor]:
     """`Predictor.gradients` for more probes than memory could hold the answers of."""
-    for part in cut(probes, lambda probe: len(probe.encoded.row.ids), HELD_TOKENS):
+    for part in chunked(probes, lambda probe: len(probe.encoded.row.ids), HELD_TOKENS):
         yield from predictor.gradients(part)
 
 
@@ -199,7 +190,7 @@ def shared_margin_gradients(items: Sequence[Item]) -> list[torch.Tensor]:
         if "gradient" in item._shared:
             tokens = len(item.encoded.row.ids)
             saved = {"forward": tokens, "backward": tokens, "microseconds saved": item._shared["microseconds"]}
-            item.predictor.ledger[id(item.encoded)].update(saved)
+            item.predictor.usage[id(item.encoded)].update(saved)
     if missing := [item for item in items if "gradient" not in item._shared]:
         started = time.monotonic()
         gradients = margin_gradients(missing)

@@ -1,23 +1,33 @@
-"""The `@method` decorator, and what a method declares with it."""
+"""The method registry: the `@method` decorator, and finding and listing methods."""
 
+import importlib
+import importlib.metadata
+import importlib.util
 import inspect
+import pkgutil
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any, Literal, NamedTuple, TypeVar, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError
 
-from cfbench.errors import UserError, unknown
+from cfbench.core.console import warn
+from cfbench.core.errors import UserError, brief, unknown
+from cfbench.core.files import import_file
+from cfbench.models.architectures import ENCODERS, KNOWN
 
 F = TypeVar("F", bound=Callable[..., Any])
-Aid = Literal["donors", "generator"]
+Resource = Literal["donors", "generator"]
 PREDICTORS = ("causal", "classifier", "function")
 MODELS = PREDICTORS[:2]  # a plain function has no embeddings, gradients or tokens
 _ATTRIBUTE = "cfbench_method"
+ENTRY_POINTS = "cfbench.methods"
+_GROUPS = {PREDICTORS: "any", MODELS: "models", KNOWN: "known architectures", ENCODERS: "known encoders"}
 
 
 class Passes(NamedTuple):
@@ -39,7 +49,7 @@ class Method:
     version: int
     passes: Callable[..., Passes] | None = None
     marked_in: Path | None = None  # not `file` where the function came from a factory or another decorator
-    uses: Aid | None = None
+    uses: Resource | None = None
     perturbs: Callable[..., Any] | None = None
     only_by_name: str = ""
     citation: str = ""
@@ -97,7 +107,7 @@ def method(
     batched: bool = False,
     version: int = 1,
     passes: Callable[..., Passes] | None = None,
-    uses: Aid | None = None,
+    uses: Resource | None = None,
     perturbs: Callable[..., Any] | None = None,
     only_by_name: str = "",
     citation: str = "",
@@ -141,3 +151,74 @@ def is_name(name: object) -> bool:
 def method_of(value: Any) -> Method | None:
     found = getattr(value, "__dict__", {}).get(_ATTRIBUTE)
     return found if isinstance(found, Method) else None
+
+
+def find_methods(include_paths: Sequence[Path] = (), in_memory: Iterable[Method] = ()) -> dict[str, Method]:
+    builtin = importlib.import_module("cfbench.methods")
+    names = [f"{builtin.__name__}.{module.name}" for module in pkgutil.iter_modules(builtin.__path__)]
+    included = (import_file(path) for folder in include_paths for path in method_files(folder))
+    methods = methods_in([*map(importlib.import_module, names), *_installed(), *included])
+    for own in in_memory:
+        if methods.setdefault(own.name, replace(own, in_memory=True)).function is not own.function:
+            raise UserError(f"There is a method '{own.name}' already. Give yours another name.")
+    return methods
+
+
+def methods_in(holders: Iterable[Any]) -> dict[str, Method]:
+    """Each holder is a module, or a method's function."""
+    methods: dict[str, Method] = {}
+    for holder in holders:
+        for found in filter(
+            None, map(method_of, vars(holder).values() if isinstance(holder, ModuleType) else [holder])
+        ):
+            earlier = methods.setdefault(found.name, found)
+            if earlier.function.__code__ != found.function.__code__:
+                raise UserError(f"The method '{found.name}' is in {earlier.file} and in {found.file}. Rename one.")
+    return methods
+
+
+def _installed() -> Iterator[Any]:
+    for entry in importlib.metadata.entry_points(group=ENTRY_POINTS):
+        if holder := _loaded(entry):
+            yield holder
+
+
+@cache
+def _loaded(entry: importlib.metadata.EntryPoint) -> Any:
+    """One broken package must not take every other method with it."""
+    try:
+        if methods_in([holder := entry.load()]):
+            return holder
+        problem = "it has no @method"
+    except (Exception, SystemExit) as error:
+        problem = brief(error)
+    warn(f"The entry point {entry.name} = {entry.value} gives no method ({problem}). Repair or remove its package.")
+    return None
+
+
+def method_files(folder: Path) -> list[Path]:
+    """Only files that use the decorator, since importing a user's other scripts would run them."""
+    paths = sorted([*folder.glob("*.py"), *folder.glob("[!.]*/*.py")])
+    return [path for path in paths if re.search(rb"^\s*@(\w+\.)?method\b", path.read_bytes(), re.MULTILINE)]
+
+
+def method_listing(methods: Mapping[str, Method]) -> list[list[str]]:
+    """A header, then a row for each."""
+    rows = [
+        [name, f"{method.summary} {method.notice}".strip(), method.citation, _options(method), _predictors(method)]
+        for name, method in sorted(methods.items())
+    ]
+    return [["method", "description", "citation", "options", "predictors"], *rows]
+
+
+def _options(method: Method) -> str:
+    shown = (
+        one.name if one.default is one.empty or one.default is None else f"{one.name}={one.default}"
+        for one in method.parameters.values()
+    )
+    return ", ".join(shown)
+
+
+def _predictors(method: Method) -> str:
+    names = method.architectures or method.predictors
+    return _GROUPS.get(names) or ", ".join(names)

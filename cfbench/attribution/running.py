@@ -1,4 +1,4 @@
-"""Running methods over predictions. A failure costs the method that example, and nothing else."""
+"""Running methods over predictions. When a method fails on an example, the others still run."""
 
 import time
 from collections import Counter
@@ -6,29 +6,43 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from copy import deepcopy
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from cfbench.attribution.choosing import ChosenMethod
+from cfbench.attribution.guard import MODEL_CHANGED, ModelGuard
 from cfbench.attribution.item import REPLACED, Item
-from cfbench.attribution.outcome import Attribution
-from cfbench.checking.state import ModelGuard
-from cfbench.console import activity
-from cfbench.digests import keyed_rng
-from cfbench.errors import brief
+from cfbench.core.console import activity
+from cfbench.core.digests import keyed_rng
+from cfbench.core.errors import brief
 from cfbench.predictors.base import Predictor
 from cfbench.predictors.predictions import Prediction
 
-Aids = Mapping[str, Any]  # the donors and generators, by label
+Resources = Mapping[str, Any]  # the donors and generators, by label
+
+
+class Attribution(NamedTuple):
+    scores: list[float] | None
+    error: str | None
+    raised: bool  # an exception may have a passing cause, so it is never stored
+    forward_tokens: int
+    backward_tokens: int
+    seconds: float
+    generator_tokens: int = 0
+    replacements: Sequence[str] = ()  # the token strategies that the method itself used
+
+    @property
+    def changed_the_model(self) -> bool:
+        return bool(self.error and self.error.startswith(MODEL_CHANGED))
 
 
 def attribute(
     wanted: Sequence[tuple[Prediction, ChosenMethod]],
     predictor: Predictor,
     seed: int,
-    aids: Aids | None = None,
+    resources: Resources | None = None,
     guard: ModelGuard | None = None,
 ) -> list[Attribution]:
     """One method at a time, each over all its predictions. Raises `ModelChanged` if one leaves the model changed."""
@@ -39,7 +53,9 @@ def attribute(
         own = [i for i, (_, asked) in enumerate(wanted) if asked.label == chosen.label]
         # Only built-in methods share gradients: another one might compute them on a patched model, or change them.
         common = shared if chosen.is_built_in else {}
-        items_of = partial(make_items, chosen=chosen, predictor=predictor, seed=seed, aids=aids or {}, shared=common)
+        items_of = partial(
+            make_items, chosen=chosen, predictor=predictor, seed=seed, resources=resources or {}, shared=common
+        )
         with nullcontext() if chosen.is_built_in else guard.watching_method(chosen.label):
             for part in [own] if chosen.method.batched else [[i] for i in own]:
                 predictions = [wanted[i][0] for i in part]
@@ -52,14 +68,17 @@ def make_items(
     chosen: ChosenMethod,
     predictor: Predictor,
     seed: int,
-    aids: Aids,
+    resources: Resources,
     shared: Mapping[str, dict[str, Any]],
 ) -> list[Item]:
     items = []
     for example, encoded, target, foil, _ in predictions:
-        rng, aid = keyed_rng(seed, example.id, "method", chosen.method.name), chosen.aid and aids[chosen.aid]
+        rng, resource = (
+            keyed_rng(seed, example.id, "method", chosen.method.name),
+            chosen.resource and resources[chosen.resource],
+        )
         encoded = encoded if chosen.is_built_in else deepcopy(encoded)  # or it could change the others' example
-        items.append(Item(example.id, encoded, predictor, target, foil, rng, shared.get(example.id, {}), aid))
+        items.append(Item(example.id, encoded, predictor, target, foil, rng, shared.get(example.id, {}), resource))
     return items
 
 
@@ -88,7 +107,7 @@ def _attribute(
     items = items_of(part)
     predictor = items[0].predictor
     seed_globally(seed, items[0].id)
-    predictor.ledger.clear()
+    predictor.usage.clear()
     with guard.watching_call(chosen.label):
         started, raised = time.monotonic(), False
         try:
@@ -112,8 +131,8 @@ def _checked(item: Item, answer: Any) -> tuple[list[float] | None, str | None]:
 
 def _costs(items: list[Item], predictor: Predictor, seconds: float) -> list[tuple[int, int, float, int, list[str]]]:
     """Each item's costs, in the order of `Attribution`. The call's time is shared in proportion to tokens."""
-    own = [predictor.ledger.pop(id(item.encoded), Counter()) for item in items]
-    unowned: Counter[str] = sum(predictor.ledger.values(), Counter())
+    own = [predictor.usage.pop(id(item.encoded), Counter()) for item in items]
+    unowned: Counter[str] = sum(predictor.usage.values(), Counter())
     for i, asked in enumerate(own):
         asked.update({kind: (tokens + i) // len(own) for kind, tokens in unowned.items()})
     weights = np.array([1 + asked["forward"] + asked["backward"] + asked["generator"] for asked in own])

@@ -11,15 +11,14 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, model_validator
 
 from cfbench.config.files import validated
-from cfbench.data import limits
+from cfbench.core import limits
+from cfbench.core.digests import DIGEST_LENGTH
+from cfbench.core.errors import UserError
+from cfbench.core.text import Fields, Unit
 from cfbench.data.headers import folded, positions
-from cfbench.data.json_rows import Row, is_json_lines, read_json_lines, read_json_table
 from cfbench.data.labels import spelling
-from cfbench.data.lines import read_lines
 from cfbench.data.tables import PARQUET, PLAIN, ZIP, open_table, plain_suffix, signature
-from cfbench.digests import DIGEST_LENGTH
-from cfbench.errors import UserError
-from cfbench.text import Fields, Unit
+from cfbench.data.text_files import DataRow, is_json_lines, read_json_lines, read_json_table, read_lines
 
 JSON_COLUMNS = ("fields", "units", "scores")  # in a CSV file or a workbook, their cells hold JSON
 SAME_RUN = "Give 'cfbench export' the same options as this run."
@@ -115,7 +114,7 @@ def read_score_file(path: Path) -> ScoreFile:
 _IF_FAILED = 'Where the method failed, write "scores": null and an "error".'
 
 
-def _read_rows(path: Path) -> Iterator[tuple[str, Row]]:
+def _read_rows(path: Path) -> Iterator[tuple[str, DataRow]]:
     """Yields each row with its place. The content decides the format, since JSON Lines may have any suffix."""
     if signature(path) not in (PARQUET, ZIP):
         first = next(filter(None, map(str.strip, read_lines(path, None, limits.WHOLE_FILE_BYTES))), "")

@@ -1,1 +1,1 @@
-"""The command line: a file for each command. Heavy imports wait until a command needs them."""
+"""The command line. Heavy libraries are imported only when a command needs them."""

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable
 import click
 from click.shell_completion import CompletionItem, get_completion_class
 
-from cfbench.attribution.finding import find_methods
+from cfbench.attribution.registry import find_methods
 from cfbench.config.profile import TOKEN_STRATEGIES, load_profile, profile_files
 from cfbench.config.task import TaskIndex
-from cfbench.errors import UserError
+from cfbench.core.errors import UserError
 
 
 @click.command()

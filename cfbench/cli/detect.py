@@ -6,21 +6,20 @@ from typing import Any
 
 import click
 
-from cfbench.attribution.finding import find_methods
+from cfbench.attribution.registry import find_methods
 from cfbench.cli import options
-from cfbench.cli.spellings import read_settings
-from cfbench.config.choices import parse_choices, split_names
+from cfbench.cli.options import read_settings
 from cfbench.config.profile import load_profile
+from cfbench.config.settings import Settings, parse_names, split_names
 from cfbench.config.task import Task
-from cfbench.console import note, stdout
-from cfbench.detection.forest import SIZES
-from cfbench.errors import UserError, unknown
-from cfbench.plan import Plan, make_plan
-from cfbench.planning import tasks_of
+from cfbench.core.console import note, stdout
+from cfbench.core.errors import UserError, unknown
+from cfbench.reports.analysis_tables import DETECTION_LEGEND, detection_table
 from cfbench.reports.cells import print_table
-from cfbench.reports.detection import LEGEND, detection_table
 from cfbench.results.detection import Protocol
-from cfbench.settings import Settings
+from cfbench.results.forest import SIZES
+from cfbench.run.plan import Plan, make_plan
+from cfbench.run.planning import tasks_of
 
 THESIS_METHODS = ("lime", "ime", "lime-lm", "ime-ilm", "ime-elm")
 
@@ -53,7 +52,7 @@ def detect(
     plans = [_plan(task, settings, split_names(generators)) for task in named]
     options.check_output(output)
 
-    from cfbench.detection.experiment import detect_plans
+    from cfbench.run.detection import detect_plans
 
     results = []
     for result, path in detect_plans(plans, Protocol(repeats=repeats, most_trees=trees), output):
@@ -61,14 +60,14 @@ def detect(
         note(f"Results are in {path}")
     if results:
         print_table(detection_table(results))
-        stdout.print(LEGEND, style="dim")
+        stdout.print(DETECTION_LEGEND, style="dim")
 
 
 def _plan(task: Task, settings: Settings, generators: list[str]) -> Plan:
     known = find_methods(settings.include_paths)
     able = sorted(name for name, method in known.items() if method.perturbs)
     defaults = () if settings.strategies and not generators else THESIS_METHODS
-    choices = parse_choices(able if split_names(settings.methods) == ["all"] else settings.methods or defaults)
+    choices = parse_names(able if split_names(settings.methods) == ["all"] else settings.methods or defaults)
     for choice in choices:
         if choice.name not in known:
             raise unknown("method", choice.name, able)

@@ -1,4 +1,4 @@
-"""cfbench evaluate"""
+"""The commands that run the pipeline: evaluate, explain and export."""
 
 import time
 from pathlib import Path
@@ -6,18 +6,21 @@ from typing import Any
 
 import click
 
-from cfbench.analysis.boards import make_boards
 from cfbench.cli import options
-from cfbench.cli.spellings import read_settings
-from cfbench.config.choices import split_names
-from cfbench.console import duration, note, stdout
-from cfbench.planning import evaluation_plans, seconds_of
+from cfbench.cli.options import read_settings
+from cfbench.config.settings import Settings, split_names
+from cfbench.core.console import duration, note, stdout
+from cfbench.core.errors import UserError
+from cfbench.core.files import ensure_writable
+from cfbench.leaderboard.running import missing_plans
+from cfbench.leaderboard.suites import load_suite
 from cfbench.reports.tables import LEGEND
-from cfbench.reports.terminal import print_answer, print_board
-from cfbench.results.files import summary_path
-from cfbench.settings import Settings
-from cfbench.submissions.running import missing_plans
-from cfbench.submissions.suites import load_suite
+from cfbench.reports.terminal import print_answer, print_board, print_explanation
+from cfbench.results.boards import make_boards
+from cfbench.results.files import record_json, summary_path
+from cfbench.run.explaining import explained
+from cfbench.run.plan import make_plan
+from cfbench.run.planning import evaluation_plans, one_task, seconds_of
 
 
 def _seeds(_context: click.Context, _option: click.Parameter, value: str | None) -> list[int]:
@@ -71,7 +74,8 @@ def evaluate(
     if not dry_run:
         options.check_output(output)
 
-    from cfbench.evaluation import evaluate_plans, write_report
+    from cfbench.reports.html import write_report_page
+    from cfbench.run.evaluation import evaluate_plans
 
     finished = []
     for results in evaluate_plans(plans, output, dry_run, deadline):
@@ -86,10 +90,67 @@ def evaluate(
     for paths in finished:
         page = paths[0].with_name("report.html")
         if budget or settings.data:
-            board = write_report(page)
+            board = write_report_page(page)
             if len(board.summaries) > len(paths):
                 note(f"The answer covers all {len(board.summaries)} methods that the folder has for this set-up.")
             print_answer(board)
             note(f"The report, with heat maps and edits: {page}")
         elif page.exists():
-            write_report(page)
+            write_report_page(page)
+
+
+@click.command()
+@options.task_if_any
+@click.option("--text", "texts", multiple=True, required=True, help="The text. Give it twice for a pair.")
+@click.option("--json", "as_json", is_flag=True, help="Print a samples row for each method instead.")
+@options.attribution
+@options.search
+def explain(task_name: str | None, texts: tuple[str, ...], as_json: bool, **chosen: Any) -> None:
+    """Show one text's attributions (by default gradnorm2's), and the edits that test them."""
+    for method, record in explained(task_name, texts, read_settings(chosen)):
+        if as_json:
+            click.echo(record_json(record))
+        else:
+            stdout.print()
+            print_explanation(method, record)
+
+
+@click.command()
+@options.task_if_any
+@options.limit
+@click.option(
+    "--output",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="A new .jsonl, .json, .csv, .tsv, .parquet or .xlsx file. [default: print JSON Lines]",
+)
+@options.attribution
+@click.option(
+    "--strategy", "strategies", multiple=True, help="With --data, the evaluation's: it decides the rows kept apart."
+)
+def export(task_name: str | None, output: Path | None, **chosen: Any) -> None:
+    """Write the sample's texts, targets and foils, for a tool that scores them elsewhere.
+
+    With --method the rows hold that method's scores. Either way, evaluate --attributions reads them back.
+    """
+    plan = make_plan(*one_task(task_name, read_settings(chosen)), with_defaults=False)
+    if len(plan.methods) > 1:
+        raise UserError("A file holds one method's scores. Name one with --method, or none.")
+    if output and options.is_first_process():
+        if output.exists():
+            raise UserError(f"{output} exists, and may hold your scores. Give another --output, or remove it.")
+        ensure_writable(output.parent, "Give another file with --output.")
+
+    from cfbench.run.exporting import FORMATS, exported_rows, json_lines, write_rows
+
+    rows, total = exported_rows(plan)
+    if not rows:  # only the first process has them
+        return
+    message = f"Wrote {len(rows):,} of {total:,} rows"
+    if output:
+        write_rows(output, rows)
+        message += f" to {output}"
+        if output.suffix.lower() not in FORMATS:
+            message += f" as JSON Lines, since its suffix is none of {', '.join(FORMATS)}"
+    else:
+        click.echo(json_lines(rows), nl=False)
+    note(message + ("; --limit gives more." if plan.limit <= len(rows) < total else "."))

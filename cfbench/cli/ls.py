@@ -5,13 +5,12 @@ from pathlib import Path
 
 import click
 
-from cfbench.attribution.finding import find_methods
-from cfbench.attribution.listing import method_listing
+from cfbench.attribution.registry import find_methods, method_listing
 from cfbench.cli import options
 from cfbench.config.files import read_yaml, suite_files
 from cfbench.config.profile import TOKEN_STRATEGIES, load_profile, profile_files
 from cfbench.config.task import TaskIndex, load_task_file
-from cfbench.console import printable
+from cfbench.core.console import printable
 from cfbench.reports.cells import Cell, Table, print_table
 
 Listing = list[list[str]]  # a header, then rows

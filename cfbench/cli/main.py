@@ -1,16 +1,18 @@
 """The `cfbench` command."""
 
+import ctypes
 import importlib
 import io
+import os
+import platform
 import sys
 from typing import Any
 
 import click
 
 from cfbench import __version__
-from cfbench.console import complain
-from cfbench.errors import Stopped, UserError, brief, causes, is_full_disk
-from cfbench.models.allocator import reuse_freed_memory
+from cfbench.core.console import complain
+from cfbench.core.errors import Stopped, UserError, brief, causes, is_full_disk
 
 # Each is the function of that name in the file of that name, which is imported only when the command is called.
 COMMANDS = {
@@ -29,12 +31,15 @@ COMMANDS = {
     "cache": "Show the stored work and trained models, or clear them.",
     "completion": "Print the script that completes names in a shell.",
 }
+SHARED_MODULES = {"explain": "evaluate", "export": "evaluate", "submit": "leaderboard", "review": "leaderboard"}
 RESUMING = "Finished work is kept, and the same command carries on."
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's parameter numbers
 
 
 class Commands(click.Group):
     def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
-        return getattr(importlib.import_module(f"cfbench.cli.{name}"), name) if name in COMMANDS else None
+        module = f"cfbench.cli.{SHARED_MODULES.get(name, name)}"
+        return getattr(importlib.import_module(module), name) if name in COMMANDS else None
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
@@ -72,3 +77,15 @@ def main() -> None:
     reuse_freed_memory()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a narrow locale must not cost a finished run its table
+
+
+def reuse_freed_memory() -> None:
+    """By default glibc unmaps a freed tensor, and the next one of its size is faulted in again page by page.
+
+    This changes the whole process, so only the command line calls it, before torch is imported.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then asks for huge pages
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_MMAP_THRESHOLD, 32 * 2**20)
+        libc.mallopt(_TRIM_THRESHOLD, 256 * 2**20)

@@ -7,16 +7,15 @@ from string import Template
 
 import click
 
-from cfbench.attribution.finding import find_methods
-from cfbench.attribution.registry import is_name
+from cfbench.attribution.registry import find_methods, is_name
 from cfbench.cli import options
 from cfbench.config.files import builtin_folder
 from cfbench.config.task import TaskIndex
-from cfbench.console import note
-from cfbench.data.json_rows import read_json_lines
-from cfbench.errors import UserError
-from cfbench.reports.data import csv_table
-from cfbench.storage import ensure_writable, write_atomically
+from cfbench.core.console import note
+from cfbench.core.errors import UserError
+from cfbench.core.files import ensure_writable, write_atomically
+from cfbench.data.text_files import read_json_lines
+from cfbench.reports.files import csv_table
 
 
 @click.group()

@@ -5,19 +5,18 @@ from pathlib import Path
 
 import click
 
-from cfbench.analysis.boards import NO_BOARDS, make_boards
-from cfbench.analysis.findings import DEFAULT_DIFFERENCE, find_all
-from cfbench.analysis.pairing import Unpaired, require_pairs
 from cfbench.cli import options
-from cfbench.console import note, warn
-from cfbench.errors import UserError, unknown
-from cfbench.reports.data import csv_table
-from cfbench.reports.folder import FORMATS, text_files, write_report
-from cfbench.reports.page import report_page
+from cfbench.core.console import note, warn
+from cfbench.core.errors import UserError, unknown
+from cfbench.core.selection import LEVELS
+from cfbench.reports.files import FORMATS, csv_table, text_files, write_report
+from cfbench.reports.html import report_page
 from cfbench.reports.sections import make_sections
 from cfbench.reports.terminal import print_report
-from cfbench.results.reading import read_results
-from cfbench.results.schema import LEVELS
+from cfbench.results.boards import NO_BOARDS, make_boards
+from cfbench.results.files import read_results
+from cfbench.results.findings import DEFAULT_DIFFERENCE, find_all
+from cfbench.results.pairing import Unpaired, require_pairs
 
 
 @click.command()

@@ -7,18 +7,16 @@ from typing import Any
 import click
 
 from cfbench.cli import options
-from cfbench.config.choices import choose_strategies, parse_choices
 from cfbench.config.profile import Training, changed_training, load_profile
-from cfbench.console import note
+from cfbench.config.settings import Settings, choose_strategies, parse_names
+from cfbench.core.console import note
+from cfbench.core.errors import UserError
 from cfbench.data.examples import in_seeded_order, load_split
-from cfbench.errors import UserError
-from cfbench.plan import Plan, choose_predictor
-from cfbench.planning import one_task
-from cfbench.settings import Settings
+from cfbench.run.plan import Plan, choose_predictor
+from cfbench.run.planning import one_task
 
 FULL_FINE_TUNING = Training(steps=300, learning_rate=5e-5)  # where the profile has no recipe for the model
 LORA_RATE = 5e-4
-
 steps = click.option("--steps", type=click.IntRange(min=1), help="Optimizer steps.")
 learning_rate = click.option("--learning-rate", type=click.FloatRange(min=0, min_open=True), help="The peak rate.")
 lora_rank = click.option("--lora-rank", type=click.IntRange(min=0), help="0 is full fine-tuning.")
@@ -54,21 +52,21 @@ def editor(task_name: str, dry_run: bool, **chosen: Any) -> None:
     task, _ = one_task(task_name, settings)
     profile = load_profile(settings.profile, task, settings.include_paths)
     trainable = [name for name, spec in profile.editors.items() if spec.training]
-    choices = parse_choices(settings.strategies or trainable)
+    choices = parse_names(settings.strategies or trainable)
     if not choices or any(choice.name in set(profile.strategies) - set(trainable) for choice in choices):
         raise UserError(f"Only these editors of '{profile.profile}' are trained: {', '.join(trainable) or 'none'}.")
     for choice in choices:
         choice.options |= changes
     specs = {label: spec for label, spec in choose_strategies(choices, profile, task).items() if spec and spec.training}
 
-    from cfbench.estimates.announcing import announce
-    from cfbench.execution.starting import started
+    from cfbench.run.estimates import announce
+    from cfbench.run.starting import started
 
     with started([Plan(task, profile, profile.predictor, [], {**specs}, settings, uses_predictor=False)]) as runs:
         for run in runs:
             announce(run, [], dry_run)
             for label in () if dry_run else specs:
-                click.echo(run.roster.folder(label))
+                click.echo(run.manager.folder(label))
                 note(
                     f"Use it with: cfbench evaluate --task {task_name} --profile {settings.profile} --strategy {label}"
                 )
@@ -100,11 +98,11 @@ def predictor(task_name: str, classifier: bool, dry_run: bool, output: Path | No
         if any(output.iterdir()):
             raise UserError(f"{output} is not empty. Give a new folder with --output.")
 
-    from cfbench.estimates.announcing import announce
-    from cfbench.execution.roster import PREDICTOR
-    from cfbench.execution.starting import started
-    from cfbench.predictors.quality import report_quality
     from cfbench.predictors.source import resolve_source
+    from cfbench.run.estimates import announce
+    from cfbench.run.model_manager import PREDICTOR
+    from cfbench.run.quality import report_quality
+    from cfbench.run.starting import started
 
     spec = choose_predictor(profile, settings)
     spec = spec.model_copy(update={"family": "classifier", "prompt": "auto"} if classifier else {})
@@ -118,7 +116,7 @@ def predictor(task_name: str, classifier: bool, dry_run: bool, output: Path | No
         for run in runs:
             sample = in_seeded_order(load_split(task, task.test_split, settings.data_dir).examples, settings.seed)
             announce(run, sample, dry_run)
-            if not dry_run and (folder := run.roster.folder(PREDICTOR)):
+            if not dry_run and (folder := run.manager.folder(PREDICTOR)):
                 folder = shutil.copytree(folder, output, dirs_exist_ok=True) if output else folder
                 click.echo(folder)
                 run.predict(sample)

@@ -4,15 +4,13 @@ from pathlib import Path
 
 import click
 
-from cfbench.checking.files import check_path
 from cfbench.cli import options
-from cfbench.config.choices import parse_choices
-from cfbench.console import printable
-from cfbench.errors import UserError, unknown
-from cfbench.settings import Settings
-from cfbench.submissions.checking import ALL_SUITES, check_suites
-from cfbench.submissions.marks import add_marks, mark_of
-from cfbench.submissions.rules import require_untouched
+from cfbench.config.settings import Settings, parse_names
+from cfbench.core.console import printable
+from cfbench.core.errors import UserError, unknown
+from cfbench.leaderboard.marks import add_marks, mark_of
+from cfbench.leaderboard.rules import ALL_SUITES, check_suites, require_untouched
+from cfbench.run.validation import check_path
 
 
 @click.command()
@@ -33,7 +31,7 @@ def validate(
     include_paths: tuple[Path, ...],
 ) -> None:
     """Check method files (on tiny models), task and profile files, files of scores, and results."""
-    choices = parse_choices(methods)
+    choices = parse_names(methods)
     if (against or mark) and not (len(paths) == 1 and paths[0].is_dir()):
         raise UserError("--against and --mark are for a whole board. Give its one folder.")
     if mark and not rerun:
@@ -51,7 +49,7 @@ def validate(
     for own, results in checked:
         click.echo(f"{len(results)} results follow from their records, and are of the suite '{own.suite}'.")
         if rerun:
-            from cfbench.submissions.repeating import repeat
+            from cfbench.leaderboard.running import repeat
 
             wanted = [one for one in results.values() if one.summary.method in labels or not labels]
             for result, count in repeat(own, wanted, rerun, Settings(include_paths=include_paths)):

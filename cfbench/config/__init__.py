@@ -1,1 +1,1 @@
-"""Task and profile files: their schemas, and how they are found and read."""
+"""Task files, profile files and the settings of a run."""

@@ -11,7 +11,7 @@ from typing import Any, TypeVar, get_args
 import yaml
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from cfbench.errors import UserError, unknown
+from cfbench.core.errors import UserError, unknown
 
 MAX_YAML_BYTES = 1_000_000
 MAX_YAML_DEPTH = 50

@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from cfbench.config.files import Schema, builtin_folder, overlay, read_with_includes, read_yaml, validated, yaml_files
 from cfbench.config.task import Task
-from cfbench.errors import unknown
+from cfbench.core.errors import unknown
 
 TOKEN_STRATEGIES = {
     "erase": "Deletes the selected tokens.",

@@ -15,9 +15,9 @@ from pydantic import (
 
 from cfbench.config import templates
 from cfbench.config.files import Schema, builtin_folder, overlay, read_with_includes, read_yaml, validated, yaml_files
-from cfbench.data import limits
-from cfbench.errors import UserError, unknown
-from cfbench.text import FIXED_PREFIX
+from cfbench.core import limits
+from cfbench.core.errors import UserError, unknown
+from cfbench.core.text import FIXED_PREFIX
 
 NAME_PATTERN = r"^\w[\w.+-]*$"
 SHORTCUTS = {
@@ -32,7 +32,7 @@ class Chat(Schema):
     answer: str = ""  # how the assistant's answer begins; the label is its next word
 
 
-class Table(Schema):
+class TableOptions(Schema):
     """The data is one table, or several to be joined, with no splits of its own."""
 
     url: str | None = Field(default=None, pattern="^https?://")  # fetched once, where the data folder has no file
@@ -55,7 +55,7 @@ class Task(Schema):
     tag: list[str] = []
     dataset_path: str
     dataset_name: str | None = None
-    table: Table | None = None
+    table: TableOptions | None = None
     training_split: str | None = None
     test_split: str
     sample_by: Literal["text", "row"] = "text"

@@ -7,7 +7,7 @@ from functools import lru_cache
 from jinja2 import StrictUndefined, TemplateError, meta, nodes
 from jinja2.sandbox import SandboxedEnvironment
 
-from cfbench.text import FIXED_PREFIX, editable, is_fixed
+from cfbench.core.text import FIXED_PREFIX, editable, is_fixed
 
 # Private-use characters around the field's name. The mixed case shows up a filter that would change the text.
 _MARKER = re.compile("\ue000Field ([\\w:]+)\ue001")

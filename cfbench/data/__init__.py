@@ -1,1 +1,1 @@
-"""From a task's data set to examples."""
+"""Reading data sets and users' tables, and turning their rows into examples."""

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import dropwhile, islice
 
-from cfbench.data import limits
+from cfbench.core import limits
 from cfbench.data.headers import HEADER_LINES, Header, count_needed, is_blank
 
 SEPARATORS = {"\t": "tab", ";": "semicolon", ",": "comma", "|": "pipe"}
@@ -21,7 +21,7 @@ Cells = Iterator[tuple[int, list[str]]]  # each row with its first line's number
 csv.field_size_limit(limits.LINE_BYTES)  # or a long text in a column that nobody needs would stop the run
 
 
-class Fault(Exception):
+class ParseError(Exception):
     def __init__(self, line: int, problem: str) -> None:
         self.line, self.problem = line, problem
 
@@ -83,11 +83,11 @@ def read_cells(lines: Callable[[], Iterable[str]], header: Header) -> Cells:
             is_quoted = all(_read_quoted(below(), header))
         elif _may_be_unquoted(header):
             is_quoted = _has_quoting(_read_plain(below(), header), len(header.names))
-    except Fault as fault:
+    except ParseError as fault:
         is_quoted, plain_fault = len(header.names) > 1, fault
     try:
         yield from (_read_quoted if is_quoted else _read_plain)(below(), header)
-    except Fault as fault:
+    except ParseError as fault:
         # A quoted text with a line break, or a broken row: the reading that gets further knows which.
         raise plain_fault if plain_fault and fault.line < plain_fault.line else fault from None
 
@@ -117,13 +117,13 @@ def _read_quoted(lines: Iterable[str], header: Header) -> Cells:
     try:
         for cells in csv.reader(noted(), delimiter=header.separator, skipinitialspace=True):
             if ('"' in own[0] and not is_sound("".join(own))) or (len(own) > 1 and _holds_several_rows(own, header)):
-                raise Fault(first, _BAD_QUOTE)
+                raise ParseError(first, _BAD_QUOTE)
             if not is_blank(cells):
                 yield first, _fitted(cells, header, first)
             first += len(own)
             own.clear()
     except csv.Error:
-        raise Fault(first, _BAD_QUOTE) from None
+        raise ParseError(first, _BAD_QUOTE) from None
 
 
 def _has_quoting(rows: Cells, width: int) -> bool:
@@ -156,7 +156,7 @@ def _holds_several_rows(lines: list[str], header: Header) -> bool:
 def _fitted(cells: list[str], header: Header, line: int) -> list[str]:
     if header.fits(cells):
         return cells
-    raise Fault(
+    raise ParseError(
         line,
         f"{len(cells)} cell{'s' * (len(cells) != 1)}, where the header on line {header.line or 1} has "
         f"{len(header.names)}. Give the row one cell for each column, and put a text that has a "

@@ -4,13 +4,19 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cfbench.errors import UserError
+from cfbench.core.errors import UserError
 
 HEADER_LINES = 30  # how far down the header may be, empty lines aside
 TEXT_NAMES = {"text", "texts", "sentence", "review", "reviews", "content", "comment", "comments", "body", "message"}
+
+
 TEXT_NAMES |= {"tweet", "post", "document", "input", "utterance", "question", "query", "abstract", "description"}
+
+
 TEXT_NAMES |= {"feedback", "premise", "hypothesis"}
 LABEL_NAMES = {"label", "labels", "class", "category", "sentiment", "target", "gold", "topic", "polarity", "intent"}
+
+
 LABEL_NAMES |= {"y"}
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from cfbench.config.task import Task
-from cfbench.errors import UserError
+from cfbench.core.errors import UserError
 
 # After a name, these reverse its meaning: 'spam-free' and 'harmless' are not long forms of 'spam' and 'harm'.
 _NEGATIONS = {"free", "less", "not", "no", "non", "none", "absent", "false"}

@@ -2,20 +2,29 @@
 
 import os
 import re
+import shutil
+import urllib.request
 from collections.abc import Iterator
+from http.client import HTTPException
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
-from cfbench.config.task import Table, Task
-from cfbench.console import note
-from cfbench.data.downloads import downloaded
-from cfbench.data.json_rows import Row, read_json_lines
+from filelock import FileLock
+
+from cfbench.config.task import TableOptions, Task
+from cfbench.core.console import note
+from cfbench.core.digests import digest
+from cfbench.core.errors import UserError, brief, is_full_disk
+from cfbench.core.files import OTHER_CACHE, cache_dir, ensure_writable, file_name, written_atomically
 from cfbench.data.tables import SUFFIXES, read_table, tables_in
-from cfbench.errors import UserError, brief
-from cfbench.storage import file_name
+from cfbench.data.text_files import DataRow, read_json_lines
+
+TIMEOUT_SECONDS = 60
+_WEB_PAGE = (b"<!doctype html", b"<html")
 
 
-def read_rows(task: Task, split: str, data_dir: Path | None = None) -> Iterator[tuple[str, str, Row]]:
+def read_rows(task: Task, split: str, data_dir: Path | None = None) -> Iterator[tuple[str, str, DataRow]]:
     """Each row after its file or split, and its place there. A table gives all its rows, whatever the split."""
     if table := task.table:
         paths, columns = _table_files(task, table, data_dir), _needed_columns(task, table)
@@ -33,7 +42,7 @@ def split_files(task: Task, split: str, data_dir: Path | None = None) -> list[Pa
     return [Path(file["filename"]) for file in _hub_split(task, split).cache_files]
 
 
-def _read_split(task: Task, split: str, data_dir: Path | None) -> Iterator[Row]:
+def _read_split(task: Task, split: str, data_dir: Path | None) -> Iterator[DataRow]:
     if path := _local_file(task, split, data_dir):
         return (row for _, row in read_json_lines(path))
     if folder := _data_folder(data_dir):
@@ -68,11 +77,11 @@ def _plain_or_gzipped(path: Path) -> Path | None:
     return next((file for file in (path, path.with_name(f"{path.name}.gz")) if file.is_file()), None)
 
 
-def _needed_columns(task: Task, table: Table) -> list[str]:
+def _needed_columns(task: Task, table: TableOptions) -> list[str]:
     return [*task.columns.values(), *filter(None, [task.doc_to_target, table.split_by])]
 
 
-def _table_files(task: Task, table: Table, data_dir: Path | None) -> list[Path]:
+def _table_files(task: Task, table: TableOptions, data_dir: Path | None) -> list[Path]:
     source, folder = Path(task.dataset_path), _data_folder(data_dir)
     home = source if source.is_absolute() else folder and folder / source.name
     if home and (paths := tables_in(home)):
@@ -117,3 +126,33 @@ def _load_one_split(path: str, name: str | None, split: str) -> Any:
         builder.config.data_files = datasets.data_files.DataFilesDict(wanted)
     builder.download_and_prepare(verification_mode="no_checks")  # the usual check is that no split is missing
     return builder.as_dataset(split=split)
+
+
+def downloaded(url: str, other_way: str) -> Path:
+    path = cache_dir() / "data" / f"{digest(url, length=8)}-{file_name(Path(urlsplit(url).path).name)}"
+    if path.is_file():
+        return path
+    ensure_writable(path.parent, OTHER_CACHE)
+    with FileLock(path.with_name(f".{path.name}.lock")):
+        if not path.is_file():
+            note(f"Downloading {url} to {path}")
+            try:
+                _fetch(url, path)
+            except (OSError, HTTPException, ValueError) as error:
+                if is_full_disk(error):
+                    raise
+                raise UserError(f"Can't download {url} ({brief(error)}). Try again. {other_way}") from error
+    return path
+
+
+def _fetch(url: str, path: Path) -> None:
+    with urllib.request.urlopen(url, timeout=TIMEOUT_SECONDS) as response, written_atomically(path) as file:
+        # Whatever is kept here is read on every later run, so a login or error page must not be.
+        if not (start := response.read(256)):
+            raise ValueError("the server sent nothing")
+        if response.headers.get_content_type() == "text/html" or start.lstrip().lower().startswith(_WEB_PAGE):
+            raise ValueError("the server sent a web page")
+        file.write(start)
+        shutil.copyfileobj(response, file)
+        if response.length:  # what the server had announced and never sent
+            raise ValueError("the connection broke off")

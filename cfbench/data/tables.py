@@ -1,34 +1,53 @@
 """Tables that users bring: which files in a folder are data, and each one's columns and rows in any format."""
 
 import re
+import warnings
+import zipfile
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cfbench.config.task import Table
-from cfbench.console import warn
-from cfbench.data import limits
-from cfbench.data.delimited import Cells, Fault, first_rows, read_cells
-from cfbench.data.headers import Header, find_header, folded, positions
-from cfbench.data.json_rows import Row, is_json_lines, read_json_lines, read_json_table
-from cfbench.data.lines import opened, read_lines, refuse_over
-from cfbench.data.workbooks import find_sheet, read_sheet
-from cfbench.errors import UserError, brief
+from cfbench.config.task import TableOptions
+from cfbench.core import limits
+from cfbench.core.console import warn
+from cfbench.core.errors import UserError, brief, unknown
+from cfbench.data.delimited import Cells, ParseError, first_rows, read_cells
+from cfbench.data.headers import (
+    HEADER_LINES,
+    Header,
+    count_needed,
+    count_usual,
+    find_header,
+    folded,
+    is_blank,
+    listed,
+    positions,
+)
+from cfbench.data.text_files import (
+    DataRow,
+    is_json_lines,
+    opened,
+    read_json_lines,
+    read_json_table,
+    read_lines,
+    refuse_over,
+)
 
 ZIP, PARQUET, OLD_WORKBOOK = b"PK\x03\x04", b"PAR1", b"\xd0\xcf\x11\xe0"  # how such files begin
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 SUFFIXES = (".csv", ".tsv", ".txt", *JSON_SUFFIXES, ".parquet", ".xlsx")
 OPENING_ROWS = 200
 OPENING_CHARACTERS = 2**20
-PLAIN = Table()
-Rows = Iterator[tuple[int, Row]]  # each with its number
-
+PLAIN = TableOptions()
+Rows = Iterator[tuple[int, DataRow]]  # each with its number
 _NOT_DATA = re.compile(
     r"(\.|~\$).* | thumbs\.db | desktop\.ini | __macosx | .*\.(md|pdf) | (readme([_-]\w+)?|licen[cs]e)(\.txt)?",
     re.IGNORECASE | re.VERBOSE,
 )
+LONG_ROWS = 10
 
 
 class Opened(NamedTuple):
@@ -59,7 +78,7 @@ def tables_in(home: Path) -> list[Path]:
     return paths
 
 
-def read_table(path: Path, columns: Sequence[str], table: Table = PLAIN) -> Iterator[tuple[str, Row]]:
+def read_table(path: Path, columns: Sequence[str], table: TableOptions = PLAIN) -> Iterator[tuple[str, DataRow]]:
     """Each row's needed columns, after the words for where it is, such as 'line 7'."""
     found = open_table(path, columns, table)
     for count, (number, row) in enumerate(found.rows(positions(found.place, found.names, columns))):
@@ -68,7 +87,7 @@ def read_table(path: Path, columns: Sequence[str], table: Table = PLAIN) -> Iter
         yield f"{found.counted_in} {number}", row
 
 
-def open_table(path: Path, needed: Sequence[str], table: Table) -> Opened:
+def open_table(path: Path, needed: Sequence[str], table: TableOptions) -> Opened:
     """The `needed` columns, if any are known, help to find the header."""
     needed, start = needed if table.header else (), signature(path)
     if start == PARQUET:
@@ -92,7 +111,7 @@ def open_table(path: Path, needed: Sequence[str], table: Table) -> Opened:
         try:
             cells = read_sheet(path, sheet, header) if sheet else read_cells(lines, header)
             yield from _picked(cells, wanted, header.names if table.header else [])
-        except Fault as fault:
+        except ParseError as fault:
             raise UserError(f"{path}, line {fault.line}: {fault.problem}") from None
 
     place = f"{path}, sheet '{sheet}'" if sheet else path
@@ -109,7 +128,7 @@ def plain_suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def _first_rows(path: Path, needed: Sequence[str], table: Table) -> list[Header]:
+def _first_rows(path: Path, needed: Sequence[str], table: TableOptions) -> list[Header]:
     opening, length = list[str](), 0
     for line in islice(read_lines(path, table.encoding), OPENING_ROWS):
         if (length := length + len(line)) > OPENING_CHARACTERS and opening:
@@ -129,7 +148,7 @@ def _picked(rows: Cells, wanted: dict[str, int], header: list[str]) -> Rows:
             yield number, {column: cells[i] for column, i in wanted.items()}
 
 
-def _json(path: Path, table: Table) -> Opened:
+def _json(path: Path, table: TableOptions) -> Opened:
     whole = None if is_json_lines(path, table.encoding) else read_json_table(path, table.encoding)
     word = "row" if whole else "line"
 
@@ -181,3 +200,67 @@ def _plain(value: Any) -> Any:
     if isinstance(value, bytes):
         return value.decode(errors="replace")
     return None if value != value else value  # NaN
+
+
+def find_sheet(path: Path, wanted: str | None, needed: Sequence[str]) -> tuple[str, list[Header]]:
+    """Returns the sheet with the table, and its first rows. Short sheets of notes beside it are ignored."""
+    found, ranks = {}, {}
+    with _workbook(path) as book:
+        if wanted and wanted not in (titles := [sheet.title for sheet in book.worksheets]):
+            raise unknown(f"sheet of {path}:", wanted, titles)
+        for sheet in book.worksheets:
+            is_chosen = sheet.title == wanted if wanted else sheet.sheet_state == "visible"
+            if is_chosen and (opening := list(islice(_cells(sheet), 2 * HEADER_LINES))):
+                width = max(len(cells) for _, cells in opening)
+                rows = [Header(n, [*map(str.strip, cells), *[""] * (width - len(cells))], n) for n, cells in opening]
+                header, is_long = find_header(rows, needed), len(rows) > LONG_ROWS
+                # Two long sheets are both tables, whichever has the better names.
+                looks = () if is_long else (count_usual(header.names, []), header.named > 1)
+                found[sheet.title], ranks[sheet.title] = rows, (count_needed(header, needed), is_long, looks)
+    if len(names := [name for name, rank in ranks.items() if rank == max(ranks.values())]) > 1:
+        raise UserError(f"{path} has tables on several sheets: {listed(names)}. Name one with --sheet.")
+    return (names[0], found[names[0]]) if names else ("", [])
+
+
+def read_sheet(path: Path, name: str, header: Header) -> Cells:
+    with _workbook(path) as book:
+        for number, cells in _cells(book[name]):
+            if number > header.line:
+                yield number, cells + [""] * (len(header.names) - len(cells))
+
+
+@contextmanager
+def _workbook(path: Path) -> Iterator[Any]:
+    import openpyxl
+
+    try:
+        with path.open("rb") as file:
+            unpacked = sum(
+                part.file_size for part in zipfile.ZipFile(file).infolist() if part.filename.endswith(".xml")
+            )
+            refuse_over(path, unpacked, limits.WHOLE_FILE_BYTES, "Save the sheet as CSV UTF-8.")
+            with warnings.catch_warnings(action="ignore"):  # of styles and extensions that it would not keep
+                book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
+            yield book
+    except UserError:
+        raise
+    except Exception as error:  # zip's, XML's and openpyxl's errors share no base class
+        raise UserError(
+            f"Can't read {path} as an xlsx workbook ({brief(error)}). Save it as .xlsx or CSV, or unpack an archive."
+        ) from error
+
+
+def _cells(sheet: Any) -> Cells:
+    sheet.reset_dimensions()  # many programs state a wrong size
+    for number, row in enumerate(sheet.iter_rows(), start=1):
+        if not is_blank(cells := list(map(_shown, row))):
+            yield number, cells
+
+
+def _shown(cell: Any) -> str:
+    if isinstance(value := cell.value, str):
+        return re.sub("_x000[dD]_", "\r", value)
+    if isinstance(value, int | float) and not isinstance(value, bool) and value == int(value):
+        zeros = cell.number_format if re.fullmatch("0+", cell.number_format) else ""
+        return str(int(value)).zfill(len(zeros))
+    return "" if value is None else str(value).removesuffix(" 00:00:00")

@@ -1,1 +1,1 @@
-"""Language models that rewrite spans of a text toward a label."""
+"""Language models that rewrite the selected spans of a text."""

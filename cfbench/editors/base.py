@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from cfbench.config.profile import EditorSpec
+from cfbench.core.text import Fields, Unit, editable, spans_in, splice
 from cfbench.editors.formats import Context, Format
 from cfbench.editors.slots import Slot, find_slots, is_inside_unspaced, word_starts
 from cfbench.editors.vocabulary import Vocabulary
 from cfbench.models.hardware import Hardware
 from cfbench.models.tokens import Token
-from cfbench.text import Fields, Unit, editable, spans_in, splice
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from cfbench.errors import UserError
+from cfbench.core.errors import UserError
 from cfbench.models.batching import on_device
 
 PLAUSIBLE_SHARE = 0.05
@@ -16,7 +16,7 @@ PLAUSIBLE_SHARE = 0.05
 NARROW_SLOT_SHARE = 0.001
 
 
-class Choice(NamedTuple):
+class Candidates(NamedTuple):
     """One place to fill."""
 
     allowed: np.ndarray  # (vocabulary,)
@@ -35,7 +35,7 @@ def guided_scores(toward: torch.Tensor, away: torch.Tensor, allowed: torch.Tenso
 
 
 def best_tokens(
-    toward: torch.Tensor, away: torch.Tensor, choices: Sequence[Choice], guidance: float, count: int
+    toward: torch.Tensor, away: torch.Tensor, choices: Sequence[Candidates], guidance: float, count: int
 ) -> torch.Tensor:
     """(places, count, 3), best first: the token, its score and its log q. It stays on the device."""
     allowed = on_device(torch.from_numpy(np.stack([choice.allowed for choice in choices])), toward.device)
@@ -47,7 +47,7 @@ def best_tokens(
     return torch.stack([tokens.float(), best, toward.gather(1, tokens)], dim=-1)
 
 
-def fetched(values: torch.Tensor) -> list[Any]:
+def to_host(values: torch.Tensor) -> list[Any]:
     """From the device, which has to be waited for: once for many texts."""
     values = values.cpu()
     if values.isnan().any():  # or the editor would quietly change nothing, and every method would score 50

@@ -4,34 +4,28 @@ from typing import Any
 
 from cfbench.config.profile import EditorSpec, GeneratorSpec
 from cfbench.config.task import Task
+from cfbench.core.errors import UserError
 from cfbench.editors.base import Editor
-from cfbench.editors.causal import CausalEditor
-from cfbench.editors.cues import cues_for
-from cfbench.editors.formats import CausalFormat, MaskedFormat
-from cfbench.editors.free import FreeEditor
+from cfbench.editors.causal import CausalEditor, FreeEditor
+from cfbench.editors.formats import CausalFormat, MaskedFormat, cues_for
 from cfbench.editors.masked import MaskedEditor
-from cfbench.errors import UserError
 from cfbench.models.files import is_causal, is_classifier, model_config
 from cfbench.models.hardware import Hardware
 from cfbench.models.loading import load_model, load_tokenizer, weights_digest
-from cfbench.models.placing import for_inference
-from cfbench.perturbing.generator import Generator
+from cfbench.models.placement import for_inference
 
 
 def load_editor(spec: EditorSpec, name: str, task: Task, hardware: Hardware) -> tuple[Editor, str]:
     """The editor with its weights' digest. `name` is the settings' model, or the folder that it was trained into."""
-    model, form, weights = _load(spec, name, task, hardware)
+    model, form, weights = load_with_format(spec, name, task, hardware)
     if spec.kind != "causal":
         return MaskedEditor(model, form, spec, hardware), weights
     return (FreeEditor if spec.decoding == "free" else CausalEditor)(model, form, spec, hardware), weights
 
 
-def load_generator(spec: GeneratorSpec, name: str, task: Task, hardware: Hardware) -> tuple[Generator, str]:
-    model, form, weights = _load(spec, name, task, hardware)
-    return Generator(model, form, hardware), weights
-
-
-def _load(spec: EditorSpec | GeneratorSpec, name: str, task: Task, hardware: Hardware) -> tuple[Any, Any, str]:
+def load_with_format(
+    spec: EditorSpec | GeneratorSpec, name: str, task: Task, hardware: Hardware
+) -> tuple[Any, Any, str]:
     tokenizer = load_tokenizer(name)
     model = load_model(name, spec.family, hardware.dtype)
     weights = weights_digest(model)

@@ -1,21 +1,48 @@
 """The `cmlm` and `prompted` editors: a masked language model puts one word in each slot."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from cfbench.config.profile import EditorSpec
 from cfbench.editors.base import Draft, Editor, Piece
 from cfbench.editors.formats import MaskedFormat
-from cfbench.editors.guidance import Choice, best_tokens, fetched
-from cfbench.editors.masked_model import MaskedModel
+from cfbench.editors.guidance import Candidates, best_tokens, to_host
 from cfbench.editors.slots import Slot, fill_slots
+from cfbench.models import probing
+from cfbench.models.batching import map_by_length
 from cfbench.models.hardware import Hardware
+from cfbench.models.heads import Place, trimmable_projections, trimmed
+from cfbench.models.readers import checked_reader
 
+T = TypeVar("T")
+R = TypeVar("R")
 ROUNDS = 3
+
+
+class MaskedModel:
+    def __init__(self, model: Any, form: MaskedFormat, hardware: Hardware) -> None:
+        self._model, self._budget = model, hardware.budget("forward")
+        words = [token.id for token in form.tokens(probing.PROBE_TEXT)][: min(16, form.window - 1)]
+        rows = [form.row(text, 0)[0] for text in ([*words, form.mask], [form.mask, *words], [form.mask] * 2)]
+        with probing.refusing_failures(model):
+            self._reader = checked_reader(model, rows, form.tokenizer.pad_token_id or 0)
+        one_trimmed_pass = self._reader.optimisations >= {probing.BATCHING, probing.PADDING, probing.TRIMMING}
+        self._projections = trimmable_projections(model, rows[-1], 1) if one_trimmed_pass else []
+
+    def in_batches(self, run: Callable[[list[T]], Sequence[R]], work: Sequence[T], tokens: Sequence[int]) -> list[R]:
+        return map_by_length(run, work, tokens, self._budget)
+
+    def logits(self, rows: Sequence[Sequence[int]], places: Sequence[Place]) -> torch.Tensor:
+        """(places, vocabulary)"""
+        with ExitStack() as stack:
+            for part in self._projections:
+                stack.enter_context(trimmed(self._model, places, part=part))
+            return self._reader.logits(rows, places)
 
 
 class Proposal(NamedTuple):
@@ -52,7 +79,7 @@ class MaskedEditor(Editor):
         rounds_left = ROUNDS
         while unfinished := [filling for filling in fillings if filling.open]:
             proposed = self.masked.in_batches(self._propose, unfinished, [one.tokens() for one in unfinished])
-            best = iter(fetched(torch.cat(proposed)))
+            best = iter(to_host(torch.cat(proposed)))
             for filling in unfinished:
                 proposals = [_proposal(i, *next(best)) for i in filling.open]
                 self._accept(filling, proposals, math.ceil(len(proposals) / rounds_left))
@@ -80,7 +107,7 @@ class MaskedEditor(Editor):
         best = best_tokens(log_q[:, 0], log_q[:, -1], choices, self.spec.guidance, 1)[:, 0]
         return best.split([len(filling.open) for filling in fillings])
 
-    def _choice(self, filling: Filling, i: int) -> Choice:
+    def _choice(self, filling: Filling, i: int) -> Candidates:
         slot, pieces = filling.open[i], filling.pieces
         allowed = self.vocabulary.openers(slot, pieces[i].ids)
         before = pieces[i - 1].ids[-1:] if i > 0 and i - 1 not in filling.open else []
@@ -89,7 +116,7 @@ class MaskedEditor(Editor):
         if slot.script == "ARABIC":  # most of its words have several tokens, and the first is seldom a word
             allowed &= ~self.vocabulary.prefixes
             allowed[pieces[i].ids[:-1]] = False
-        return Choice(allowed, slot.is_narrow)
+        return Candidates(allowed, slot.is_narrow)
 
     def _accept(self, filling: Filling, proposals: list[Proposal], count: int) -> None:
         """Take the surest proposals, but never two side by side: neither was made knowing the other."""

@@ -9,7 +9,6 @@ import regex
 
 NO_SCRIPT, MIXED = "", "mixed"
 UNSPACED_SCRIPTS = frozenset({"CJK", "THAI", "LAO", "KHMER", "MYANMAR"})
-UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 _SAME_AS = dict.fromkeys(("HIRAGANA", "KATAKANA", "KATAKANA-HIRAGANA", "IDEOGRAPHIC"), "CJK")
 # Marks, and the Thai and Lao vowels that are letters of their own, lean on the consonant before or after them.
 _LEANS_BACK = regex.compile(r"[\p{M}ะาำๅະາຳ]")

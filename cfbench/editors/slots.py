@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 import regex
 
-from cfbench.editors.scripts import UNSPACED, UNSPACED_SCRIPTS, can_begin, can_end, commonest_script
-from cfbench.text import splice
+from cfbench.core.text import UNSPACED, splice
+from cfbench.editors.scripts import UNSPACED_SCRIPTS, can_begin, can_end, commonest_script
 
 # What an editor may write. Brackets and quotes come in pairs, which the filler of one slot can't close.
 SENTENCE_ENDS = frozenset(".!?。！？؟।۔")

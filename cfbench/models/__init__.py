@@ -1,1 +1,1 @@
-"""What predictors, editors and training share: loading, hardware, batching."""
+"""Running any transformers model: loading, hardware, batching, prefix sharing and training."""

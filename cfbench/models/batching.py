@@ -8,14 +8,14 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from cfbench.console import warn
+from cfbench.core.console import warn
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 
 @dataclass
-class Budget:
+class BatchLimit:
     """How much one pass may take. It halves when memory runs out, and stays halved."""
 
     tokens: int
@@ -43,7 +43,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def in_passes(
-    run: Callable[[list[T]], R], work: Sequence[T], lengths: Sequence[int], budget: Budget, pads: bool
+    run: Callable[[list[T]], R], work: Sequence[T], lengths: Sequence[int], budget: BatchLimit, pads: bool
 ) -> list[R]:
     """`run`'s answer for each of the consecutive batches. Where it `pads` its rows, `lengths` must be ascending."""
     answers = []
@@ -66,7 +66,7 @@ def in_passes(
 
 
 def map_by_length(
-    run: Callable[[list[T]], Sequence[R]], work: Sequence[T], lengths: Sequence[int], budget: Budget
+    run: Callable[[list[T]], Sequence[R]], work: Sequence[T], lengths: Sequence[int], budget: BatchLimit
 ) -> list[R]:
     """`run` over batches of similar length. The results are in the order of `work`."""
     order = sorted(range(len(work)), key=lengths.__getitem__)

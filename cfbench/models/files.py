@@ -1,12 +1,13 @@
-"""What a model's small files say of it. Reading them loads no model code."""
+"""What a model's small files say about it. Reading them loads no model code."""
 
 import hashlib
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from huggingface_hub import _CACHED_NO_EXIST, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import (
@@ -18,10 +19,10 @@ from huggingface_hub.errors import (
     RevisionNotFoundError,
 )
 
-from cfbench.cache.work import Entry, Work
-from cfbench.console import note
-from cfbench.digests import digest
-from cfbench.errors import UserError, brief, causes
+from cfbench.core.cache import Cache, CacheEntry
+from cfbench.core.console import note
+from cfbench.core.digests import digest
+from cfbench.core.errors import UserError, brief, causes
 from cfbench.models.revisions import (
     COMMIT,
     MODEL_SUFFIXES,
@@ -30,12 +31,31 @@ from cfbench.models.revisions import (
     known_digests,
     split_revision,
 )
-from cfbench.models.trust import is_trusted
 
+if TYPE_CHECKING:
+    pass
+
+_trusted: ContextVar[frozenset[str]] = ContextVar("trusted", default=frozenset())
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 REMEMBERED_BYTES = 2**26  # a larger file's hash is kept for as long as the file system says that it is unchanged
 SETTLED_SECONDS = 5  # within one tick of a coarse clock, a file could change again unseen
 _substitutes: dict[str, str] = {}  # for a name whose commit the hub doesn't serve, a commit with the same files
+MANIFEST_VERSION = 1
+MANIFEST = "cfbench.json"
+
+
+@contextmanager
+def trusting(names: Iterable[str]) -> Iterator[None]:
+    earlier = _trusted.get()
+    _trusted.set(frozenset(names))
+    try:
+        yield
+    finally:
+        _trusted.set(earlier)
+
+
+def is_trusted(name: str) -> bool:
+    return name in _trusted.get()
 
 
 @contextmanager
@@ -170,10 +190,23 @@ def file_hash(path: Path) -> str:
     status = path.stat()
     key = digest("file", str(path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     remembers = status.st_size > REMEMBERED_BYTES and time.time() - status.st_ctime > SETTLED_SECONDS
-    if remembers and (known := Work().get([key])):
+    if remembers and (known := Cache().get([key])):
         return known[key]
     with path.open("rb") as file:
         found = hashlib.file_digest(file, "sha256").hexdigest()
     if remembers:
-        Work().put([Entry(key, "file hash", "", path.name, found)])
+        Cache().put([CacheEntry(key, "file hash", "", path.name, found)])
     return found
+
+
+def read_manifest(folder: Path) -> dict[str, Any] | None:
+    """What cfbench wrote beside a model that it trained, or None."""
+    path = folder / MANIFEST
+    try:
+        manifest = json.loads(path.read_text(encoding="utf-8"))
+        is_newer = manifest["format_version"] > MANIFEST_VERSION
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    if is_newer:
+        raise UserError(f"{folder} was written by a newer cfbench. Upgrade cfbench to use it.")
+    return manifest

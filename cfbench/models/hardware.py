@@ -10,8 +10,8 @@ import psutil
 import torch
 
 from cfbench.config.profile import ModelSpec
-from cfbench.errors import UserError
-from cfbench.models.batching import Budget
+from cfbench.core.errors import UserError
+from cfbench.models.batching import BatchLimit
 
 GIB = 2**30
 # Tokens in one pass. A CPU is at its fastest with few; a backward pass keeps every layer's activations. Decoding
@@ -36,8 +36,8 @@ class Hardware:
     def dtype_name(self) -> str:
         return str(self.dtype).removeprefix("torch.")
 
-    def budget(self, kind: str) -> Budget:
-        return Budget(PASS_TOKENS[kind][self.device.type], self.batch_size)
+    def budget(self, kind: str) -> BatchLimit:
+        return BatchLimit(PASS_TOKENS[kind][self.device.type], self.batch_size)
 
     def describe(self) -> dict[str, str | int]:
         is_cuda = self.device.type == "cuda"

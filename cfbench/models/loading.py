@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 import torch
 
-from cfbench.digests import DIGEST_LENGTH
-from cfbench.errors import UserError, brief
+from cfbench.core.digests import DIGEST_LENGTH
+from cfbench.core.errors import UserError, brief
 from cfbench.models.files import locate, may_run_own_code, reading
 
 Family = Literal["causal", "classifier", "masked"]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from cfbench.errors import UserError, brief
+from cfbench.core.errors import UserError, brief
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -18,7 +18,6 @@ PADDING = "padding"  # those rows may differ in length
 NO_MASK = "no mask"  # an attention mask that hides nothing is left out, which allows faster kernels
 NARROW_OUTPUT = "narrow output"  # the output layer runs only at the positions that are read
 TRIMMING = "trimming"  # so does the last feed-forward layer
-
 PROBE_TEXT = "The film opens on a quiet street, where two old friends meet again and talk until the sun comes up."
 # The largest error in a logit that counts as rounding: an absolute part, and a share of the largest logit. In half
 # precision, any two orders of adding up differ by several percent.

@@ -12,8 +12,8 @@ from pathlib import Path, PurePosixPath
 from filelock import FileLock
 from huggingface_hub import HfApi, constants
 
-from cfbench.digests import digest
-from cfbench.storage import OTHER_CACHE, cache_dir, ensure_writable, file_name, write_atomically
+from cfbench.core.digests import digest
+from cfbench.core.files import OTHER_CACHE, cache_dir, ensure_writable, file_name, write_atomically
 
 MODEL_SUFFIXES = (".safetensors", ".bin", ".json", ".txt", ".model", ".jinja", ".py")
 COMMIT = re.compile("[0-9a-f]{40}")

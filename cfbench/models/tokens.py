@@ -1,7 +1,16 @@
-"""Tokenising so that a text which spells a special token, such as `[SEP]`, stays text."""
+"""Splitting a text into tokens, and into the units, words and sentences that those tokens make up."""
 
 from collections.abc import Iterable
+from itertools import accumulate
 from typing import Any, NamedTuple
+
+import regex
+
+from cfbench.core.text import Unit
+
+_CHARACTER = regex.compile(r"\X")  # as a reader sees it: a letter with its accents, a whole emoji
+# Unicode's rules miss the full stop of lower-cased corpora, which stands apart, and Thai, where a space is the mark.
+_OTHER_SENTENCE_ENDS = regex.compile(r"""(?<=\s[.!?]+)\s+(?=\w)|(?<=\p{Thai})\s+(?=\p{Thai})(?![ๆฯ])""")
 
 
 class Token(NamedTuple):
@@ -52,3 +61,39 @@ def common_prefix_length(first: Iterable[Any], second: Iterable[Any]) -> int:
             break
         length += 1
     return length
+
+
+def token_units(field: str, text: str, tokens: Iterable[tuple[int, int, int]]) -> list[tuple[Unit, list[int]]]:
+    """Each unit with its tokens' positions, from (position, start, end) of each token.
+
+    A unit is one token, joined with its neighbours where it holds only space or part of a character.
+    """
+    character_at = [match.span() for match in _CHARACTER.finditer(text) for _ in match[0]]
+    groups: list[tuple[int, int, list[int]]] = []
+    spaces: list[int] = []
+    for position, start, end in tokens:
+        piece = text[start:end]
+        if not piece.strip():
+            spaces.append(position)
+            continue
+        start = character_at[end - len(piece.lstrip())][0]
+        end = character_at[end - len(piece) + len(piece.rstrip()) - 1][1]
+        positions, spaces = [*spaces, position], []
+        if groups and start < groups[-1][1]:
+            start, earlier_end, earlier = groups.pop()
+            end, positions = max(end, earlier_end), earlier + positions
+        groups.append((start, end, positions))
+    if groups:
+        groups[-1][2].extend(spaces)
+    return [(Unit(field, start, end, text[start:end]), positions) for start, end, positions in groups]
+
+
+def segment_starts(text: str, unit: str) -> list[int]:
+    """ICU has dictionaries for the scripts without spaces."""
+    from icu4py.breakers import SentenceBreaker, WordBreaker
+
+    breaker = WordBreaker(text, "en") if unit == "word" else SentenceBreaker(text, "en@ss=standard")
+    starts = set(accumulate(map(len, breaker), initial=0))  # its own offsets count UTF-16 code units
+    if unit == "sentence":
+        starts |= {match.end() for match in _OTHER_SENTENCE_ENDS.finditer(text)}
+    return sorted(starts)

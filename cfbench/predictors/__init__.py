@@ -1,1 +1,1 @@
-"""The model being explained, behind one door."""
+"""The model that is explained, behind one interface."""

@@ -10,16 +10,15 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from cfbench.attribution.item import Probe
-from cfbench.errors import UserError, unknown
+from cfbench.core.errors import UserError, unknown
+from cfbench.core.text import Fields
 from cfbench.models import probing
-from cfbench.models.batching import Budget, in_passes, on_device
+from cfbench.models.batching import BatchLimit, in_passes, on_device
 from cfbench.models.hardware import Hardware
 from cfbench.models.loading import context_window
-from cfbench.predictors.encoding import Encoded, Encoder, Row
+from cfbench.predictors.encoding import Encoded, Encoder, Row, as_taken
 from cfbench.predictors.feeding import FIRST_PATCH, Feeder
-from cfbench.predictors.truncation import as_taken
-from cfbench.text import Fields
+from cfbench.predictors.interface import Probe
 
 REPLACEMENTS = ("erase", "unk", "mask", "att-zero", "pad")
 R = TypeVar("R")
@@ -45,7 +44,7 @@ class Predictor(ABC):
             self.feeder = Feeder(model, self.tokenizer)
         self.offsets = np.zeros(len(labels))  # calibration: subtracted from every score
         # Tokens asked for "forward" and "backward" before any sharing, by the id() of the Encoded that they were for.
-        self.ledger: defaultdict[int | None, Counter[str]] = defaultdict(Counter)
+        self.usage: defaultdict[int | None, Counter[str]] = defaultdict(Counter)
         self.identity: dict[str, Any] = {}  # what results record of it
         self._budgets = {kind: hardware.budget(kind) for kind in ("forward", "backward")}
 
@@ -84,7 +83,7 @@ class Predictor(ABC):
             self.feeder.require_working()
 
     @abstractmethod
-    def in_passes(self, rows: Sequence[Row], budget: Budget, run: Pass[R]) -> list[tuple[list[int], R]]:
+    def in_passes(self, rows: Sequence[Row], budget: BatchLimit, run: Pass[R]) -> list[tuple[list[int], R]]:
         """Cut the rows into passes as suits this model, and `run` each. Its rows' numbers come with each answer."""
 
     @abstractmethod
@@ -136,7 +135,7 @@ class Predictor(ABC):
         if not rows:
             return np.zeros((0, len(self.labels)))
         for i, row in enumerate(rows):
-            self.ledger[id(owners[i]) if owners else None]["forward"] += len(row.ids)
+            self.usage[id(owners[i]) if owners else None]["forward"] += len(row.ids)
         return self._label_scores(rows) - self.offsets
 
     def _label_scores(self, rows: Sequence[Row]) -> np.ndarray:
@@ -144,7 +143,7 @@ class Predictor(ABC):
 
     def scores_at(self, encoded: Encoded, embeddings: torch.Tensor) -> torch.Tensor:
         """(rows, labels) from one plain pass with these embeddings (rows, text tokens, width). It has a gradient."""
-        asked, tokens = self.ledger[id(encoded)], len(embeddings) * len(encoded.row.ids)
+        asked, tokens = self.usage[id(encoded)], len(embeddings) * len(encoded.row.ids)
         points = embeddings.flatten(0, 1).to(self.hardware.device, self.hardware.dtype)
         with self.feeder.feeding(points):
             scores = self.plain_forward(_patched_rows([encoded] * len(embeddings)))
@@ -211,7 +210,7 @@ class Predictor(ABC):
         joined = torch.cat([answer for _, answer in passes], dim=1).cpu()
         found = dict(zip(order, joined.split([len(probes[i].encoded.text_tokens) for i in order], dim=1), strict=True))
         for encoded in (probe.encoded for probe in probes):
-            self.ledger[id(encoded)].update(forward=len(encoded.row.ids), backward=len(encoded.row.ids) * len(joined))
+            self.usage[id(encoded)].update(forward=len(encoded.row.ids), backward=len(encoded.row.ids) * len(joined))
         return [found[i] for i in range(len(probes))]
 
     @torch.enable_grad()
@@ -237,7 +236,9 @@ class Predictor(ABC):
         return factors[:, on_device(np.repeat(np.arange(len(probes)), sizes), points.device), None] * gradient.float()
 
 
-def in_padded_passes(forward: Forward, rows: Sequence[Row], budget: Budget, run: Pass[R]) -> list[tuple[list[int], R]]:
+def in_padded_passes(
+    forward: Forward, rows: Sequence[Row], budget: BatchLimit, run: Pass[R]
+) -> list[tuple[list[int], R]]:
     order = sorted(range(len(rows)), key=lambda i: len(rows[i].ids))
     lengths = [len(rows[i].ids) for i in order]
     return in_passes(lambda numbers: (numbers, run(forward, numbers)), order, lengths, budget, pads=True)

@@ -1,21 +1,25 @@
 """A causal language model as the predictor."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 
 from cfbench.models import probing
-from cfbench.models.batching import Budget, in_passes, on_device
+from cfbench.models.batching import BatchLimit, in_passes, on_device
 from cfbench.models.hardware import Hardware
 from cfbench.models.heads import Place
-from cfbench.models.reading import PlainReader, Reader, Readers
+from cfbench.models.prefix_tree import GAP, PrefixTree
+from cfbench.models.readers import PlainReader, Reader, Readers
 from cfbench.models.tokens import common_prefix_length
-from cfbench.models.tree import GAP, TokenTree
 from cfbench.predictors.base import Pass, Predictor, R, input_of
 from cfbench.predictors.encoding import PromptEncoder, Row
 from cfbench.predictors.feeding import FIRST_PATCH
+
+MOST_LOGITS = 2**28  # in one pass: a gigabyte
 
 
 class CausalPredictor(Predictor):
@@ -35,7 +39,7 @@ class CausalPredictor(Predictor):
         with probing.refusing_failures(model):
             self._check_replacements(ids, lambda rows: _logits(self.readers.plain, rows, [(0, len(ids) - 1)]))
 
-    def in_passes(self, rows: Sequence[Row], budget: Budget, run: Pass[R]) -> list[tuple[list[int], R]]:
+    def in_passes(self, rows: Sequence[Row], budget: BatchLimit, run: Pass[R]) -> list[tuple[list[int], R]]:
         def through(reader: Reader, numbers: list[int]) -> tuple[list[int], R]:
             return numbers, run(partial(self._forward, reader), numbers)
 
@@ -83,7 +87,7 @@ class CausalPredictor(Predictor):
 def _logits(
     reader: Reader, rows: Sequence[Row], places: list[Place], vocabulary: torch.Tensor | None = None
 ) -> torch.Tensor:
-    if not isinstance(reader, TokenTree):
+    if not isinstance(reader, PrefixTree):
         ids, attention, _ = zip(*rows, strict=True)
         return reader.logits(ids, places, vocabulary, attention)
     found = reader.logits([_with_gaps(row) for row in rows], places, vocabulary)
@@ -100,3 +104,52 @@ def _with_gaps(row: Row) -> tuple[int, ...]:
 
 def _continued(row: Row, ids: Sequence[int]) -> Row:
     return Row((*row.ids, *ids), row.attention + (1,) * len(ids), row.types + (0,) * len(ids))
+
+
+class Scored(NamedTuple):
+    """A row up to its last scored token."""
+
+    ids: tuple[int, ...]
+    attention: tuple[int, ...]
+    positions: tuple[int, ...]
+
+
+@torch.no_grad()
+def mean_nll(predictor: CausalPredictor, texts: Sequence[tuple[Row, Sequence[int]]]) -> list[float | None]:
+    """Nats for each token at the given positions of each row, or None where no token can be scored."""
+    wanted = [_scored(row, positions) for row, positions in texts]
+    budget = predictor.hardware.budget("forward")
+    budget = replace(budget, tokens=min(budget.tokens, MOST_LOGITS // len(predictor.tokenizer)))
+    distinct = {one for one in wanted if one}
+    # A hidden token is scored too, and the tree has no node for it.
+    hiding = sorted((one for one in distinct if not all(one.attention)), key=lambda one: (len(one.ids), one))
+    whole = sorted(distinct.difference(hiding))
+    with predictor.feeder.feeding():
+        longest = max((len(one.ids) for one in whole), default=0)
+        plain, fastest = (
+            partial(_losses, one) for one in (predictor.readers.plain, predictor.readers.fastest(longest))
+        )
+        passes = in_passes(plain, hiding, [len(one.ids) for one in hiding], budget, pads=True)
+        passes += in_passes(fastest, whole, [len(one.positions) for one in whole], budget, pads=False)
+    found = dict(zip(hiding + whole, torch.cat(passes).tolist() if passes else [], strict=True))
+    return [found[one] if one else None for one in wanted]
+
+
+def _scored(row: Row, positions: Sequence[int]) -> Scored | None:
+    """A stand-in embedding is no word of the vocabulary, and nothing forecasts the first token in sight."""
+    first_seen = row.attention.index(1) if 1 in row.attention else len(row.ids)
+    own = tuple(sorted(i for i in positions if i > first_seen and row.ids[i] >= 0))
+    return Scored(row.ids[: own[-1] + 1], row.attention[: own[-1] + 1], own) if own else None
+
+
+def _losses(reader: Reader, batch: list[Scored]) -> torch.Tensor:
+    rows = [one.ids[:-1] for one in batch]
+    places = [(number, position - 1) for number, one in enumerate(batch) for position in one.positions]
+    if isinstance(reader, PrefixTree):
+        logits = reader.logits(rows, places)
+        reader.keep_last_row(len(rows[-1]))
+    else:
+        logits = reader.logits(rows, places, attention=[one.attention[:-1] for one in batch])
+    targets = on_device([one.ids[position] for one in batch for position in one.positions], logits.device)
+    losses = F.cross_entropy(logits, targets, reduction="none")
+    return torch.stack([part.mean() for part in losses.split([len(one.positions) for one in batch])])

@@ -8,18 +8,17 @@ from typing import Any
 
 import torch
 
-from cfbench.console import note
+from cfbench.core.console import note
+from cfbench.core.errors import UserError
 from cfbench.data.labels import by_name
-from cfbench.errors import UserError
 from cfbench.models import probing
-from cfbench.models.batching import Budget, on_device, padded, padded_inputs
+from cfbench.models.batching import BatchLimit, on_device, padded, padded_inputs
 from cfbench.models.hardware import Hardware
 from cfbench.models.heads import can_trim, linear_in_float32, trimmed
 from cfbench.models.loading import takes_token_types
 from cfbench.models.probing import BATCHING, NO_MASK, PADDING, TRIMMING
 from cfbench.predictors.base import Pass, Predictor, R, in_padded_passes, input_of, without
-from cfbench.predictors.encoding import ClassifierEncoder, Row
-from cfbench.predictors.truncation import as_taken
+from cfbench.predictors.encoding import ClassifierEncoder, Row, as_taken
 
 
 class ClassifierPredictor(Predictor):
@@ -69,7 +68,9 @@ class ClassifierPredictor(Predictor):
         expected = expected[:, on_device(self.outputs, expected.device)]
 
         def logits(some: Sequence[Row]) -> torch.Tensor:
-            together = Budget(10**6, None if BATCHING in self.optimisations else 1, 1, PADDING in self.optimisations)
+            together = BatchLimit(
+                10**6, None if BATCHING in self.optimisations else 1, 1, PADDING in self.optimisations
+            )
             passes = self.in_passes(some, together, lambda forward, numbers: forward([some[i] for i in numbers]))
             found = {i: scores for numbers, own in passes for i, scores in zip(numbers, own, strict=True)}
             return torch.stack([found[i] for i in range(len(some))])
@@ -85,7 +86,7 @@ class ClassifierPredictor(Predictor):
         self._limit_passes(self.optimisations)
         self._check_replacements(long.ids[:7] + long.ids[-1:], self._forward)
 
-    def in_passes(self, rows: Sequence[Row], budget: Budget, run: Pass[R]) -> list[tuple[list[int], R]]:
+    def in_passes(self, rows: Sequence[Row], budget: BatchLimit, run: Pass[R]) -> list[tuple[list[int], R]]:
         return in_padded_passes(self._forward, rows, budget, run)
 
     def _features(self, rows: Sequence[Row]) -> torch.Tensor:

@@ -1,14 +1,23 @@
 """From an example's fields to a predictor's tokens, knowing which token belongs to which unit."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any, NamedTuple
 
-from cfbench.errors import UserError
-from cfbench.models.tokens import TextTokenizer, Token, common_prefix_length
+from cfbench.core.errors import UserError
+from cfbench.core.text import Fields, Unit, editable, is_fixed
+from cfbench.models.tokens import (
+    TextTokenizer,
+    Token,
+    common_prefix_length,
+    segment_starts,
+    token_units,
+)
 from cfbench.predictors.prompts import Prompt, with_label
-from cfbench.predictors.units import token_units
-from cfbench.text import Fields, Unit, editable, is_fixed
+
+MOST_CHARACTERS_A_TOKEN = 100  # beyond so many, a text isn't even tokenised
 
 
 class Row(NamedTuple):
@@ -26,6 +35,11 @@ class Encoded:
     row: Row
     units: list[Unit]
     unit_tokens: list[list[int]]  # each unit's positions in `row`
+
+    @property
+    def size(self) -> int:
+        """The length of the predictor's input, in which costs and job sizes are counted."""
+        return len(self.row.ids)
 
     @property
     def text_tokens(self) -> list[int]:
@@ -136,3 +150,47 @@ def _overlaps(token: Token, span: tuple[int, int]) -> bool:
 
 
 Encoder = ClassifierEncoder | PromptEncoder
+
+
+def as_taken(encode: Callable[[Fields], Encoded], fields: Fields, window: int, truncates: bool) -> Encoded:
+    """Cut for a predictor that `truncates`, and otherwise perhaps beyond its window."""
+    return _fitted(encode, fields, window) if truncates else encode(fields)
+
+
+def _fitted(encode: Callable[[Fields], Encoded], fields: Fields, window: int) -> Encoded:
+    """Without the last units of whichever text is longer, as tokenizers truncate.
+
+    The prompt and the fixed fields stay whole.
+    """
+    texts = editable(fields)
+    encoded = encode(fields | {field: text[: window * MOST_CHARACTERS_A_TOKEN] for field, text in texts.items()})
+    while (excess := len(encoded.row.ids) - window) > 0:
+        ends: dict[str, list[tuple[int, int]]] = {field: [] for field in texts}
+        for unit, tokens in zip(encoded.units, encoded.unit_tokens, strict=True):
+            ends[unit.field].append((unit.end, len(tokens)))
+        if len(max(ends.values(), key=len)) < 2:
+            break
+        while excess > 0 and len(longest := max(ends.values(), key=len)) > 1:
+            excess -= longest.pop()[1]
+        cut = {field: encoded.fields[field][: own[-1][0] if own else 0] for field, own in ends.items()}
+        encoded = encode(fields | cut)
+    return encoded
+
+
+def with_units(encoded: Encoded, unit: str) -> Encoded:
+    """The same tokens, joined into words or sentences. A token that reaches into the next joins the two."""
+    if unit == "token":
+        return encoded
+    units: list[Unit] = []
+    tokens: list[list[int]] = []
+    for field, own in groupby(zip(encoded.units, encoded.unit_tokens, strict=True), lambda pair: pair[0].field):
+        text = encoded.fields[field]
+        starts, reached = segment_starts(text, unit), 0
+        for small, positions in own:
+            start = small.start
+            if bisect_right(starts, start) == reached:
+                start, positions = units.pop().start, tokens.pop() + positions
+            units.append(Unit(field, start, small.end, text[start : small.end]))
+            tokens.append(positions)
+            reached = bisect_right(starts, small.end - 1)
+    return replace(encoded, units=units, unit_tokens=tokens)

@@ -7,13 +7,13 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from cfbench.digests import digest
-from cfbench.errors import UserError, unknown
-from cfbench.models.functions import Function, ask, strings_in
+from cfbench.core.digests import digest
+from cfbench.core.errors import UserError, unknown
+from cfbench.core.text import Fields, Unit
+from cfbench.models.tokens import segment_starts
 from cfbench.predictors.base import REPLACEMENTS, Predictor, without
 from cfbench.predictors.encoding import Encoded, Row, refuse_fixed_fields
-from cfbench.predictors.segments import segment_starts
-from cfbench.text import Fields, Unit
+from cfbench.predictors.user_functions import Function, call_function, strings_in
 
 TEXTS_AT_ONCE = 64
 LEAST_PROBABILITY = 1e-300  # so that a certain answer has a finite margin
@@ -27,7 +27,7 @@ class FunctionPredictor(Predictor):
         self, function: Function, labels: Sequence[str], fields: Sequence[str], batch_size: int | None
     ) -> None:
         self.labels, self.window, self.offsets = list(labels), sys.maxsize, np.zeros(len(labels))
-        self.ledger = defaultdict(Counter)
+        self.usage = defaultdict(Counter)
         self._function, self._fields, self._batch_size = function, len(fields), batch_size or TEXTS_AT_ONCE
         # A function has no weights. It is identified by its answers to these texts and by the strings in its code,
         # and a set-up adds its answers on the sample (see `setup_of`).
@@ -66,7 +66,11 @@ class FunctionPredictor(Predictor):
         distinct = list(dict.fromkeys(texts))
         parts = (distinct[first : first + self._batch_size] for first in range(0, len(distinct), self._batch_size))
         found = dict(
-            zip(distinct, (row for part in parts for row in ask(self._function, part, self.labels)[0]), strict=True)
+            zip(
+                distinct,
+                (row for part in parts for row in call_function(self._function, part, self.labels)[0]),
+                strict=True,
+            )
         )
         return np.log(np.maximum([found[text] for text in texts], LEAST_PROBABILITY))
 

@@ -1,26 +1,34 @@
 """From a profile's predictor settings to a predictor that is ready to ask."""
 
 from itertools import islice
+from typing import Any
 
 from cfbench.config.profile import PredictorSpec
 from cfbench.config.task import Task
+from cfbench.core.errors import UserError
+from cfbench.core.text import Example
 from cfbench.data.examples import examples_digest, labels_in_turn
-from cfbench.errors import UserError
-from cfbench.models.functions import find_function
 from cfbench.models.hardware import Hardware
-from cfbench.models.loading import load_config, load_model, load_tokenizer, load_with_adapter, weights_digest
-from cfbench.models.placing import for_inference
+from cfbench.models.loading import (
+    load_config,
+    load_model,
+    load_tokenizer,
+    load_with_adapter,
+    weights_digest,
+)
+from cfbench.models.placement import for_inference
+from cfbench.models.tiny import tiny_model
 from cfbench.predictors.base import Predictor
 from cfbench.predictors.causal import CausalPredictor
 from cfbench.predictors.classifier import ClassifierPredictor, match_labels
 from cfbench.predictors.encoding import PromptEncoder
 from cfbench.predictors.function import FunctionPredictor
 from cfbench.predictors.prompts import build_prompt
-from cfbench.predictors.source import Source, resolve_source
-from cfbench.text import Example
+from cfbench.predictors.source import PredictorSource, resolve_source
+from cfbench.predictors.user_functions import find_function
 
 
-def check_predictor(spec: PredictorSpec, source: Source, task: Task) -> None:
+def check_predictor(spec: PredictorSpec, source: PredictorSource, task: Task) -> None:
     """Refuse a model that doesn't suit the task, from its small files alone."""
     if source.family == "function":
         return
@@ -53,7 +61,9 @@ def load_predictor(spec: PredictorSpec, task: Task, hardware: Hardware, training
     return predictor
 
 
-def _build(spec: PredictorSpec, source: Source, task: Task, shots: list[Example], hardware: Hardware) -> Predictor:
+def _build(
+    spec: PredictorSpec, source: PredictorSource, task: Task, shots: list[Example], hardware: Hardware
+) -> Predictor:
     if source.family == "function":
         return FunctionPredictor(find_function(source.model), task.labels, list(task.columns), hardware.batch_size)
     tokenizer = load_tokenizer(source.model)
@@ -92,3 +102,14 @@ def _calibrate(predictor: Predictor, examples: list[Example], count: int) -> Non
         )
     predictor.offsets = predictor.scores([row for _, row in used]).mean(axis=0)
     predictor.identity["calibration"] = {"texts": len(used), "examples": examples_digest(e for e, _ in used)}
+
+
+def tiny_predictor(
+    architecture: str, family: str | None, task: Task, hardware: Hardware, style: str = "chat", **changes: Any
+) -> Predictor:
+    model, tokenizer = tiny_model(architecture, family, task.labels, **changes)
+    model.to(hardware.device, hardware.dtype)
+    if model.get_output_embeddings() is None:
+        return ClassifierPredictor(model, tokenizer, task.labels, hardware)
+    encoder = PromptEncoder(tokenizer, build_prompt(task, style, tokenizer))
+    return CausalPredictor(model, encoder, task.labels, list(task.columns), hardware)

@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cfbench.errors import UserError
+from cfbench.core.errors import UserError
+from cfbench.core.text import Example, Unit
 from cfbench.predictors.base import Predictor
-from cfbench.predictors.encoding import Encoded, Row
-from cfbench.predictors.segments import with_units
-from cfbench.text import Example, Unit
+from cfbench.predictors.encoding import Encoded, Row, with_units
 
 
 class Prediction(NamedTuple):
@@ -34,7 +33,7 @@ def probability_of(label: int, scores: Sequence[float]) -> float:
     return math.exp(scores[label] - highest) / math.fsum(math.exp(score - highest) for score in scores)
 
 
-def first_look(predictor: Predictor, examples: Sequence[Example]) -> list[dict[str, Any]]:
+def predict_examples(predictor: Predictor, examples: Sequence[Example]) -> list[dict[str, Any]]:
     """For each example, as plain data: its tokens, units and label scores, or why the predictor can't take it."""
     looks: list[dict[str, Any]] = []
     for fields in (example.fields for example in examples):
@@ -56,7 +55,7 @@ def first_look(predictor: Predictor, examples: Sequence[Example]) -> list[dict[s
     return looks
 
 
-def read_look(example: Example, look: dict[str, Any], unit: str = "token") -> Prediction | str:
+def read_prediction(example: Example, look: dict[str, Any], unit: str = "token") -> Prediction | str:
     """The prediction, or the reason why there is none."""
     if "excluded" in look:
         return look["excluded"]

@@ -9,8 +9,8 @@ from typing import Any
 
 from cfbench.config.task import Task
 from cfbench.config.templates import marker, split_at_markers, with_markers
-from cfbench.errors import UserError
-from cfbench.text import Example, Fields, is_fixed
+from cfbench.core.errors import UserError
+from cfbench.core.text import Example, Fields, is_fixed
 
 # Some chat templates state the date. With the real one, no two days' results would be comparable.
 TEMPLATE_DATE = datetime(2024, 7, 26)

@@ -5,15 +5,14 @@ from pathlib import Path
 from typing import Any, Literal
 
 from cfbench.config.profile import PredictorSpec
-from cfbench.errors import UserError
-from cfbench.models.files import adapter_config, is_causal, is_classifier, model_config
-from cfbench.models.functions import is_function
+from cfbench.core.errors import UserError
+from cfbench.models.files import adapter_config, is_causal, is_classifier, model_config, read_manifest
 from cfbench.models.revisions import COMMIT
-from cfbench.training.store import read_manifest
+from cfbench.predictors.user_functions import is_function
 
 
 @dataclass(frozen=True)
-class Source:
+class PredictorSource:
     model: str
     adapter: str | None
     family: Literal["causal", "classifier", "function"]
@@ -23,12 +22,12 @@ class Source:
     architecture: str
 
 
-def resolve_source(spec: PredictorSpec) -> Source:
+def resolve_source(spec: PredictorSpec) -> PredictorSource:
     model, adapter = spec.model, spec.adapter
     if is_function(model):
         if adapter or spec.training or spec.num_fewshot or spec.prompt != "auto" or spec.max_tokens:
             raise UserError("A function takes no adapter, prompt, token limit or training. Leave those options out.")
-        return Source(model, None, "function", "", False, None, "function")
+        return PredictorSource(model, None, "function", "", False, None, "function")
     settings = adapter_config(adapter or model)
     if adapter and not settings:
         raise UserError(f"{adapter} has no adapter_config.json, so it is no PEFT adapter. Give it as --model.")
@@ -62,7 +61,7 @@ def resolve_source(spec: PredictorSpec) -> Source:
     elif prompt == "auto" and spec.training:
         prompt = "tuned"
     trained = manifest and manifest["recipe"]
-    return Source(model, adapter, family, prompt, adapter_has_head, trained, str(config.get("model_type")))
+    return PredictorSource(model, adapter, family, prompt, adapter_has_head, trained, str(config.get("model_type")))
 
 
 def _base_of(adapter: str, settings: dict[str, Any]) -> str:

@@ -1,1 +1,1 @@
-"""Tables and pages made from results. Nothing here imports torch."""
+"""Results as tables, pages, LaTeX and figures. Nothing here imports torch."""

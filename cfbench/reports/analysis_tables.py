@@ -1,16 +1,20 @@
 """Tables that compare methods, strategies, seeds and scores. Each function yields none where it has no rows."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
-from cfbench.analysis.rows import Row
-from cfbench.names import BASELINE
-from cfbench.reports.cells import Cell, Table, band, figure, of_columns, p_value
-from cfbench.reports.control_tables import METRIC_NAMES
-from cfbench.reports.from_rows import gain, pivot, ranged
-from cfbench.results.schema import RULE_THRESHOLD
+from cfbench.reports.cells import Cell, Table, band, figure, gain, of_columns, p_value, pivot, ranged
+from cfbench.reports.tables import METRIC_NAMES
+from cfbench.results.detection import Detection
+from cfbench.results.rows import Finding
+from cfbench.results.schema import BASELINE, RULE_THRESHOLD
+
+DETECTION_LEGEND = (
+    "A forest's test accuracy in telling perturbed texts from real ones, as mean ± standard deviation over the "
+    "repeats. 0.5 is ideal. The reference row sets real texts against other real ones."
+)
 
 
-def between_methods(rows: list[Row], all_pairs: bool) -> Iterator[Table]:
+def between_methods(rows: list[Finding], all_pairs: bool) -> Iterator[Table]:
     lines = [
         {
             "strategy": Cell(row["strategy"]),
@@ -31,7 +35,7 @@ def between_methods(rows: list[Row], all_pairs: bool) -> Iterator[Table]:
         yield of_columns("Between methods" if all_pairs else "Each method against the next", lines, 2, [note])
 
 
-def agreement(rows: list[Row]) -> Iterator[Table]:
+def agreement(rows: list[Finding]) -> Iterator[Table]:
     if rows:
         fewest, most = (pick(row["undefined"] for row in rows) for pick in (min, max))
         note = (
@@ -41,8 +45,8 @@ def agreement(rows: list[Row]) -> Iterator[Table]:
         yield _matrix("Rank agreement", rows, lambda row: figure(row["rho"], ".2f"), note)
 
 
-def agreement_difference(rows: list[Row]) -> Iterator[Table]:
-    def cell(row: Row) -> Cell:
+def agreement_difference(rows: list[Finding]) -> Iterator[Table]:
+    def cell(row: Finding) -> Cell:
         return figure(
             row["rho"], "+.2f", mark="*" * (row["rho_low"] is not None and row["rho_low"] * row["rho_high"] > 0)
         )
@@ -53,7 +57,7 @@ def agreement_difference(rows: list[Row]) -> Iterator[Table]:
         yield _matrix(title, own, cell, "* The 95% interval leaves out 0. That is not corrected for the many cells.")
 
 
-def _matrix(title: str, rows: list[Row], cell: Callable[[Row], Cell], note: str) -> Table:
+def _matrix(title: str, rows: list[Finding], cell: Callable[[Finding], Cell], note: str) -> Table:
     """The lower triangle."""
     lines = pivot(
         [row | {"strategy": row["other"], "other": row["strategy"]} for row in rows], ["strategy"], "other", cell
@@ -62,7 +66,7 @@ def _matrix(title: str, rows: list[Row], cell: Callable[[Row], Cell], note: str)
     return Table(title, header, [[line.get(name, Cell("")) for name in header] for line in lines], notes=[note])
 
 
-def seeds(rows: list[Row]) -> Iterator[Table]:
+def seeds(rows: list[Finding]) -> Iterator[Table]:
     lines = [
         {
             "strategy": Cell(row["strategy"]),
@@ -80,7 +84,7 @@ def seeds(rows: list[Row]) -> Iterator[Table]:
         yield of_columns("All seeds together", lines, 2, [note])
 
 
-def ground_truth(rows: list[Row], checks: list[Row]) -> Iterator[Table]:
+def ground_truth(rows: list[Finding], checks: list[Finding]) -> Iterator[Table]:
     lines = [
         {
             "method": Cell(row["method"]),
@@ -100,7 +104,7 @@ def ground_truth(rows: list[Row], checks: list[Row]) -> Iterator[Table]:
         yield of_columns("Ground truth", lines, notes=notes)
 
 
-def validity(rows: list[Row]) -> Iterator[Table]:
+def validity(rows: list[Finding]) -> Iterator[Table]:
     lines = [
         {
             "strategy": Cell(row["strategy"]),
@@ -124,3 +128,14 @@ def validity(rows: list[Row]) -> Iterator[Table]:
 
 def _copy_name(key: str) -> str:
     return key.removeprefix("over_").replace("noise_", "σ ").removeprefix(f"{BASELINE}_")
+
+
+def detection_table(results: Sequence[Detection]) -> Table:
+    columns = [{(row.kind, row.name): row for row in result.rows} for result in results]
+    rows = []
+    for key in dict.fromkeys(key for column in columns for key in column):
+        found = (column.get(key) for column in columns)
+        cells = [Cell(f"{row.mean:.3f}", f"± {row.deviation:.3f}") if row else Cell("–") for row in found]
+        rows.append([Cell(key[1]), *cells])
+    header = ["perturbation", *(f"{result.task} ({result.pairs:,} pairs)" for result in results)]
+    return Table("Distribution detection", header, rows)

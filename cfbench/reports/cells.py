@@ -1,7 +1,7 @@
 """A table as plain cells, and printing one. Every string goes in as `Text`, so none is read as markup."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
@@ -10,7 +10,8 @@ from rich import box
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from cfbench.console import printable, stdout
+from cfbench.core.console import printable, stdout
+from cfbench.results.rows import Finding
 
 ABSENT = "–"
 
@@ -77,3 +78,22 @@ def print_table(table: Table) -> None:
 def _cell(cell: Cell) -> Text:
     text = Text(printable(cell.text), style="bold" if cell.best else "")
     return text.append(f" {cell.detail}", style="dim") if cell.detail else text
+
+
+def ranged(row: Finding, name: str, form: str = ".1f", mark: str = "") -> Cell:
+    return figure(row[name], form, (row[f"{name}_low"], row[f"{name}_high"]), mark)
+
+
+def gain(row: Finding) -> Cell:
+    return ranged(row, "gain", "+.1f", "*" * bool(row["significant"]))
+
+
+def pivot(
+    rows: Sequence[Finding], down: Sequence[str], across: str, cell: Callable[[Finding], Cell]
+) -> list[dict[str, Cell]]:
+    """A line for each value of the keys `down`, and a column for each value of `across`."""
+    lines: dict[tuple[str, ...], dict[str, Cell]] = {}
+    for row in rows:
+        line = lines.setdefault(tuple(row[key] for key in down), {key: Cell(row[key]) for key in down})
+        line[row[across]] = cell(row)
+    return list(lines.values())

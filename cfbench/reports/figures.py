@@ -13,10 +13,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import NullLocator
 
-from cfbench.analysis.rows import Findings, Row
-from cfbench.console import printable
-from cfbench.names import BASELINE
-from cfbench.results.schema import LEVELS
+from cfbench.core.console import printable
+from cfbench.core.selection import LEVELS
+from cfbench.results.rows import Finding, Findings
+from cfbench.results.schema import BASELINE
 
 WIDTH, PANELS_A_ROW, LONGEST_LABEL = 6.5, 4, 32  # the first in inches
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")  # Okabe and Ito's
@@ -64,7 +64,7 @@ def _figures(own: Findings, styles: Styles) -> Iterator[tuple[str, Figure]]:
         yield f"agreement-minus-{setup}", _heat_map(rows, "difference in Spearman's ρ", is_difference=True)
 
 
-def _flip_curves(rows: list[Row], styles: Styles) -> Figure:
+def _flip_curves(rows: list[Finding], styles: Styles) -> Figure:
     figure, panels = _panels(rows, styles, "units replaced, %", "flipped, %")
     for axes, own in panels:
         for method, curve in _groups(own, "method").items():
@@ -75,7 +75,7 @@ def _flip_curves(rows: list[Row], styles: Styles) -> Figure:
     return figure
 
 
-def _score_against_cost(rows: list[Row], styles: Styles) -> Figure:
+def _score_against_cost(rows: list[Finding], styles: Styles) -> Figure:
     """A method that asks the predictor nothing, or whose cost is unknown, has no place on the axis, and is a line."""
     figure, panels = _panels(rows, styles, "tokens for one example", "mask %")
     powers = [math.log10(row["tokens"]) for row in rows if row["tokens"]] or [1]
@@ -95,7 +95,7 @@ def _score_against_cost(rows: list[Row], styles: Styles) -> Figure:
     return figure
 
 
-def _panels(rows: list[Row], styles: Styles, x: str, y: str) -> tuple[Figure, list[tuple[Any, list[Row]]]]:
+def _panels(rows: list[Finding], styles: Styles, x: str, y: str) -> tuple[Figure, list[tuple[Any, list[Finding]]]]:
     """One for each strategy, with its rows, over a legend of the methods."""
     groups, methods = _groups(rows, "strategy"), list(_groups(rows, "method"))
     columns = min(PANELS_A_ROW, len(groups))
@@ -116,7 +116,7 @@ def _panels(rows: list[Row], styles: Styles, x: str, y: str) -> tuple[Figure, li
     return figure, list(zip(grid, groups.values(), strict=False))
 
 
-def _heat_map(rows: list[Row], quantity: str, is_difference: bool) -> Figure:
+def _heat_map(rows: list[Finding], quantity: str, is_difference: bool) -> Figure:
     names = list(dict.fromkeys(row[key] for key in ("strategy", "other") for row in rows))
     values = np.full((len(names), len(names)), np.nan)
     for row in rows:
@@ -141,8 +141,8 @@ def _heat_map(rows: list[Row], quantity: str, is_difference: bool) -> Figure:
     return figure
 
 
-def _groups(rows: Sequence[Row], key: str) -> dict[str, list[Row]]:
-    groups: dict[str, list[Row]] = {}
+def _groups(rows: Sequence[Finding], key: str) -> dict[str, list[Finding]]:
+    groups: dict[str, list[Finding]] = {}
     for row in rows:
         groups.setdefault(row[key], []).append(row)
     return groups

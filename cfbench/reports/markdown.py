@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from functools import lru_cache
 
-from cfbench.console import printable
+from cfbench.core.console import printable
 from cfbench.reports.cells import Cell, Table
 from cfbench.reports.sections import Section
 from cfbench.reports.tables import LEGEND

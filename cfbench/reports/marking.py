@@ -10,9 +10,8 @@ from typing import Literal
 
 import regex
 
-from cfbench.editors.scripts import UNSPACED
+from cfbench.core.text import UNSPACED, spans_in
 from cfbench.results.schema import Record, Step
-from cfbench.text import spans_in
 
 Change = Literal["kept", "removed", "added", "hidden"]
 Pieces = list[tuple[str, Change]]

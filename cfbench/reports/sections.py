@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cfbench.analysis.boards import Board
-from cfbench.analysis.pairing import Unpaired
-from cfbench.analysis.rows import Findings
+from cfbench.core.files import file_name
 from cfbench.reports import analysis_tables, tables
 from cfbench.reports.cells import Table
-from cfbench.storage import file_name
+from cfbench.results.boards import Board
+from cfbench.results.pairing import Unpaired
+from cfbench.results.rows import Findings
 
 
 class Section(NamedTuple):

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from cfbench.analysis.answer import answer
-from cfbench.analysis.boards import Board
-from cfbench.console import printable, stdout
+from cfbench.core.console import printable, stdout
 from cfbench.reports import marking, tables
-from cfbench.reports.answer_table import breakdown_table
 from cfbench.reports.cells import Table, print_table
 from cfbench.reports.sections import Section
+from cfbench.reports.tables import breakdown_table
+from cfbench.results.answer import answer
+from cfbench.results.boards import Board
 from cfbench.results.schema import Record, Step
 
 FOR_TARGET, FOR_FOIL = (255, 140, 0), (60, 140, 255)  # orange and blue stay apart for colour-blind readers

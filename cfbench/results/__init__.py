@@ -1,1 +1,1 @@
-"""Records, the figures computed from them, and their files. Nothing here imports torch."""
+"""Records, their files, and every figure that is computed from them. Nothing here imports torch."""

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from cfbench.errors import UserError
-from cfbench.results.reading import checked_result, read_stored
-from cfbench.results.schema import LEVELS, Record, Result, Summary
-from cfbench.strategies.selection import rank_units, select
+from cfbench.core.errors import UserError
+from cfbench.core.selection import LEVELS, rank_units, select
+from cfbench.results.files import checked_result, read_stored
+from cfbench.results.schema import Record, Result, Summary
 
 INTERVAL_TOLERANCE = 0.06  # of its width: another NumPy may draw other resamples
 

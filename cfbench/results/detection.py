@@ -8,11 +8,10 @@ from typing import Any
 from filelock import FileLock
 from pydantic import BaseModel, Field, computed_field
 
-from cfbench.errors import UserError
-from cfbench.results.files import setup_folder
-from cfbench.results.saving import set_aside
+from cfbench.core.errors import UserError
+from cfbench.core.files import write_atomically
+from cfbench.results.files import set_aside, setup_folder
 from cfbench.results.schema import Setup
-from cfbench.storage import write_atomically
 
 FORMAT_VERSION = 1
 REFERENCE = "reference"

@@ -1,4 +1,4 @@
-"""What result files hold. docs/results.md describes each key."""
+"""What result files hold."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,12 +7,15 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel, Field, NonNegativeFloat, NonNegativeInt
 
-from cfbench.names import TRUTH
+from cfbench.core.selection import LEVELS
+from cfbench.core.text import Fields, Span
 from cfbench.results.statistics import ALPHA
-from cfbench.text import Fields, Span
 
+BASELINE, TRUTH = "random", "truth"
+PLACEBO, REVERSED, ORACLE = "placebo", "reversed", "oracle"
+ALONE = "alone"  # the top units stay and all others go, for sufficiency
+TOWARD_FOIL, TOWARD_TARGET = "toward_foil", "toward_target"  # the check of an editor's fitness
 FORMAT_VERSION = 1
-LEVELS = (10, 20, 30, 40, 50)
 RULE_CASES, RULE_THRESHOLD = 500, 99  # a planted rule must hold on this percent of so many held-out texts
 
 
@@ -32,7 +35,7 @@ class Step:
         return self.margin is not None and self.margin < 0
 
 
-class Walk(BaseModel):
+class Trajectory(BaseModel):
     flipped_at: int | None = None
     steps: list[Step] = []
 
@@ -49,8 +52,8 @@ class Bounds(BaseModel):
     sufficiency: tuple[float, float]
 
 
-class Search(Walk):
-    controls: dict[str, Walk] = {}
+class Search(Trajectory):
+    controls: dict[str, Trajectory] = {}
     bounds: Bounds | None = None
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cfbench.digests import keyed_rng
+from cfbench.core.digests import keyed_rng
 
 RESAMPLES = 2000
 ALPHA, POWER = 0.05, 0.8

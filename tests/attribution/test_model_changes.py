@@ -10,7 +10,7 @@ import tiny
 import torch
 
 import cfbench
-from cfbench import console
+from cfbench.core import console
 
 TEXTS = tiny.TEXTS[:3]
 

@@ -7,11 +7,11 @@ import torch
 
 from cfbench import UserError, method
 from cfbench.attribution.choosing import ChosenMethod, choose_methods
-from cfbench.attribution.finding import find_methods
-from cfbench.attribution.outcome import total_cost
+from cfbench.attribution.registry import find_methods
 from cfbench.attribution.running import attribute
-from cfbench.config.choices import parse_choices
 from cfbench.config.profile import load_profile
+from cfbench.config.settings import parse_names
+from cfbench.run.evaluation import total_cost
 
 
 @pytest.fixture(scope="module")
@@ -20,7 +20,7 @@ def predictor():
 
 
 def choose(text, profile="small"):
-    return choose_methods(parse_choices([text]), find_methods(), load_profile(profile), tiny.DEMO)
+    return choose_methods(parse_names([text]), find_methods(), load_profile(profile), tiny.DEMO)
 
 
 def run(function, predictor, texts, batched=False):

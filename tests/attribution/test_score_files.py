@@ -7,11 +7,11 @@ import pytest
 import tiny
 
 from cfbench.attribution.score_files import Explained, ScoredRow, read_score_file, spread
+from cfbench.core.errors import UserError
+from cfbench.core.text import Unit
 from cfbench.data.examples import load_split
-from cfbench.errors import UserError
-from cfbench.exporting import write_rows
-from cfbench.results.reading import read_results
-from cfbench.text import Unit
+from cfbench.results.files import read_results
+from cfbench.run.exporting import write_rows
 
 TEXT = "so unfunny !"
 UNITS = [Unit("text", start, end, TEXT[start:end]) for start, end in [(0, 2), (3, 5), (5, 10), (11, 12)]]

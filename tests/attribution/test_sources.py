@@ -3,16 +3,15 @@ from pathlib import Path
 
 import tiny
 
-from cfbench.attribution.choosing import choose_methods
-from cfbench.attribution.finding import find_methods
-from cfbench.attribution.sources import read_source
-from cfbench.config.choices import parse_choices
+from cfbench.attribution.choosing import choose_methods, read_source
+from cfbench.attribution.registry import find_methods
 from cfbench.config.profile import load_profile
-from cfbench.digests import digest
+from cfbench.config.settings import parse_names
+from cfbench.core.digests import digest
 
 
 def chosen(text):
-    return choose_methods(parse_choices([text]), find_methods([Path()]), load_profile("small"), tiny.DEMO)[0]
+    return choose_methods(parse_names([text]), find_methods([Path()]), load_profile("small"), tiny.DEMO)[0]
 
 
 def test_built_in_methods_that_a_file_imports_are_part_of_its_source():

@@ -9,11 +9,11 @@ import tiny
 import yaml
 from reading import read
 
-from cfbench.attribution.finding import find_methods
+from cfbench.attribution.registry import find_methods
 from cfbench.config.profile import load_profile, profile_files
+from cfbench.config.settings import Settings
 from cfbench.config.task import TaskIndex
-from cfbench.plan import make_plan
-from cfbench.settings import Settings
+from cfbench.run.plan import make_plan
 
 FEW = "ime:samples=2,extra=1,ime-ilm:samples=2,extra=0,ime-elm:samples=2,extra=1,variants=2,lime,lime-lm:samples=4"
 NOT_ENGLISH = ["xnli", "kks_sl", "imsypp_sl", "sentinews"]

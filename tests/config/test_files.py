@@ -2,10 +2,10 @@ from pathlib import Path
 
 import pytest
 
-from cfbench.config.choices import choose_strategies, parse_choices
 from cfbench.config.profile import load_profile, profile_files
+from cfbench.config.settings import choose_strategies, parse_names
 from cfbench.config.task import TaskIndex, load_task_file
-from cfbench.errors import UserError
+from cfbench.core.errors import UserError
 
 TASK = """task: mine
 dataset_path: ./data
@@ -90,12 +90,12 @@ def test_a_bad_task_file_is_refused_with_its_cause(text, message):
 
 
 def test_options_belong_to_the_name_before_them():
-    choices = parse_choices(["ig:steps=9,baseline=pad, random", "random"])
+    choices = parse_names(["ig:steps=9,baseline=pad, random", "random"])
     assert [choice.label for choice in choices] == ["ig:baseline=pad,steps=9", "random"]
 
 
 def test_strategy_options_change_the_editor_and_its_recipe():
-    choices = parse_choices(["pythia-1.4b:decoding=free,steps=7,lora_rank=4"])
+    choices = parse_names(["pythia-1.4b:decoding=free,steps=7,lora_rank=4"])
     (spec,) = choose_strategies(choices, load_profile("paper"), task("sst2")).values()
     assert (spec.decoding, spec.training.steps, spec.training.epochs, spec.training.lora.rank) == ("free", 7, None, 4)
 

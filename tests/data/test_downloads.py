@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from cfbench.config.task import TaskIndex
+from cfbench.core.errors import UserError
+from cfbench.core.files import cache_dir
 from cfbench.data.examples import load_split
-from cfbench.errors import UserError
-from cfbench.storage import cache_dir
 
 (SENTINEWS,) = TaskIndex().load(["sentinews"])
 FILE = ("nid\tcontent\tsentiment\n" + "".join(f"{i}\tNovica številka {i}.\tneutral\n" for i in range(100))).encode()

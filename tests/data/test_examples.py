@@ -7,8 +7,8 @@ import pytest
 import tiny
 
 from cfbench.config.task import TaskIndex
+from cfbench.core.errors import UserError
 from cfbench.data.examples import in_seeded_order, load_split, training_examples
-from cfbench.errors import UserError
 
 SST2, IMDB = TaskIndex().load(["sst2", "imdb"])
 ROWS = [{"sentence": f"text {i}", "label": i % 2} for i in range(30)]

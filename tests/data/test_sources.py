@@ -11,8 +11,8 @@ import pytest
 from huggingface_hub import constants
 
 from cfbench.config.task import TaskIndex
+from cfbench.core.errors import UserError
 from cfbench.data import sources
-from cfbench.errors import UserError
 
 (SST2,) = TaskIndex().load(["sst2"])
 ROWS = {split: [{"sentence": f"{split} {i}", "label": i % 2} for i in range(4)] for split in ("train", "validation")}

@@ -13,13 +13,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cfbench.config.task import Table, TaskIndex
-from cfbench.data import limits
+from cfbench.config.task import TableOptions, TaskIndex
+from cfbench.core import limits
+from cfbench.core.digests import digest, plain_digest
+from cfbench.core.errors import UserError
+from cfbench.data.columns import find_columns
 from cfbench.data.examples import in_seeded_order, load_split
 from cfbench.data.tables import read_table
-from cfbench.digests import digest, plain_digest
-from cfbench.errors import UserError
-from cfbench.own.columns import find_columns
 
 KKS, IMSYPP, SENTINEWS, XNLI = TaskIndex().load(["kks_sl", "imsypp_sl", "sentinews", "xnli_de"])
 SENTINEWS = SENTINEWS.model_copy(update={"table": SENTINEWS.table.model_copy(update={"url": None})})
@@ -163,11 +163,13 @@ def test_mixed_encodings_are_not_read_in_silence(capsys):
 
 def test_a_given_encoding_overrides_the_guess(capsys):
     path = put("a.csv", delimited([["Ačiū už viską", "neutral"]]).encode("cp1257"))
-    assert list(read_table(path, ["content"], Table(encoding="cp1257"))) == [("line 2", {"content": "Ačiū už viską"})]
+    assert list(read_table(path, ["content"], TableOptions(encoding="cp1257"))) == [
+        ("line 2", {"content": "Ačiū už viską"})
+    ]
     assert not capsys.readouterr().err
     for encoding, words in (("utf-8", "line 2: not utf-8"), ("baltic", "no encoding"), ("hex", "no encoding")):
         with pytest.raises(UserError, match=words):
-            list(read_table(path, ["content"], Table(encoding=encoding)))
+            list(read_table(path, ["content"], TableOptions(encoding=encoding)))
 
 
 MEALS = [[f"Meal number {i} was as expected", ("negative", "positive")[i % 2]] for i in range(12)]
@@ -178,7 +180,7 @@ SHORT = ["no comment", "neutral"]
 def own_texts(name, rows, header=True, columns=()):
     """The texts that --data finds in a file of these rows."""
     path = put(name, workbook({"Data": rows}) if name.endswith(".xlsx") else delimited(rows[1:], rows[0]))
-    found = find_columns(path, Table(header=header), columns, "none", ["negative", "neutral", "positive"])
+    found = find_columns(path, TableOptions(header=header), columns, "none", ["negative", "neutral", "positive"])
     return [row[found.texts[0]] for _, row in read_table(path, found.texts, found.table)]
 
 
@@ -232,7 +234,7 @@ def test_a_workbook_with_two_tables_needs_its_sheet_named():
     path = put("a.xlsx", workbook({"Old": [COLUMNS, *ROWS[:3]], "New": [COLUMNS, *ROWS[3:5]]}))
     with pytest.raises(UserError, match="'Old', 'New'. Name one with --sheet"):
         texts_in(path)
-    assert [place for place, _ in read_table(path, COLUMNS, Table(sheet="New"))] == ["row 2", "row 3"]
+    assert [place for place, _ in read_table(path, COLUMNS, TableOptions(sheet="New"))] == ["row 2", "row 3"]
 
 
 @pytest.mark.parametrize(
@@ -431,7 +433,7 @@ def test_an_absent_file_says_where_to_get_it_and_what_it_holds(task, origin, col
         load_split(task, "test", data_dir)
 
 
-@pytest.mark.parametrize("table", [None, Table(test_share=0.5)])
+@pytest.mark.parametrize("table", [None, TableOptions(test_share=0.5)])
 def test_translations_are_sampled_by_the_same_rows(table):
     def sample(language, texts):
         rows = [[text, text and "Res je.", i % 3] for i, text in enumerate(texts)]

@@ -10,17 +10,15 @@ from hypothesis import strategies as st
 
 from cfbench.config.profile import EditorSpec
 from cfbench.config.task import TaskIndex
+from cfbench.core.text import Unit, keeps_unselected
 from cfbench.editors.base import EditRequest
-from cfbench.editors.causal import CausalEditor
-from cfbench.editors.cues import Cues, cues_for
-from cfbench.editors.formats import CausalFormat, MaskedFormat
-from cfbench.editors.free import FreeEditor
-from cfbench.editors.guidance import Choice, best_tokens
+from cfbench.editors.causal import CausalEditor, FreeEditor
+from cfbench.editors.formats import CausalFormat, Cues, MaskedFormat, cues_for
+from cfbench.editors.guidance import Candidates, best_tokens
 from cfbench.editors.masked import MaskedEditor
+from cfbench.editors.training import add_editing_tokens
 from cfbench.models.hardware import choose_hardware
 from cfbench.predictors.encoding import ClassifierEncoder
-from cfbench.text import Unit, keeps_unselected
-from cfbench.training.editors import add_editing_tokens
 
 CUES = Cues(["negative:", "a positive film:"])
 UNITS = ClassifierEncoder(tiny.byte_tokenizer())  # for most editors here, another tokenizer than their own
@@ -139,7 +137,7 @@ def test_guidance_by_hand():
     q = torch.tensor([[0.60, 0.30, 0.08, 0.02], [0.70, 0.25, 0.0499, 0.0001]]).log()
 
     def candidates(guidance):
-        (best,) = best_tokens(q[:1], q[1:], [Choice(np.ones(4, dtype=bool), False)], guidance, 4).tolist()
+        (best,) = best_tokens(q[:1], q[1:], [Candidates(np.ones(4, dtype=bool), False)], guidance, 4).tolist()
         return {token: score for token, score, _ in best if score > -np.inf}
 
     assert list(candidates(0)) == [0, 1, 2]

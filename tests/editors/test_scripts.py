@@ -10,17 +10,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cfbench.config.profile import EditorSpec
+from cfbench.core.text import Unit, keeps_unselected
 from cfbench.editors.base import EditRequest
 from cfbench.editors.causal import CausalEditor
-from cfbench.editors.cues import Cues
-from cfbench.editors.formats import CausalFormat, MaskedFormat
+from cfbench.editors.formats import CausalFormat, Cues, MaskedFormat
 from cfbench.editors.masked import MaskedEditor
 from cfbench.editors.slots import Slot
+from cfbench.editors.training import add_editing_tokens
 from cfbench.models.hardware import choose_hardware
-from cfbench.predictors.encoding import ClassifierEncoder
-from cfbench.predictors.segments import with_units
-from cfbench.text import Unit, keeps_unselected
-from cfbench.training.editors import add_editing_tokens
+from cfbench.predictors.encoding import ClassifierEncoder, with_units
 
 PIECES = (
     "我 喜欢 我喜欢 这部 电影 ▁她 不 好看 。 ฉัน ▁ฉัน ไม่ ได้ คุย กับ เขา กําลัง เ า ั ่ง แม ว ▁मैं ने ▁बात ▁की ▁नहीं ों ा ▁क् । "

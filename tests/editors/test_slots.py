@@ -3,11 +3,11 @@ import tiny
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cfbench.core.text import Span, keeps_unselected
 from cfbench.editors.base import windows
 from cfbench.editors.slots import Slot, fill_slots, find_slots, join_adjacent
 from cfbench.editors.vocabulary import Vocabulary
 from cfbench.models.tokens import TextTokenizer
-from cfbench.text import Span, keeps_unselected
 
 
 def test_a_partly_selected_word_names_its_kept_letters():

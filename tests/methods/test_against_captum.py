@@ -154,8 +154,6 @@ def test_kernelshap_draws_its_default_budget_in_complementary_pairs():
     kept = sampled_coalitions(20, 72, np.random.default_rng(0))
     assert kept.shape == (72, 20) and (kept[::2] ^ kept[1::2]).all()
     (item,) = tiny.items(tiny.predictor("bert"), [EIGHT_UNITS])
-    item.predictor.ledger.clear()
+    item.predictor.usage.clear()
     kernelshap([item])
-    assert (
-        item.predictor.ledger[id(item.encoded)]["forward"] == (2 * 8 + 32 + 2) * 10
-    )  # and the empty and the full text
+    assert item.predictor.usage[id(item.encoded)]["forward"] == (2 * 8 + 32 + 2) * 10  # and the empty and the full text

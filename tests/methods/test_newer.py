@@ -85,9 +85,9 @@ def test_smoothgrad_is_the_gradient_norm_without_noise_and_smaller_with_it(item)
 
 
 def test_the_adapter_gives_captum_the_margin_and_counts_the_cost(item):
-    item.predictor.ledger.clear()
+    item.predictor.usage.clear()
     found, tokens = item.captum(InputXGradient), len(item.encoded.row.ids)
-    assert item.predictor.ledger[id(item.encoded)] == {"forward": tokens, "backward": tokens}
+    assert item.predictor.usage[id(item.encoded)] == {"forward": tokens, "backward": tokens}
     assert found == pytest.approx(gradinp([item])[0], abs=1e-4)
 
 

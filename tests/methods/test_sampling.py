@@ -9,12 +9,12 @@ import pytest
 import tiny
 from scipy.spatial.distance import cosine
 
+from cfbench.attribution.donors import Donors
 from cfbench.attribution.item import Item
+from cfbench.core.text import Unit
 from cfbench.methods import ime, lime, shapley
-from cfbench.perturbing.donors import Donors
 from cfbench.predictors.base import Predictor
 from cfbench.predictors.encoding import Encoded, Row
-from cfbench.text import Unit
 
 PAD = 0
 
@@ -27,7 +27,7 @@ class Toy:
     variant = Predictor.variant
 
     def __init__(self, function):
-        self.function, self.ledger, self.asked = function, defaultdict(Counter), []
+        self.function, self.usage, self.asked = function, defaultdict(Counter), []
 
     def encode(self, fields):
         digits = [(field, i, digit) for field, text in fields.items() for i, digit in enumerate(text)]

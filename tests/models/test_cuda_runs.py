@@ -15,18 +15,18 @@ from click.testing import CliRunner
 from reading import read
 from safetensors.torch import load_file
 
-from cfbench.attribution.finding import find_methods
+from cfbench.attribution.registry import find_methods
 from cfbench.cli.main import main
 from cfbench.config.profile import EditorSpec, PredictorSpec
-from cfbench.estimates import rates
-from cfbench.execution.team import Team
+from cfbench.core.processes import ProcessGroup
+from cfbench.core.text import Example
 from cfbench.methods.decompx import decompx
 from cfbench.methods.relevance import attnlrp, gim
-from cfbench.models import placing
+from cfbench.models import checkpoints, placement
+from cfbench.models import placement as placing
+from cfbench.models.files import read_manifest
 from cfbench.models.hardware import choose_hardware
-from cfbench.text import Example
-from cfbench.training import checkpoints
-from cfbench.training.store import read_manifest
+from cfbench.run import estimates as rates
 
 pytestmark = pytest.mark.cuda
 everywhere = pytest.mark.parametrize(
@@ -60,7 +60,7 @@ def cards(request, monkeypatch):
     """How many cards the test uses. With two, it checks that cfbench's placement put a block on each."""
     if torch.cuda.device_count() < request.param:
         pytest.skip(f"needs {request.param} cards")
-    placed, spread = [], placing.spread
+    placed, spread = [], placement.spread
     monkeypatch.setattr(torch.cuda, "device_count", lambda: request.param)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda card: (2**30, 2**30))  # whatever else runs on them
     monkeypatch.setattr(placing, "spread", lambda *given: placed.append(spread(*given)) or placed[-1])
@@ -172,7 +172,7 @@ def test_other_architectures_are_patched_across_two_cards(architecture, cards):
 
     task = tiny.DEMO.model_copy(update={"doc_to_choice": ["zqx", "zqvw"]})  # labels of several tokens
     on_cpu, on_cards = (tiny.predictor(architecture, task=task, device=device) for device in ("cpu", "cuda"))
-    placing.place(on_cards.model, choose_hardware("cuda", "float32", device_map="auto"))
+    placement.place(on_cards.model, choose_hardware("cuda", "float32", device_map="auto"))
     np.testing.assert_allclose(scores(on_cards), scores(on_cpu), atol=1e-3)
 
 
@@ -236,7 +236,7 @@ def test_a_checkpoint_holds_the_random_state_of_every_card(cards, tmp_path, monk
     monkeypatch.setattr(torch.cuda, "get_rng_state", lambda card: torch.tensor([card.index + 7]))
     restored = {}
     monkeypatch.setattr(torch.cuda, "set_rng_state", lambda state, card: restored.update({card.index: state.item()}))
-    model = placing.place(tiny.build("gpt2")[0], choose_hardware("cuda", "float32", device_map="auto"))
-    store = checkpoints.Checkpoints(tmp_path / "checkpoint", torch.optim.Adam(model.parameters()), Team())
+    model = placement.place(tiny.build("gpt2")[0], choose_hardware("cuda", "float32", device_map="auto"))
+    store = checkpoints.Checkpoints(tmp_path / "checkpoint", torch.optim.Adam(model.parameters()), ProcessGroup())
     store.save_if_due(checkpoints.Log(losses=[1.0]))
     assert store.restore().losses == [1.0] and restored == {0: 7, 1: 8}

@@ -4,10 +4,10 @@ import pytest
 import tiny
 import torch
 
-from cfbench.cache import keys
 from cfbench.config.profile import Lora
 from cfbench.models import heads
-from cfbench.training.lora import with_lora
+from cfbench.models.finetuning import with_lora
+from cfbench.run import cache_keys
 
 IDS = torch.tensor([[5, 6, 7, 8], [9, 8, 7, 6]])
 PLACES = [(0, 3), (1, 1)]
@@ -62,5 +62,7 @@ def test_a_model_that_never_calls_its_output_layer_is_read_at_the_right_places()
 
 
 def test_only_the_keys_of_half_precision_name_the_output_layer():
-    assert keys.arithmetic("cpu", "float32").keys() == {"device", "dtype", "torch", "transformers", "tokenizers"}
-    assert [keys.arithmetic("cuda", dtype)["output_layer"] for dtype in ("bfloat16", "float16")] == ["float32"] * 2
+    assert cache_keys.arithmetic("cpu", "float32").keys() == {"device", "dtype", "torch", "transformers", "tokenizers"}
+    assert [cache_keys.arithmetic("cuda", dtype)["output_layer"] for dtype in ("bfloat16", "float16")] == [
+        "float32"
+    ] * 2

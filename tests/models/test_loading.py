@@ -9,7 +9,7 @@ import transformers
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
 from cfbench.config.profile import PredictorSpec, load_profile
-from cfbench.errors import UserError
+from cfbench.core.errors import UserError
 from cfbench.models import files, hardware, loading
 from cfbench.predictors.loading import load_predictor
 

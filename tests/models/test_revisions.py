@@ -15,13 +15,12 @@ import yaml
 from huggingface_hub import constants
 
 from cfbench.config.task import TaskIndex
-from cfbench.data.examples import training_examples
-from cfbench.data.training_rows import TrainingRows
-from cfbench.digests import digest
-from cfbench.errors import UserError
+from cfbench.core.digests import digest
+from cfbench.core.errors import UserError
+from cfbench.core.files import cache_dir, trained_dir
+from cfbench.data.examples import TrainingRows, training_examples
 from cfbench.models import loading, revisions
-from cfbench.results.reading import read_results
-from cfbench.storage import cache_dir, trained_dir
+from cfbench.results.files import read_results
 
 README = {"README.md": b"A better description."}
 RUN = "evaluate --task demo --profile hub.yaml --method random --strategy prompted,cmlm --limit 2"

@@ -5,9 +5,8 @@ import tiny
 import torch
 
 from benchmarks.architectures import AGREES, REFUSED, build, compare
-from cfbench.editors.cues import Cues
-from cfbench.editors.formats import MaskedFormat
-from cfbench.editors.masked_model import MaskedModel
+from cfbench.editors.formats import Cues, MaskedFormat
+from cfbench.editors.masked import MaskedModel
 from cfbench.models import probing
 from cfbench.models.hardware import choose_hardware
 
@@ -61,7 +60,7 @@ def test_padded_answers_that_an_earlier_release_cached_are_not_used(cli, monkeyp
         part.save_pretrained("convbert")
     command = "evaluate --task demo --model convbert --limit 2 --method random --strategy erase"
     with monkeypatch.context() as released:
-        released.setattr("cfbench.execution.roster.SEES_PADDING", ())
+        released.setattr("cfbench.run.model_manager.SEES_PADDING", ())
         cli(command)
         assert "Nothing is left to compute" in cli(command).stderr
     assert "Nothing is left to compute" not in cli(command).stderr

@@ -4,12 +4,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cfbench.config.task import Chat
-from cfbench.errors import UserError
-from cfbench.models.tokens import special_ids
+from cfbench.core.errors import UserError
+from cfbench.core.text import Example
+from cfbench.models.tokens import special_ids, token_units
 from cfbench.predictors.encoding import ClassifierEncoder, PromptEncoder
 from cfbench.predictors.prompts import build_prompt
-from cfbench.predictors.units import token_units
-from cfbench.text import Example
 
 
 def prompt_encoder(style="chat", bos=True, shots=(), task=tiny.DEMO):

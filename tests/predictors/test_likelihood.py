@@ -2,8 +2,8 @@ import pytest
 import tiny
 import torch
 
-from cfbench.predictors.likelihood import mean_nll
-from cfbench.strategies.replacing import Selection
+from cfbench.predictors.causal import mean_nll
+from cfbench.run.search import Selection
 
 
 def plain_nll(predictor, row, positions):

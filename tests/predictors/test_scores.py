@@ -7,13 +7,13 @@ import pytest
 import tiny
 import torch
 
-from cfbench.attribution.item import Probe
-from cfbench.errors import UserError
-from cfbench.models import tree
+from cfbench.core.errors import UserError
+from cfbench.models import prefix_tree
 from cfbench.models.hardware import choose_hardware
 from cfbench.models.heads import blocks
 from cfbench.predictors.classifier import ClassifierPredictor, match_labels
 from cfbench.predictors.encoding import Row
+from cfbench.predictors.interface import Probe
 from cfbench.predictors.prompts import build_prompt
 
 MODELS = [(name, None) for name in tiny.CAUSAL + tiny.ENCODERS] + [("gpt2", "classifier"), ("llama", "classifier")]
@@ -143,14 +143,14 @@ def test_cost_counts_what_was_asked_for_before_sharing():
     predictor = tiny.predictor("llama")
     row = predictor.encode({"text": TEXTS[1]}).row
     predictor.scores([row, row])
-    assert predictor.ledger[None] == {"forward": 2 * len(row.ids)}
+    assert predictor.usage[None] == {"forward": 2 * len(row.ids)}
 
 
 @pytest.mark.parametrize("factor", [-1, torch.nan])
 def test_a_cache_that_changes_the_scores_is_not_used(factor, monkeypatch, capsys):
-    update = tree._States.update
+    update = prefix_tree._States.update
     monkeypatch.setattr(
-        tree._States, "update", lambda self, keys, values, *more, **_: update(self, keys, factor * values, *more)
+        prefix_tree._States, "update", lambda self, keys, values, *more, **_: update(self, keys, factor * values, *more)
     )
     predictor = tiny.predictor("gpt2")
     assert "can't share the beginnings of texts (its scores differ)" in capsys.readouterr().err

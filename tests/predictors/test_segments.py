@@ -5,7 +5,7 @@ import tiny
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cfbench.predictors.segments import with_units
+from cfbench.predictors.encoding import with_units
 
 predictor = cache(tiny.predictor)
 

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cfbench.core.text import Span
 from cfbench.reports import marking
 from cfbench.results.schema import Record, Step
-from cfbench.text import Span
 
 
 def changes(original, edited, spans=()):

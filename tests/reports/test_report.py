@@ -11,7 +11,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from cfbench.reports.latex import latex_text
-from cfbench.results.saving import save_result
+from cfbench.results.files import save_result
 
 NAME = '=<b>$x_1^2$ &%#{}~"\\input|*[č]中\x1b[2J'
 

@@ -3,10 +3,10 @@ from pathlib import Path
 import made_up
 import pytest
 
+from cfbench.core.selection import LEVELS
+from cfbench.results.files import read_results, save_result
 from cfbench.results.metrics import figures
-from cfbench.results.reading import read_results
-from cfbench.results.saving import save_result
-from cfbench.results.schema import LEVELS, Bounds, Search, Step, Walk
+from cfbench.results.schema import Bounds, Search, Step, Trajectory
 
 
 def steps(probabilities=(0.5,) * 5, margins=(1,) * 5, nlls=(None,) * 5):
@@ -19,7 +19,7 @@ def measured(**bounds):
     record.probability, record.margin = 0.9, 3
     record.strategies["erase"] = Search(
         steps=steps([0.8, 0.6, 0.4, 0.4, 0.3], [2, 1, -1, -1, -2]),
-        controls={"alone": Walk(steps=steps([0.5, 0.7, 0.9, 0.9, 1.0]))},
+        controls={"alone": Trajectory(steps=steps([0.5, 0.7, 0.9, 0.9, 1.0]))},
         bounds=Bounds(**bounds) if bounds else None,
     )
     return record
@@ -50,7 +50,7 @@ def test_a_method_may_beat_the_beam_and_equal_bounds_say_nothing():
 
 def test_a_failure_scores_worst_and_a_search_that_stopped_early_gives_no_metric():
     failed, stopped = measured(), measured()
-    failed.scores, failed.strategies["erase"] = None, Search(controls={"alone": Walk()})
+    failed.scores, failed.strategies["erase"] = None, Search(controls={"alone": Trajectory()})
     assert means([measured(), failed]) == pytest.approx(
         {"comprehensiveness": 0.2, "sufficiency": 0.5, "margin_change": -1.6}
     )
@@ -72,7 +72,9 @@ def test_fitness_by_hand():
     records = made_up.records([10] * 12)
     for i, record in enumerate(records[:10]):
         ways = {"toward_foil": i < 8, "toward_target": i < 1}
-        record.strategies["erase"].controls = {way: Walk(flipped_at=50 if own else None) for way, own in ways.items()}
+        record.strategies["erase"].controls = {
+            way: Trajectory(flipped_at=50 if own else None) for way, own in ways.items()
+        }
     found = figures(records, "erase").fitness
     assert (found.examples, found.toward_foil, found.toward_target, found.steers) == (10, 80, 10, True)
     assert found.p_value == pytest.approx(2 / 2**7)

@@ -5,11 +5,9 @@ from pathlib import Path
 import made_up
 import pytest
 
-from cfbench.errors import UserError
-from cfbench.results.files import summary_path
-from cfbench.results.reading import read_result, read_results
-from cfbench.results.saving import save_result
-from cfbench.results.skimming import Skimmed
+from cfbench.core.errors import UserError
+from cfbench.results.files import read_result, read_results, save_result, summary_path
+from cfbench.results.lazy import LazyResult
 
 OUT = Path("out")
 
@@ -69,7 +67,7 @@ def test_a_result_that_does_not_add_up_is_refused(suffix, old, new, message):
         read_results([OUT])
 
 
-@pytest.mark.parametrize("read", [read_result, Skimmed])
+@pytest.mark.parametrize("read", [read_result, LazyResult])
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
@@ -91,7 +89,7 @@ def test_damaged_packed_samples_are_refused(read, damage, message):
 def test_skimming_takes_a_row_that_only_the_full_reader_understands():
     plain = (path := saved(made_up.result("m", [10, None]))).with_suffix(".samples.jsonl")
     plain.write_text(plain.read_text().replace('"flipped_at": 10', '"flipped_at": 10.0'))
-    assert Skimmed(path).levels("erase").tolist() == [10, 50]
+    assert LazyResult(path).levels("erase").tolist() == [10, 50]
 
 
 def test_earlier_strategies_are_not_put_beside_other_scores():

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from benchmarks.calibration import MIDDLING, coverage, false_findings, simulated
-from cfbench.results.schema import LEVELS
+from cfbench.core.selection import LEVELS
 from cfbench.results.statistics import estimate, examples_needed, holm, share, sign_flip_p, spearman
 
 levels = st.sampled_from(LEVELS)

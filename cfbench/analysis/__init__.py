@@ -1,1 +1,0 @@
-"""What follows from several results together: rankings, significance, agreement and validity."""

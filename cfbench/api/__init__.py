@@ -1,1 +1,0 @@
-"""What `import cfbench` offers: `evaluate`, `explain`, and the objects that they return."""

@@ -1,0 +1,81 @@
+"""Backward rules: the model gives the same answers, and its gradient flows another way."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cfbench.attribution import hooks
+from cfbench.attribution.hooks import Map, Weigh
+from cfbench.models.architectures import architecture_of, parts
+
+# A product of two factors gives each half of its gradient. Queries and keys pass two products, and values one.
+HALF, QUARTER = 0.5, 0.25
+
+
+@contextmanager
+def backward_rules(model: Any, slopes: bool = False, temperature: float = 1.0) -> Iterator[None]:
+    """Norms' scales count as constants, and products share their gradient.
+
+    With `slopes`, an activation's derivative is f(x) / x. The softmax is differentiated at this `temperature`.
+    """
+    architecture = architecture_of(model)
+    with ExitStack() as stack:
+        stack.enter_context(hooks.attention(model, partial(attend, temperature=temperature)))
+        for norm in hooks.norms(model):
+            stack.enter_context(norm.register_forward_hook(partial(frozen_norm, offset=architecture.gain_offset)))
+        for layer in parts(model, architecture.gated) if architecture.gated else []:
+            stack.enter_context(layer.register_forward_pre_hook(lambda _, given: scaled_gradient(given[0], HALF)))
+        if slopes:
+            stack.enter_context(hooks.activations(model, architecture, with_slope))
+        yield
+
+
+def attend(weigh: Weigh, query: Tensor, key: Tensor, value: Tensor, temperature: float = 1.0) -> Tensor:
+    scores = weigh(scaled_gradient(query, QUARTER), scaled_gradient(key, QUARTER))
+    weights = hooks.softmax(scores) if temperature == 1 else tempered_softmax(scores, temperature)
+    return weights @ scaled_gradient(value, HALF)
+
+
+def scaled_gradient(values: Tensor, factor: float) -> Tensor:
+    return _Rule.apply(values, values.detach(), lambda gradient: gradient * factor)
+
+
+def frozen_norm(norm: Any, given: tuple[Tensor], output: Tensor, offset: float = 0.0) -> Tensor:
+    # Under a device map, a hook sees the input as it was before it moved to the norm's card.
+    values, weight = given[0].to(output.device), hooks.weight_and_bias(norm)[0]
+    scale = hooks.norm_scale(norm, values.detach())
+    return _Rule.apply(
+        values, output.detach(), lambda gradient: hooks.centred(norm, gradient * scale * (weight + offset))
+    )
+
+
+def with_slope(activation: Map, given: Tensor) -> Tensor:
+    output = activation(given.detach())
+    slope = hooks.slope(given.detach(), output)
+    return _Rule.apply(given, output, lambda gradient: gradient * slope)
+
+
+def tempered_softmax(scores: Tensor, temperature: float) -> Tensor:
+    softer = hooks.softmax(scores.detach() / temperature)
+    return _Rule.apply(
+        scores,
+        hooks.softmax(scores.detach()),
+        lambda gradient: softer * (gradient - (softer * gradient).sum(-1, keepdim=True)),
+    )
+
+
+class _Rule(torch.autograd.Function):
+    """Gives `output` as it is, and sends `rule(gradient)` back to `given`."""
+
+    @staticmethod
+    def forward(context: Any, _given: Tensor, output: Tensor, rule: Map) -> Tensor:
+        context.rule = rule
+        return output
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        return context.rule(gradients[0]), None, None

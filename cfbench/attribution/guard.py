@@ -1,0 +1,214 @@
+"""Noticing that a method has left the model changed.
+
+`structure_of` takes milliseconds and runs after every call of a method. `behaviour_of` reads all weights and runs the
+model, which also shows changes that the model's objects don't hold, such as a patch of one of torch's functions.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+import torch
+
+from cfbench.core.console import warn
+from cfbench.models.probing import PROBE_TEXT
+from cfbench.predictors.base import Predictor
+from cfbench.predictors.encoding import Encoded, Row
+from cfbench.predictors.interface import Probe
+
+State = dict[str, Any]  # by the words that a message uses for each part
+SETTINGS = "its layers' settings"
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_PREDICTOR_SETTINGS = ("labels", "window", "outputs", "label_ids", "truncates")
+MODEL_CHANGED = "it left the model changed"
+
+
+class ModelChanged(Exception):
+    def __init__(self, method: str, parts: str) -> None:
+        self.method = method
+        super().__init__(f"{MODEL_CHANGED} ({parts}). Undo every change, in a 'with' block or a 'finally'")
+
+
+class ModelGuard:
+    """Remembers a predictor as it is now, and checks it after a method's calls."""
+
+    def __init__(self, predictor: Predictor) -> None:
+        self._predictor = predictor
+        self._structure, self._versions = structure_of(predictor), _versions(predictor)
+        self.behaviour: State | None = None  # recorded before the first method that is not built in
+        self._warned: set[str] = set()
+        self._overwritten: set[tuple[int, str]] = set()
+
+    @contextmanager
+    def watching_call(self, method: str) -> Iterator[None]:
+        with _restoring_modes(self._predictor):
+            yield
+        if differences(self._structure, structure := self._current_structure()) == SETTINGS:
+            self._ignore_what_passes_overwrite(structure[SETTINGS])
+            structure = self._current_structure()
+        if changed := differences(self._structure, structure):
+            raise ModelChanged(method, changed)
+        if (versions := _versions(self._predictor)) != self._versions:  # weights were written to, and perhaps restored
+            if not self.behaviour or _checksums(self._predictor) != self.behaviour["its weights"]:
+                raise ModelChanged(method, "its weights")
+            self._versions = versions
+
+    def _current_structure(self) -> State:
+        structure = structure_of(self._predictor)
+        for name in self._overwritten:
+            structure.get(SETTINGS, {}).pop(name, None)
+        return structure
+
+    def _ignore_what_passes_overwrite(self, settings: dict[Any, Any]) -> None:
+        """A few models keep values from their last pass, such as its length. Two more passes show which."""
+        ids = self._predictor.tokenizer(PROBE_TEXT, verbose=False)["input_ids"]
+        for length in (4, 5):
+            with suppress(Exception):  # then a changed setting is the cause, and is reported
+                self._predictor.scores([Row(tuple(ids[:length]), (1,) * length, (0,) * length)])
+            now = structure_of(self._predictor)[SETTINGS]
+            self._overwritten |= {name for name in settings if now.get(name) != settings[name]}
+        for name in self._overwritten:
+            self._structure[SETTINGS].pop(name, None)
+
+    @contextmanager
+    def watching_method(self, method: str) -> Iterator[None]:
+        predictor = self._predictor
+        self.behaviour = self.behaviour or behaviour_of(predictor)
+        direct_calls = getattr(predictor, "direct_calls", 0)
+        yield
+        if getattr(predictor, "direct_calls", 0) > direct_calls and method not in self._warned:
+            self._warned.add(method)
+            warn(
+                f"{method} calls the model itself, whose outputs are in another order than the task's labels. "
+                "item.target, item.foil and item.margin don't fit its logits: take label scores from item.forward()."
+            )
+        if changed := differences(self.behaviour, behaviour_of(self._predictor)):
+            raise ModelChanged(method, changed)
+
+
+def structure_of(predictor: Predictor) -> State:
+    settings = [repr(getattr(predictor, name, None)) for name in _PREDICTOR_SETTINGS]
+    state = {"the predictor's settings": [*settings, predictor.offsets.tolist(), _patches(predictor)]}
+    if not hasattr(predictor, "model"):
+        return state
+    parts = list(predictor.model.modules())
+    return state | {
+        "training mode": [part.training for part in parts],
+        "its layers": [(part, type(part), type(part).forward, _patches(part)) for part in parts],
+        SETTINGS: {(i, name): value for i, part in enumerate(parts) for name, value in _settings(part).items()},
+        "its weights' type or device": [(weights.dtype, weights.device) for weights in _weights(predictor)],
+        # Asked for attentions or hidden states, transformers installs idle hooks of its own for good.
+        "its hooks": [
+            hook
+            for part in parts
+            for kind in _HOOKS
+            for hook in getattr(part, kind).values()
+            if not str(getattr(hook, "__module__", "")).startswith("transformers.")
+        ],
+        "its configuration": {name: repr(value) for name, value in vars(predictor.model.config).items()},
+    }
+
+
+def behaviour_of(predictor: Predictor) -> State:
+    if not hasattr(predictor, "model"):
+        return {"its weights": []}
+    ids = predictor.tokenizer(PROBE_TEXT, verbose=False)["input_ids"]
+    short = (*ids[:3], ids[-1])
+    probe = Encoded({}, "", Row(short, (1,) * len(short), (0,) * len(short)), [], [[1], [2]])
+    state: State = {"its weights": _checksums(predictor), "its tokenizer": (ids, len(predictor.tokenizer))}
+    calls = {
+        "its scores": lambda: predictor.scores([probe.row]),
+        "its gradients": lambda: predictor.gradients([Probe(probe, lambda scores: scores[0] - scores[1])])[0].numpy(),
+    }
+    for name, call in calls.items():
+        try:
+            state[name] = _Rounded(call(), predictor.hardware.dtype)
+        except Exception:  # after a patch it can fail in any way, and some models never have gradients
+            state[name] = None
+    return state
+
+
+def state_of(predictor: Predictor, _encoded: Encoded | None = None) -> State:
+    """Everything, with what a run would restore by itself."""
+    learning = [(weights.requires_grad, weights.grad is None) for weights in _weights(predictor)]
+    modes = {"which weights learn": learning, "torch's gradient mode": torch.is_grad_enabled()}
+    return structure_of(predictor) | behaviour_of(predictor) | modes
+
+
+def changes(before: State, predictor: Predictor, _encoded: Encoded | None = None) -> str:
+    return differences(before, state_of(predictor))
+
+
+def differences(before: State, now: State) -> str:
+    return ", ".join(name for name in before if now[name] != before[name])
+
+
+class _Rounded:
+    """Numbers that equal others up to rounding: a GPU's backward pass doesn't repeat bit for bit."""
+
+    def __init__(self, values: np.ndarray, dtype: torch.dtype) -> None:
+        self._values = values
+        self._tolerance = max(1e-5, 2 * torch.finfo(dtype).eps) * np.abs(np.nan_to_num(values)).max()
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _Rounded) or self._values.shape != other._values.shape:
+            return False
+        return np.allclose(self._values, other._values, 0, self._tolerance, equal_nan=True)
+
+
+@contextmanager
+def _restoring_modes(predictor: Predictor) -> Iterator[None]:
+    """These switches can be set back exactly, so a method may leave them as it likes."""
+    dtype, precision = torch.get_default_dtype(), torch.get_float32_matmul_precision()
+    frozen = [weights for weights in _weights(predictor) if not weights.requires_grad]
+    with torch.set_grad_enabled(torch.is_grad_enabled()):
+        yield
+    torch.set_default_dtype(dtype)
+    if torch.get_float32_matmul_precision() != precision:
+        torch.set_float32_matmul_precision(precision)
+    for weights in frozen:
+        if weights.requires_grad or weights.grad is not None:
+            weights.requires_grad_(False).grad = None
+
+
+def _weights(predictor: Predictor) -> list[torch.Tensor]:
+    """Without those that accelerate keeps on the CPU, whose placeholders it replaces in every pass."""
+    return (
+        [weights for weights in predictor.model.parameters() if not weights.is_meta]
+        if hasattr(predictor, "model")
+        else []
+    )
+
+
+def _versions(predictor: Predictor) -> list[tuple[int, int]]:
+    """torch counts the changes that are made to a tensor in place, except those through `.data`."""
+    return [(id(weights), weights._version) for weights in _weights(predictor)]
+
+
+def _checksums(predictor: Predictor) -> list[int]:
+    """The sum of each tensor's bits, which is computed on its device at the speed of memory."""
+    sums = []
+    for weights in _weights(predictor):
+        kind = torch.int64 if weights.nbytes % 8 == 0 and not weights.storage_offset() else torch.uint8
+        sums.append(weights.detach().reshape(-1).view(kind).sum())
+    return [int(one) for one in sums]
+
+
+def _patches(owner: Any) -> dict[str, Any]:
+    """The functions that were set on an object. Putting a method back by assignment leaves one that changes nothing."""
+    return {
+        name: value
+        for name, value in vars(owner).items()
+        if callable(value)
+        and not (getattr(value, "__self__", None) is owner and value.__func__ is getattr(type(owner), name, None))
+    }
+
+
+def _settings(part: torch.nn.Module) -> dict[str, Any]:
+    """Such as a scale or a window. Models update their private and cached values themselves."""
+    return {
+        name: value
+        for name, value in vars(part).items()
+        if type(value) in (bool, int, float, str) and name[0] != "_" and "cache" not in name and name != "training"
+    }

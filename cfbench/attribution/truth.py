@@ -1,0 +1,21 @@
+"""The true ranking of a planted text, and copies of it with more and more noise. They are references, not entrants."""
+
+import numpy as np
+
+from cfbench.attribution.item import Item
+from cfbench.attribution.registry import Method, Passes
+from cfbench.core.text import units_touching
+from cfbench.data.planting import planted_spans
+
+NOISES = (0.0, 0.5, 1.0, 2.0)
+
+
+def truth(item: Item, noise: float = 0.0) -> np.ndarray:
+    """One for a planted unit and zero for the others, plus normal noise of this standard deviation."""
+    scores = np.zeros(len(item.units))
+    scores[units_touching(item.units, planted_spans(item.fields))] = 1
+    # All copies have the same draws, so they order the other units alike and differ only in where the truth stands.
+    return scores + max(noise, 1e-6) * item.rng.standard_normal(len(scores))
+
+
+TRUTH = Method("truth", truth, batched=False, version=1, passes=lambda units, noise: Passes())

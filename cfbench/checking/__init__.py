@@ -1,1 +1,0 @@
-"""Checking the files that users bring, without running a benchmark."""

@@ -1,0 +1,157 @@
+"""Everything that a user can ask of a run, from the command line or from Python."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from cfbench.config.files import validated
+from cfbench.config.profile import TOKEN_STRATEGIES, TRAINING_OPTIONS, EditorSpec, Profile, changed_training
+from cfbench.config.task import Task
+from cfbench.core.errors import UserError, unknown
+
+BY_COMMAS = {"controls", "labels", "label_map"}  # lists that may come as one text
+EDITOR_OPTIONS = ("model", "guidance", "decoding", "extra_tokens", "beams", "window")
+
+
+@dataclass(frozen=True)
+class Settings:
+    profile: str = "small"
+    methods: Sequence[str] = ()
+    functions: Sequence[Any] = ()  # the `Method`s in memory, which `methods` may name
+    attributions: Sequence[str] = ()
+    skips_misfits: bool = False  # a method that doesn't suit the predictor is left out, and not refused
+    strategies: Sequence[str] = ()
+    include_paths: Sequence[Path] = ()
+    data_dir: Path | None = None
+
+    limit: PositiveInt | None = None
+    seed: int = 0
+    method_seed: int | None = None
+    unit: Literal["token", "word", "sentence"] = "token"
+    all_levels: bool = False
+    ood: bool = False
+    aopc: bool = False
+    naopc: bool = False
+    beams: PositiveInt = 2
+    controls: Sequence[str] = ()
+    fitness: bool = False
+
+    model: str | None = None
+    model_name: str | None = None  # of a model in memory
+    adapter: str | None = None
+    prompt_style: Literal["plain", "chat", "tuned"] | None = None
+    num_fewshot: NonNegativeInt | None = None
+    calibrate: bool = False
+    max_tokens: int | None = None
+    trust_remote_code: bool = False
+
+    device: str = "auto"
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    batch_size: PositiveInt | None = None
+    device_map: Literal["auto"] | None = None
+
+    # In place of a task file
+    data: Path | None = None
+    text_columns: Sequence[str] = ()
+    label_column: str | None = None
+    header: bool = True
+    sheet: str | None = None
+    encoding: str | None = None
+    labels: Sequence[str] = ()
+    label_map: Sequence[str] = ()  # VALUE=LABEL
+    prompt: str | None = None
+    cues: Sequence[str] = ()  # LABEL=WORDS
+    train_share: Annotated[float, Field(gt=0, lt=1)] | None = None
+    # What `own_task` makes of those
+    is_own: bool = False
+    labels_in_order: bool = False
+
+
+IN_PLACE_OF_A_TASK = {
+    "data": "--data",
+    "text_columns": "--text-column",
+    "label_column": "--label-column",
+    "header": "--no-header",
+    "sheet": "--sheet",
+    "encoding": "--encoding",
+    "labels": "--labels",
+    "label_map": "--label-map",
+    "prompt": "--prompt",
+    "cues": "--cue",
+    "train_share": "--train-share",
+}
+
+
+@dataclass
+class NameWithOptions:
+    name: str
+    options: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def label(self) -> str:
+        """How results call it."""
+        options = ",".join(f"{key}={value}" for key, value in sorted(self.options.items()))
+        return f"{self.name}:{options}" if options else self.name
+
+
+def split_names(lists: Iterable[str]) -> list[str]:
+    return [name.strip() for text in lists for name in text.split(",") if name.strip()]
+
+
+def parse_names(lists: Iterable[str]) -> list[NameWithOptions]:
+    choices: list[NameWithOptions] = []
+    for piece in split_names(lists):
+        name, *options = (part.strip() for part in piece.split(":"))
+        if "=" not in name:
+            choices.append(NameWithOptions(name))
+        elif choices:
+            options.insert(0, name)
+        else:
+            raise UserError(f"The option '{piece}' belongs to nothing. Write it as NAME:{piece}.")
+        for option in options:
+            key, _, value = option.partition("=")
+            if not key or not value:
+                raise UserError(f"Can't read the option '{option}'. Write it as {choices[-1].name}:key=value.")
+            choices[-1].options[key.strip()] = value.strip()
+    return list({choice.label: choice for choice in choices}.values())
+
+
+def choose_strategies(choices: list[NameWithOptions], profile: Profile, task: Task) -> dict[str, EditorSpec | None]:
+    """Each strategy's label, with its editor or None for a token strategy."""
+    known = [*profile.editors, *TOKEN_STRATEGIES]
+    if [choice.label for choice in choices] == ["all"]:
+        choices = parse_names(known)
+    chosen: dict[str, EditorSpec | None] = {}
+    for choice in choices or parse_names(profile.strategies):
+        if choice.name not in known:
+            raise unknown("strategy", choice.name, known)
+        if choice.name in profile.editors:
+            chosen[choice.label] = _editor(choice, profile.editors[choice.name], task)
+        elif choice.options:
+            raise UserError(f"The strategy '{choice.name}' takes no options. Write it as {choice.name}.")
+        else:
+            chosen[choice.label] = None
+    return chosen
+
+
+def _editor(choice: NameWithOptions, editor: EditorSpec, task: Task) -> EditorSpec:
+    if editor.kind == "prompted" and not task.cues:
+        raise UserError(
+            f"The '{choice.name}' editor needs a cue for each label, and the task '{task.task}' has none. "
+            "Add 'cues' to the task file, or leave this editor out with --strategy."
+        )
+    allowed = EDITOR_OPTIONS + TRAINING_OPTIONS if editor.training else EDITOR_OPTIONS
+    for key in choice.options:
+        if key not in allowed:
+            raise unknown(f"{choice.name} option", key, allowed)
+    source = f"--strategy {choice.label}"
+    changes: dict[str, Any] = {key: value for key, value in choice.options.items() if key in EDITOR_OPTIONS}
+    if "model" in changes:
+        changes["parameters"] = None
+    if editor.training:
+        recipe = {key: value for key, value in choice.options.items() if key in TRAINING_OPTIONS}
+        changes["training"] = changed_training(editor.training, recipe, source)
+    return validated(EditorSpec, editor.model_dump() | changes, source)

@@ -1,0 +1,170 @@
+"""Predictions, attributions, edits and verdicts in one SQLite file, which several runs may use at once."""
+
+import base64
+import json
+import os
+import sqlite3
+import zlib
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing, suppress
+from itertools import count
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from filelock import FileLock
+
+from cfbench.core.console import warn
+from cfbench.core.errors import Stopped, UserError
+from cfbench.core.files import OTHER_CACHE, cache_dir, ensure_writable
+
+FORMAT_VERSION = 1
+FILE_NAME = "work.sqlite"
+KEYS_AT_ONCE = 500
+WAIT_SECONDS = 600  # for another run's write
+T = TypeVar("T")
+_TABLE = (
+    "CREATE TABLE IF NOT EXISTS entries (key TEXT PRIMARY KEY, kind TEXT, task TEXT, name TEXT, value BLOB, sum INT)"
+)
+_INSERT = "INSERT OR IGNORE INTO entries VALUES (?, ?, ?, ?, ?, ?)"
+
+
+class CacheEntry(NamedTuple):
+    key: str
+    kind: str
+    task: str  # the task and the method or strategy that first needed it, for listing and clearing
+    name: str
+    value: Any
+
+
+class Cache:
+    """It keeps SQLite's rollback journal: the faster write-ahead log is unsafe on network file systems."""
+
+    def __init__(self) -> None:
+        self.path = cache_dir() / FILE_NAME
+        self._journal = cache_dir() / f"{FILE_NAME}-journal"
+
+    def get(self, keys: Iterable[str]) -> dict[str, Any]:
+        """The values of those keys that have one. A damaged entry is reported and removed."""
+        wanted = list(keys)
+        if not wanted or not self.path.exists():
+            return {}
+        rows = self._transact(lambda database: _select(database, wanted))
+        found = {key: json.loads(value) for key, value, sum_ in rows if _is_sound(key, value, sum_)}
+        if damaged := [(key,) for key, _, _ in rows if key not in found]:
+            warn(f"Damaged entries in {self.path}: {len(damaged)}. They are computed again.")
+            self._transact(lambda database: database.executemany("DELETE FROM entries WHERE key = ?", damaged))
+        return found
+
+    def put(self, entries: Iterable[CacheEntry]) -> Mapping[str, Any]:
+        """Store all or none, and return what the keys now hold: where another run was first, its answer stands."""
+        given = list(entries)
+        rows = []
+        for entry in given:
+            value = json.dumps(entry.value, separators=(",", ":")).encode()
+            rows.append((*entry[:4], value, _checksum(entry.key, value)))
+        self._transact(lambda database: database.executemany(_INSERT, rows))
+        return {entry.key: entry.value for entry in given} | self.get(entry.key for entry in given)
+
+    def totals(self) -> list[tuple[str, str, int, int]]:
+        """(task, kind, entries, bytes)"""
+        query = "SELECT task, kind, COUNT(*), SUM(LENGTH(value)) FROM entries GROUP BY task, kind"
+        return self._transact(lambda database: database.execute(query).fetchall()) if self.path.exists() else []
+
+    def clear(self, task: str | None = None, method: str | None = None) -> int:
+        """Remove everything, or one task's work, or one method's attributions. Returns how many entries went."""
+        if not self.path.exists():
+            return 0
+        if not (task or method):  # deleting entries takes room, which a full disk lacks
+            removed = sum(entries for _, _, entries, _ in self.totals())
+            self._journal.unlink(missing_ok=True)
+            self.path.unlink(missing_ok=True)
+            return removed
+        query = """DELETE FROM entries WHERE (:task IS NULL OR task = :task)
+            AND (:method IS NULL OR kind IN ('attribution', 'perturbation') AND name = :method)"""
+        removed = self._transact(lambda database: database.execute(query, {"task": task, "method": method}).rowcount)
+        self._transact(lambda database: database.execute("VACUUM"))
+        return removed
+
+    def ensure_writable(self) -> None:
+        ensure_writable(self.path.parent, OTHER_CACHE)
+        if self.path.exists() and not os.access(self.path, os.R_OK | os.W_OK):
+            raise UserError(f"Can't write to {self.path}. {OTHER_CACHE}")
+
+    def _transact(self, action: Callable[[sqlite3.Connection], T]) -> T:
+        try:
+            return self._attempt(action)
+        except sqlite3.DatabaseError as error:
+            if not _is_damage(error):
+                raise Stopped(f"Can't use {self.path} ({error}). Check its disk, or set CFBENCH_CACHE_DIR.") from error
+        with FileLock(self.path.with_suffix(".lock")):
+            try:
+                return self._attempt(action)  # another run may have mended it meanwhile
+            except sqlite3.DatabaseError as error:
+                if not _is_damage(error):
+                    raise
+                self._rebuild(error)
+        return self._attempt(action)
+
+    def _attempt(self, action: Callable[[sqlite3.Connection], T]) -> T:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with closing(sqlite3.connect(self.path, timeout=WAIT_SECONDS)) as database, database:
+            database.text_factory = lambda raw: raw.decode(errors="replace")
+            (version,) = database.execute("PRAGMA user_version").fetchone()
+            if version > FORMAT_VERSION:
+                raise UserError(f"{self.path} was written by a newer cfbench. Upgrade, or set CFBENCH_CACHE_DIR.")
+            if version == 0:
+                database.execute(_TABLE)
+                database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+            return action(database)
+
+    def _rebuild(self, error: sqlite3.DatabaseError) -> None:
+        """Start a new file with the entries that the damaged one still gives."""
+        aside = next(path for n in count(1) if not (path := self.path.with_suffix(f".damaged-{n}")).exists())
+        self.path.replace(aside)
+        self._journal.unlink(missing_ok=True)
+
+        def readable(order: str) -> Iterable[Any]:
+            with suppress(sqlite3.DatabaseError), closing(sqlite3.connect(aside)) as old:
+                old.execute("PRAGMA writable_schema = ON")  # without it, a file that was cut short gives nothing
+                for row in old.execute(f"SELECT * FROM entries ORDER BY rowid {order}"):
+                    if _is_sound(row[0], row[4], row[5]):
+                        yield row
+
+        # From both ends, since reading stops at the damage.
+        saved = sum(
+            self._attempt(lambda database: database.executemany(_INSERT, readable(order)).rowcount)  # noqa: B023
+            for order in ("ASC", "DESC")
+        )
+        warn(f"{self.path} is damaged ({error}). {saved:,} entries were saved, and the others are computed again.")
+
+
+def _select(database: sqlite3.Connection, keys: list[str]) -> list[tuple[str, Any, Any]]:
+    rows: list[Any] = []
+    for first in range(0, len(keys), KEYS_AT_ONCE):
+        part = keys[first : first + KEYS_AT_ONCE]
+        rows += database.execute(
+            f"SELECT key, value, sum FROM entries WHERE key IN ({','.join('?' * len(part))})", part
+        )
+    return rows
+
+
+def _checksum(key: str, value: bytes) -> int:
+    return zlib.crc32(key.encode() + value)
+
+
+def _is_sound(key: Any, value: Any, checksum: Any) -> bool:
+    return isinstance(key, str) and isinstance(value, bytes) and _checksum(key, value) == checksum
+
+
+def _is_damage(error: sqlite3.DatabaseError) -> bool:
+    """Not a full disk or a lock. A plain SQLITE_ERROR here is a table or column that has lost its name."""
+    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+    return code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
+
+
+def pack_vector(vector: np.ndarray) -> str:
+    return base64.b64encode(vector.astype("<f4").tobytes()).decode()
+
+
+def unpack_vector(packed: str) -> np.ndarray:
+    return np.frombuffer(base64.b64decode(packed), "<f4")

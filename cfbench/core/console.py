@@ -1,0 +1,124 @@
+"""Notes, warnings and progress bars. All go to standard error."""
+
+import re
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+
+LOG_INTERVAL_SECONDS = 60
+# Control characters and direction overrides: with them a text could move the cursor or reorder a line.
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+stdout = Console(markup=False, emoji=False, highlight=False)
+stderr = Console(markup=False, emoji=False, highlight=False, stderr=True)
+_activities: list[tuple[str, float]] = []  # what is running now, and since when
+
+
+def printable(text: str) -> str:
+    """The text at the same length, safe to show in a terminal."""
+    return _CONTROL.sub("\ufffd", text)
+
+
+def keep_quiet() -> None:
+    """For all processes but the first: they say only what went wrong."""
+    stderr.quiet = True
+
+
+def note(message: str, style: str = "") -> None:
+    stderr.print(printable(message), style=style, soft_wrap=True)
+
+
+def warn(message: str) -> None:
+    _say_in_any_process(f"Warning: {message}", "yellow")
+
+
+def complain(message: str) -> None:
+    _say_in_any_process(f"Error: {message}", "red")
+
+
+def _say_in_any_process(message: str, style: str) -> None:
+    quiet, stderr.quiet = stderr.quiet, False
+    note(message, style)
+    stderr.quiet = quiet
+
+
+@contextmanager
+def activity(name: str) -> Iterator[None]:
+    """Names work that may hang, such as a user's method, in the progress display and after Ctrl-C."""
+    _activities.append((name, time.monotonic()))
+    try:
+        yield
+    except KeyboardInterrupt as interruption:
+        interruption.add_note(f"It was running {name}, for {duration(time.monotonic() - _activities[-1][1])} so far.")
+        raise
+    finally:
+        _activities.pop()
+
+
+def _current_activity(for_at_least: float) -> str:
+    now = time.monotonic()
+    running = (f"{name} ({duration(now - since)})" for name, since in _activities[-1:] if now - since >= for_at_least)
+    return printable(next(running, ""))
+
+
+class _ActivityText:
+    """Rich formats this anew each time that it draws the bar."""
+
+    def __str__(self) -> str:
+        return _current_activity(0)
+
+
+@contextmanager
+def progress(description: str) -> Iterator[Callable[[float], None]]:
+    """Yields `advance(share of the work)`. A terminal gets a bar; a log file gets a line a minute."""
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+    description = printable(description)
+    started = logged = time.monotonic()
+    done = 0.0
+    columns = [TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()]
+    columns.append(TextColumn("{task.fields[activity]}", style="dim", markup=False))
+    # One advance can take minutes on a CPU, far beyond the 30 seconds over which Rich estimates speed.
+    bar = Progress(*columns, console=stderr, transient=True, disable=not stderr.is_terminal, speed_estimate_period=3600)
+    task = bar.add_task(description, total=1, activity=_ActivityText())
+    ended = threading.Event()
+
+    def advance(share: float) -> None:
+        nonlocal done, logged
+        done += share
+        bar.advance(task, share)
+        now = time.monotonic()
+        if bar.disable and 0 < done < 0.995 and now - logged > LOG_INTERVAL_SECONDS:
+            logged = now
+            note(f"{description}: {done:.0%}, {duration((now - started) * (1 - done) / done)} left", "dim")
+
+    def log_long_activities() -> None:
+        while not ended.wait(LOG_INTERVAL_SECONDS):
+            if running := _current_activity(LOG_INTERVAL_SECONDS):
+                note(f"{description}: still in one call of {running}", "dim")
+
+    if bar.disable:
+        threading.Thread(target=log_long_activities, daemon=True).start()
+    try:
+        with bar:
+            advance(0)
+            yield advance
+    finally:
+        ended.set()
+    if done:  # otherwise all was in the cache
+        note(f"{description}: done in {duration(time.monotonic() - started)}", "dim")
+
+
+def size(count: float) -> str:
+    """Of a file, in bytes."""
+    for unit, factor in (("GB", 1e9), ("MB", 1e6)):
+        if count >= factor:
+            return f"{count / factor:,.1f} {unit}"
+    return f"{count / 1e3:,.0f} kB"
+
+
+def duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))

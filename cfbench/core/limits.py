@@ -1,0 +1,42 @@
+"""The limits on a user's data, and splitting work into parts of a limited size."""
+
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import TypeVar
+
+from cfbench.core.errors import UserError
+
+FILE_BYTES = 2 * 10**9  # also once unpacked
+WHOLE_FILE_BYTES = 200 * 10**6  # of one JSON value, or of a workbook's unpacked parts: they are held in memory
+LINE_BYTES = 2**24
+ROWS = 10**7
+TEXT_CHARACTERS = 10**6
+LABELS = 1000
+T = TypeVar("T")
+
+
+def too_many_rows(path: Path) -> UserError:
+    return UserError(f"{path} has over {ROWS:,} rows, which is the limit. Give a random sample of them.")
+
+
+def too_long_a_text() -> UserError:
+    return UserError(f"The text has over {TEXT_CHARACTERS:,} characters, which is the limit. Shorten it.")
+
+
+def chunked(work: Iterable[T], size: Callable[[T], int], most: int) -> Iterator[list[T]]:
+    """Parts whose sizes add up to at most `most`, but never an empty one.
+
+    What is left after any number of parts is cut at the same places, so a resumed run repeats no arithmetic in
+    another order.
+    """
+    part: list[T] = []
+    total = 0
+    for piece in work:
+        own = size(piece)
+        if part and total + own > most:
+            yield part
+            part, total = [], 0
+        part.append(piece)
+        total += own
+    if part:
+        yield part

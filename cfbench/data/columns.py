@@ -1,0 +1,187 @@
+"""Finding a table's text and label columns, where they are clear."""
+
+import shlex
+from collections.abc import Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import regex
+
+from cfbench.config.task import TableOptions
+from cfbench.core.console import note
+from cfbench.core.errors import UserError
+from cfbench.data.headers import HEADER_LINES, LABEL_NAMES, TEXT_NAMES, folded, is_usual_name, listed, words_of
+from cfbench.data.labels import by_name, spelling
+from cfbench.data.tables import OPENING_ROWS, Opened, open_table
+
+NO_COLUMN = "none"
+PAIRS = (
+    ("premise", "hypothesis"),
+    ("sentence1", "sentence2"),
+    ("sentencea", "sentenceb"),
+    ("text1", "text2"),
+    ("texta", "textb"),
+    ("text", "textpair"),
+    ("question1", "question2"),
+    ("question", "sentence"),
+    ("question", "passage"),
+    ("text", "hypothesis"),
+)
+_NOT_GOLD = {"predicted", "prediction", "pred", "score", "confidence", "probability"}
+PROSE_WORDS = 2.5  # in an average cell
+_WORD = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]{1,3}|(?<!\S)\S*\p{L}\S*")
+_NUMBER = regex.compile(r"[+-]?\d[\d.,:/ -]*%?")  # or a date
+Preview = dict[str, list[Any]]  # each column's first cells
+
+
+class Columns(NamedTuple):
+    texts: list[str]
+    label: str | None
+    table: TableOptions
+    is_label_sure: bool = True  # or its values must first be shown to go with the predictions
+
+
+def find_columns(
+    path: Path,
+    table: TableOptions,
+    texts: Sequence[str],
+    label: str | None,
+    labels: Sequence[str],
+    hints: Sequence[str] = (),
+) -> Columns:
+    """`texts` and `label` are what the user has named, and `labels` the model's. `hints` may be the texts' columns."""
+    named = [name for name in (*texts, label) if name and name != NO_COLUMN and not name.isdecimal()]
+    opened, preview = _preview(path, named, table)
+    table = table.model_copy(update={"sheet": opened.sheet})
+    if table.header and not named and opened.above is not None and _lacks_a_header(opened, preview, labels):
+        note(f"{path.name} seems to have no header, so its columns are called 1, 2, … and its first row is data.")
+        opened, preview = _preview(path, (), table := table.model_copy(update={"header": False}))
+    if opened.above:
+        last = f"{opened.counted_in} {opened.above[-1].line}"
+        note(f"{path.name}: everything up to {last} is taken for a title or notes, and is not read.")
+    if not texts and hints and all(folded(hint) in map(folded, preview) for hint in hints):
+        texts = hints
+    found = [_named(path, opened.names, name, "--text-column") for name in texts] or _text_columns(path, preview)
+    if len(set(found)) < len(found) or len(found) > 2:
+        raise UserError("Give --text-column once, or twice with the two columns of a pair.")
+    others = {name: cells for name, cells in preview.items() if name not in found}
+    if not texts and (unused := [name for name, cells in others.items() if _is_prose(cells)]):
+        note(f"Not used, though they hold texts too: {listed(unused)}. A pair takes --text-column twice.")
+    if label is not None:
+        return Columns(
+            found, None if label == NO_COLUMN else _named(path, opened.names, label, "--label-column"), table
+        )
+    guess, is_sure = _label_column(path, others, labels)
+    return Columns(found, guess, table, is_sure)
+
+
+def _preview(path: Path, needed: Sequence[str], table: TableOptions) -> tuple[Opened, Preview]:
+    opened = open_table(path, needed, table)
+    wanted = {name: i for i, name in enumerate(opened.names) if name}
+    if not (rows := [row for _, row in islice(opened.rows(wanted), OPENING_ROWS)]) and not _is_prose(list(wanted)):
+        raise UserError(f"{path} has a header and no rows. Give the file that has the texts.")
+    return opened, {name: [row[name] for row in rows if row[name] not in (None, "")] for name in wanted}
+
+
+def _named(path: Path, names: list[str], name: str, option: str) -> str:
+    """By its name in any case, or else by its number from 1."""
+    if alike := [one for one in names if one == name] or [one for one in names if folded(one) == folded(name)]:
+        return alike[0]
+    if name.isdecimal() and 0 < int(name) <= len(names) and names[int(name) - 1]:
+        return names[int(name) - 1]
+    raise UserError(f"{path} has no column '{name}'. Give {option} one of: {listed(names)}.")
+
+
+def _lacks_a_header(opened: Opened, preview: Preview, labels: Sequence[str]) -> bool:
+    """Whether the table's first row is data. Raises where it could as well be the header."""
+    if all(map(str.isdecimal, preview)):  # pandas numbers the columns that have no name
+        return False
+    known = set(map(spelling, labels))
+    values = {name: set(map(spelling, cells)) for name, cells in preview.items()}
+    repeated = [name for name in preview if spelling(name) in values[name]]
+    if any(is_usual_name(name) and name not in repeated for name in preview):
+        return False
+
+    def kind(value: str) -> str:
+        return "label" if value in known else "number" if _NUMBER.fullmatch(value) else "other"
+
+    # A column of labels or numbers shows whether its first cell is one too.
+    kinds = {name: set(map(kind, own)) for name, own in values.items()}
+    matches = [kind(spelling(name)) != "other" for name, own in kinds.items() if own and "other" not in own]
+    sentences = [name for name in preview if _is_prose([name]) and not name.endswith("?")]
+    if not repeated and not all(matches):
+        return False
+    is_short_name = len(preview) == 1 and any(words_of(name) & TEXT_NAMES and len(name.split()) < 4 for name in preview)
+    is_alike = matches and (sentences or known & set(map(spelling, preview)))  # a number alone may be a year's column
+    is_data = bool(repeated or is_alike or (len(sentences) == len(preview) and not is_short_name))
+    once = (cell for cells in preview.values() for cell in cells[:HEADER_LINES] if cells.count(cell) == 1)
+    doubts = [] if is_data else [name for name, cells in preview.items() if _could_be_a_text(name, cells)]
+    if is_data or (len(preview) == 1 and not next(iter(preview)).isidentifier()):
+        names = TEXT_NAMES - set(map(folded, preview))
+        doubts = [cell for cell in once if folded(cell) in names] + doubts  # a header further down
+    if not doubts:
+        if not is_data:
+            note(f"{opened.place} is read as the header: {listed(opened.names)}. If it is data, give --no-header.")
+        return is_data
+    raise UserError(
+        f"{opened.place}: can't tell whether {doubts[0]!r} is a column's name or a text. If it is a name, give "
+        f"--text-column {shlex.quote(doubts[0])}. If the file has no header, give --no-header."
+    )
+
+
+def _could_be_a_text(name: str, cells: Sequence[Any]) -> bool:
+    """Several words above a column of texts, other than a name such as 'Customer Voice' or 'your comment'."""
+    is_name = len(name.split()) < 4 and (name.istitle() or words_of(name) & TEXT_NAMES)
+    return _is_prose(cells) and (_is_prose([name]) or " " in name) and not is_name
+
+
+def _is_prose(cells: Sequence[Any]) -> bool:
+    words = sum(len(_WORD.findall(cell[:200])) for cell in cells if isinstance(cell, str))
+    return bool(cells) and words >= PROSE_WORDS * len(cells) and 4 * len(set(map(str, cells))) >= len(cells)
+
+
+def _text_columns(path: Path, preview: Preview) -> list[str]:
+    bare = {regex.sub(r"[\W_]", "", folded(name)): name for name in preview}
+    if pair := next((pair for pair in PAIRS if set(pair) <= bare.keys()), None):
+        return [bare[name] for name in pair]
+    prose = [name for name, cells in preview.items() if _is_prose(cells)]
+    is_called = [name for name in preview if words_of(name) & TEXT_NAMES and "id" not in words_of(name)]
+    for found in (
+        [name for name in preview if folded(name) == "text"],
+        prose,
+        [name for name in prose if name in is_called],
+        [name for name in prose if "text" in words_of(name)],
+        [] if prose else is_called,
+        [] if set(map(folded, preview)) <= LABEL_NAMES else list(preview),
+    ):
+        if len(found) == 1:
+            return found
+    raise UserError(
+        f"Can't tell which column of {path} has the texts. Name it with --text-column, or a pair's with two. "
+        f"The columns are {listed(list(preview))}."
+    )
+
+
+def _label_column(path: Path, others: Preview, labels: Sequence[str]) -> tuple[str | None, bool]:
+    """With whether that is sure."""
+    values = {name: set(map(spelling, cells)) for name, cells in others.items() if not words_of(name) & _NOT_GOLD}
+    is_called = [name for name in values if words_of(name) & LABEL_NAMES]
+    is_alike = [name for name, own in values.items() if own and None not in by_name(list(own), labels)]
+    for found in (
+        [name for name in values if folded(name) == "label"],
+        [name for name in is_alike if name in is_called or not is_called],
+        is_called,
+    ):
+        if len(found) == 1:  # a category or a topic may well be something else than the model predicts
+            return found[0], found[0] in is_alike or not words_of(found[0]) & {"category", "topic"}
+    if len(several := is_called or is_alike) > 1:
+        raise UserError(
+            f"Can't tell which column of {path} has the labels: {listed(several)}. "
+            f"Name it with --label-column, or give --label-column {NO_COLUMN}."
+        )
+    if len(few := [name for name, own in values.items() if 1 < len(own) == len(labels) < len(others[name])]) == 1:
+        return few[0], False
+    if values:
+        note(f"No column is clearly the label. To use one, give --label-column one of: {listed(list(values))}.")
+    return None, True

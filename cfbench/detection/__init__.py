@@ -1,1 +1,0 @@
-"""The thesis's experiment: can a forest tell perturbed texts from real ones?"""

@@ -1,1 +1,0 @@
-"""Getting work done: from the cache where it is there, else by the models, in one process or many."""

@@ -1,0 +1,1 @@
+"""Suites, submissions and their review, and the leaderboard's site."""

@@ -1,0 +1,194 @@
+"""What the leaderboard shows, and its Markdown and downloads."""
+
+import json
+import re
+import shlex
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from cfbench.config.files import suite_files
+from cfbench.core.digests import digest
+from cfbench.core.errors import UserError
+from cfbench.core.files import file_name, write_atomically
+from cfbench.leaderboard.marks import Marks, mark_of
+from cfbench.leaderboard.suites import load_suite, run_name
+from cfbench.reports import tables
+from cfbench.reports.cells import ABSENT, Cell, Table, band, figure, of_columns
+from cfbench.reports.files import csv_table
+from cfbench.reports.markdown import markdown_rows, markdown_table, markdown_text
+from cfbench.results.boards import Board, deciding_ranking, make_boards
+from cfbench.results.overall import Standing, counted_boards, overall
+from cfbench.results.rows import Finding, place, with_interval
+from cfbench.results.schema import Result, Summary
+
+DOWNLOADS_VERSION = 1
+TASK_COLUMNS = 4  # with more, each has only its own page
+OVERALL_LEGEND = (
+    "Borda is the percent of the other methods that a method beats, each on the tasks that both ran on. A rank such "
+    "as 1–3 spans the places that paired tests over all shared examples leave open. Gain is random's mask % minus the "
+    "method's, and tokens are its cost for one example; both are means over the tasks that it ran on."
+)
+_HEADLINE = re.compile(r"(<!-- leaderboard -->\n).*?(<!-- /leaderboard -->)", re.DOTALL)
+
+
+class Group(NamedTuple):
+    """A suite, or with no name the results that belong to none."""
+
+    name: str
+    description: str
+    boards: list[Board]
+    counted: list[Board]
+    standings: list[Standing]
+
+    @property
+    def title(self) -> str:
+        return f"The {self.name} suite" if self.name else "Your runs"
+
+    @property
+    def strategies(self) -> str:
+        return " or ".join(dict.fromkeys(deciding_ranking(board).strategy for board in self.counted))
+
+    def page_of(self, board: Board) -> str:
+        return f"{file_name(f'{self.name}-{board.task}')[:80]}-{board.id}.html"
+
+
+def make_groups(results: Sequence[Result]) -> list[Group]:
+    by_suite = defaultdict(list)
+    for result in results:
+        submission = result.summary.submission
+        by_suite[submission.suite if submission else ""].append(result)
+    suites = {name: load_suite(name) for name in by_suite.keys() & suite_files().keys()}
+    groups = []
+    for name in sorted(by_suite, key=lambda name: (suites[name].order if name in suites else 0, name)):
+        if boards := make_boards(by_suite[name]):
+            description = suites[name].description if name in suites else ""
+            groups.append(Group(name, description, boards, counted_boards(boards), overall(boards)))
+    return groups
+
+
+@cache
+def method_page(method: str) -> str:
+    """Distinct for any two names, also on a file system that ignores case."""
+    plain = file_name(method).lower()[:80]
+    return f"{plain}.html" if plain == method else f"{plain}-{digest(method, length=6)}.html"
+
+
+def status(results: Sequence[Result], marks: Marks) -> str:
+    if not results[0].summary.submission:
+        return ""
+    repeated = sum(mark_of(result) in marks for result in results) if marks else 0
+    return "repeated" if repeated == len(results) else "partly repeated" if repeated else "self-reported"
+
+
+def command(summary: Summary) -> str:
+    """The one that repeats the result."""
+    method = ["--attributions", f"{summary.method}=FILE"] if summary.cost is None else ["--method", summary.method]
+    if summary.submission:
+        return shlex.join(
+            ["cfbench", "evaluate", "--suite", summary.submission.suite, "--task", run_name(summary), *method]
+        )
+    config, setup = summary.config, summary.setup
+    words = ["cfbench", "evaluate", "--task", summary.task]
+    if ((task := config.get("task", {})).get("table") or {}).get("labels_optional"):
+        words[2:] = ["--data", task["dataset_path"]]
+    words += ["--profile", config["profile"]["profile"]] if "profile" in config else []
+    if config.get("predictor", {}).get("model") != config.get("profile", {}).get("predictor", {}).get("model"):
+        words += ["--model", setup.predictor["name"]]
+    words += ["--limit", str(summary.n), *["--seed", str(setup.seed)] * bool(setup.seed)]
+    words += ["--method-seed", str(setup.method_seed)] * (setup.method_seed != setup.seed)
+    words += ["--dtype", setup.predictor["dtype"]] * (setup.predictor["dtype"] != "float32")
+    words += ["--unit", setup.unit] * (setup.unit != "token")
+    return shlex.join([*words, "--strategy", ",".join(summary.results), *method])
+
+
+def short_name(predictor: str) -> str:
+    return re.split(r"[-_]", predictor.rstrip("/").rpartition("/")[2].removeprefix("nli-"))[0] or predictor
+
+
+def overall_table(group: Group, marks: Marks) -> Table:
+    rows = []
+    for one in group.standings:
+        row = {
+            "rank": band(*one.band) if one.band else Cell(ABSENT),
+            "method": Cell(one.method),
+            "Borda": figure(one.borda, ".0f"),
+        }
+        row["gain"] = figure(one.gain, "+.1f")
+        for board in group.counted if len(group.counted) <= TASK_COLUMNS else ():
+            entry = one.entries.get(board.id)
+            name = f"{board.task}, {short_name(board.predictor)}"
+            row[f"{name} ({board.id})" if name in row else name] = figure(entry.figures.mask_percent if entry else None)
+        if len(group.counted) > TASK_COLUMNS:
+            row["tasks"] = Cell(f"{len(one.entries)} of {len(group.counted)}")
+        rows.append(row | {"tokens": figure(one.tokens, ",.0f"), "status": Cell(status(one.results, marks))})
+    notices = {one.method: notice for one in group.standings if (notice := one.results[0].summary.about.notice)}
+    table = of_columns(
+        f"Overall, under {group.strategies}", rows, notes=[f"{name}: {own}" for name, own in notices.items()]
+    )
+    return Table(table.title, table.header, table.rows, table.header.index("method") + 1, table.notes)
+
+
+def markdown(groups: Sequence[Group], marks: Marks) -> str:
+    parts = ["# cfbench leaderboard", markdown_text(tables.LEGEND), markdown_text(OVERALL_LEGEND)]
+    for group in groups:
+        parts += [
+            f"## {markdown_text(group.title)}",
+            markdown_text(group.description),
+            markdown_table(overall_table(group, marks)),
+        ]
+        for board in group.boards:
+            parts += [f"## {markdown_text(board.title)}", markdown_text(f"{board.data_description} {board.caption}.")]
+            parts += map(markdown_table, [tables.overview(board), *tables.checks(board), tables.costs(board)])
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def update_readme(path: Path, group: Group, marks: Marks) -> None:
+    text = path.read_text("utf-8")
+    if not _HEADLINE.search(text):
+        raise UserError(
+            f"{path} has no place for the table. Add the lines <!-- leaderboard --> and <!-- /leaderboard -->."
+        )
+    table = overall_table(group, marks)
+    lines = "\n\n".join([markdown_rows(table), *map(markdown_text, table.notes)])
+    write_atomically(path, _HEADLINE.sub(lambda found: f"{found[1]}{lines}\n{found[2]}", text))
+
+
+def downloads(groups: Sequence[Group], marks: Marks) -> dict[str, str]:
+    rankings, standings = list(_rankings(groups, marks)), list(_standings(groups))
+    content = {"leaderboard_format_version": DOWNLOADS_VERSION, "overall": standings, "rankings": rankings}
+    return {
+        "results.csv": csv_table(rankings),
+        "overall.csv": csv_table(standings),
+        "results.json": json.dumps(content),
+    }
+
+
+def _standings(groups: Sequence[Group]) -> Iterator[Finding]:
+    for group in groups:
+        for one in group.standings:
+            rank, worst_rank = one.band or (None, None)
+            figures = {"borda": one.borda, "gain": one.gain, "tokens": one.tokens, "tasks": len(one.entries)}
+            yield {"suite": group.name, "method": one.method, "rank": rank, "worst_rank": worst_rank} | figures
+
+
+def _rankings(groups: Sequence[Group], marks: Marks) -> Iterator[Finding]:
+    for suite, board in ((group.name, board) for group in groups for board in group.boards):
+        for ranking in board.rankings:
+            for entry in ranking.entries:
+                result, figures, versus = ranking.results[entry.method], entry.figures, entry.against_baseline
+                summary = result.summary
+                yield {"suite": suite, **place(board), "strategy": ranking.title, "method": entry.method} | {
+                    "rank": entry.rank,
+                    "worst_rank": entry.worst_rank,
+                    **with_interval("mask_percent", (figures.mask_percent, figures.mask_percent_ci)),
+                    "flip_rate": figures.flip_rate,
+                    "gain": float(versus.differences.mean()) if versus else None,
+                    "p_value": versus.p_value if versus else None,
+                    "examples": summary.n,
+                    "failures": summary.failures,
+                    "tokens": summary.mean_tokens,
+                    "status": status([result], marks),
+                }

@@ -1,0 +1,146 @@
+"""The rules that a result on the leaderboard must meet, and checking stored results against them."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from cfbench.core.digests import labels_digest
+from cfbench.core.errors import UserError
+from cfbench.leaderboard.suites import Suite, load_suite
+from cfbench.results.auditing import audited
+from cfbench.results.boards import make_boards
+from cfbench.results.files import summary_files
+from cfbench.results.pairing import changed_keys
+from cfbench.results.schema import BASELINE, Result
+
+ANCHORS = (BASELINE, "gradnorm2")  # what an entry with weights of its own is shown against
+ALL_SUITES = "all"
+Checked = list[tuple[Suite, dict[Path, Result]]]
+
+
+def misfit(suite: Suite, result: Result) -> str:
+    """How the result departs from the suite, if it does."""
+    summary = result.summary
+    if not (run := suite.run_of(summary)):
+        return f"its task and profile are none of the suite's ({', '.join(run.name for run in suite.runs)})"
+    if lacking := [name for name in suite.strategies if name not in summary.results]:
+        return f"it lacks the strategies {', '.join(lacking)}"
+    if summary.method in run.ood and not all(summary.results[name].out_of_distribution for name in suite.strategies):
+        return "it lacks the out-of-distribution rates"
+    ours = summary.setup.model_dump() | {"dtype": summary.setup.predictor.get("dtype"), "examples": summary.n}
+    wanted = {"seed": suite.seed, "method_seed": suite.seed, "unit": "token", "dtype": "float32"}
+    if (pin := suite.pins.get(run.name)) and (odd := set(result.ids) ^ set(pin.ids)) and ours["seed"] == suite.seed:
+        verb = "lacks" if min(odd) in pin.ids else "adds"
+        return f"it {verb} the example {min(odd)}, of {len(odd)} that differ from the suite's"
+    wanted |= pin.setup.model_dump(exclude={"predictor", "examples"}) if pin else {"examples": suite.limit}
+    if changed := changed_keys({key: ours[key] for key in wanted}, wanted):
+        return f"its set-up differs from the suite's in {changed}"
+    if not pin:
+        return ""
+    if summary.setup.examples != pin.setup.examples:
+        return "its examples have other labels than the suite's"
+    models = {"predictor": (summary.setup.predictor, pin.setup.predictor)}
+    models |= {f"strategy {name}": (summary.strategies[name], pin.strategies[name]) for name in suite.strategies}
+    for role, (own, pinned) in models.items():
+        if changed := changed_keys(
+            *(_comparable(one, is_trained=bool(pinned.get("trained"))) for one in (own, pinned))
+        ):
+            return f"its {role} differs from the suite's in {changed}"
+    return ""
+
+
+def _comparable(identity: dict[str, Any], is_trained: bool) -> dict[str, Any]:
+    """A trained model goes by its recipe, since two machines never train the same weights."""
+    return {key: value for key, value in identity.items() if not (is_trained and key == "weights")}
+
+
+def require_fit(suite: Suite, result: Result, path: Path) -> None:
+    run = suite.run_of(result.summary)
+    if problem := misfit(suite, result):
+        raise UserError(
+            f"{path} is not of the suite '{suite.suite}': {problem}. Run it with 'cfbench evaluate --suite'."
+        )
+    if run and run.name not in suite.pins:
+        raise UserError(f"The suite has not pinned {run.name} yet. Its first result does, by 'cfbench submit --pin'.")
+
+
+def kind_of(error: str) -> str:
+    """An exception's name alone, since a message may quote a text or a path."""
+    return found[1] if (found := re.match(r"([A-Za-z]*(?:Error|Exception))(:|$)", error)) else "failed"
+
+
+def require_pinned_labels(result: Result, path: Path) -> None:
+    numbers = {label: number for number, label in enumerate(result.summary.setup.labels)}
+    golds = ((one.id, None if one.gold is None else numbers.get(one.gold, -1)) for one in result.records)
+    if labels_digest(golds) != result.summary.setup.examples:
+        raise UserError(f"{path} has other gold labels than the suite's. Run it with 'cfbench evaluate --suite'.")
+
+
+def require_no_texts(suite: Suite, result: Result, path: Path) -> None:
+    for record in () if suite.keeps_texts else result.records:
+        walks = [walk for search in record.strategies.values() for walk in (search, *search.controls.values())]
+        quotes = record.error and record.error != kind_of(record.error)
+        if quotes or record.fields or record.prompt or any(step.fields for walk in walks for step in walk.steps):
+            raise UserError(f"{path} holds the data set's texts. Put it on the board with 'cfbench submit'.")
+
+
+def require_anchors(results: Sequence[Result]) -> None:
+    for board in make_boards(results):
+        for ranking in board.rankings:
+            is_trained = board.summaries[0].setup.predictor.get("trained") or ranking.identity.get("trained")
+            if is_trained and (lacking := [name for name in ANCHORS if name not in ranking.results]):
+                raise UserError(
+                    f"On {board.task}, {', '.join(ranking.results)} ran under {ranking.strategy} with weights that "
+                    f"{' and '.join(lacking)} didn't. Run and submit those too, from the same cache."
+                )
+
+
+def require_untouched(board: Path, base: Path) -> list[Path]:
+    """All that the earlier board has is still there, byte for byte. Returns the files that are new."""
+    ours, theirs = (
+        {path.relative_to(root) for path in root.rglob("[!.]*") if path.is_file()} for root in (board, base)
+    )
+    for name in sorted(theirs):
+        if name not in ours or (board / name).read_bytes() != (base / name).read_bytes():
+            raise UserError(
+                f"{board / name} was {'changed' if name in ours else 'removed'}, and a submission may only add. "
+                "Restore it; a new version of a method needs a new name."
+            )
+    for name in ours - theirs:
+        if not name.name.endswith((".json", ".samples.jsonl.gz")) or len(name.parts) != 4:
+            raise UserError(f"{board / name} is no file that 'cfbench submit' writes. Remove it.")
+    return sorted(board / name for name in ours - theirs)
+
+
+def check_suites(paths: Sequence[Path], name: str) -> Checked:
+    """Under `all`, each result must be a submitted one, and is held to the suite that it names."""
+    suites = {} if name == ALL_SUITES else {(one := load_suite(name)).suite: one}
+    groups: defaultdict[str, dict[Path, Result]] = defaultdict(dict)
+    for path in summary_files(paths):
+        result = audited(path)
+        submission = result.summary.submission
+        if name == ALL_SUITES and not submission:
+            raise UserError(f"{path} names no suite. Put it on the board with 'cfbench submit'.")
+        if submission and submission.suite not in suites:
+            if name != ALL_SUITES:
+                continue
+            suites[submission.suite] = load_suite(submission.suite)
+        suite = suites[submission.suite if submission else next(iter(suites))]
+        require_fit(suite, result, path)
+        require_pinned_labels(result, path)
+        if submission:
+            if submission.version != suite.version:
+                raise UserError(
+                    f"{path} is of version {submission.version} of its suite, not {suite.version}. Run it again."
+                )
+            if path.resolve().parts[-4:] != (expected := suite.path_of(result.summary)).parts:
+                raise UserError(f"{path} holds {result.summary.method}, and so belongs at {expected}. Move it there.")
+            require_no_texts(suite, result, path)
+        groups[suite.suite][path] = result
+    if not groups:
+        raise UserError(f"None of these results is of the suite '{name}'. Give --suite {ALL_SUITES}.")
+    for results in groups.values():
+        require_anchors(list(results.values()))
+    return [(suites[own], results) for own, results in groups.items()]

@@ -1,1 +1,0 @@
-"""A task made from a user's model and file, in place of a task file."""

@@ -1,1 +1,0 @@
-"""Changing how a model computes for the length of a block, by hooks that copy none of its code."""

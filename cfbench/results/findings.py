@@ -1,0 +1,212 @@
+"""All that a report says, as rows. docs/reports.md describes their keys."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import pairwise
+from statistics import fmean, stdev
+
+import numpy as np
+
+from cfbench.core.console import warn
+from cfbench.core.digests import digest
+from cfbench.results.agreement import agreement, agreement_differences
+from cfbench.results.boards import Board, Ranking
+from cfbench.results.comparisons import Comparison, against, between, compare, rank_bands
+from cfbench.results.pairing import unpaired
+from cfbench.results.rows import Finding, Findings, place, tested, with_interval
+from cfbench.results.schema import BASELINE, ORACLE, PLACEBO, REVERSED, RULE_THRESHOLD, Record, first_flip_levels
+from cfbench.results.statistics import estimate, share
+from cfbench.results.validity import ground_truth, validity
+
+DEFAULT_DIFFERENCE = 2.0  # points of mask %
+
+
+def find_all(boards: Sequence[Board], difference: float = DEFAULT_DIFFERENCE) -> Findings:
+    """`difference` is the one for which comparisons say how many examples it would need."""
+    planted = [board for board in boards if board.summaries[0].shortcut]
+
+    def by_ranking(rows: Callable[[Ranking], Iterable[Finding]]) -> list[Finding]:
+        return [row for board in boards for row in of_rankings(board, rows)]
+
+    def by_board(rows: Callable[[Board], Iterable[Finding]], some: Sequence[Board]) -> list[Finding]:
+        return [place(board) | row for board in some for row in rows(board)]
+
+    return {
+        "setups": by_board(_setup, boards),
+        "rankings": by_ranking(_rankings),
+        "against_random": by_ranking(lambda ranking: _against_random(ranking, difference)),
+        "between_methods": by_ranking(lambda ranking: _between_methods(ranking, difference)),
+        "flip_curves": by_ranking(_flip_curves),
+        "fitness": by_ranking(fitness),
+        "controls": by_ranking(controls),
+        "out_of_distribution": by_ranking(out_of_distribution),
+        "classic": by_ranking(classic),
+        "agreement": by_board(agreement, boards),
+        "agreement_difference": list(agreement_differences(boards)),
+        "seeds": list(across_seeds(boards)),
+        "shortcuts": by_board(_shortcut, planted),
+        "ground_truth": by_board(ground_truth, planted),
+        "validity": by_board(validity, planted),
+        "unpaired": [one._asdict() for one in unpaired(boards)],
+    }
+
+
+def of_rankings(board: Board, rows: Callable[[Ranking], Iterable[Finding]]) -> list[Finding]:
+    return [place(board) | {"strategy": ranking.title} | row for ranking in board.rankings for row in rows(ranking)]
+
+
+def _setup(board: Board) -> Iterator[Finding]:
+    summary = board.summaries[0]
+    yield {"examples": summary.n, "accuracy": summary.accuracy} | summary.setup.model_dump(
+        include={"unit", "seed", "method_seed"}
+    )
+
+
+def _shortcut(board: Board) -> Iterator[Finding]:
+    if check := board.summaries[0].shortcut:
+        yield check.model_dump() | {"is_followed": check.followed >= RULE_THRESHOLD}
+
+
+def _rankings(ranking: Ranking) -> Iterator[Finding]:
+    for entry in ranking.entries:
+        summary, figures = ranking.results[entry.method].summary, entry.figures
+        yield {
+            "method": entry.method,
+            "rank": entry.rank,
+            "worst_rank": entry.worst_rank,
+            **with_interval("mask_percent", (figures.mask_percent, figures.mask_percent_ci)),
+            **with_interval("flip_rate", (figures.flip_rate, figures.flip_rate_ci)),
+            **tested(entry.against_baseline),
+            "own_perturbation": entry.is_own_perturbation,
+            "uninformative": ranking.uninformative,
+            "examples": summary.n,
+            "failures": summary.failures,
+            "tokens": summary.mean_tokens,
+        }
+
+
+def _against_random(ranking: Ranking, difference: float) -> Iterator[Finding]:
+    for entry in ranking.entries:
+        if entry.against_baseline:
+            yield {"method": entry.method} | _sized(entry.against_baseline, difference)
+
+
+def _between_methods(ranking: Ranking, difference: float) -> Iterator[Finding]:
+    neighbours = set(pairwise(entry.method for entry in ranking.entries))
+    for pair in ranking.pairs:
+        names = {"method": pair.method, "other": pair.other, "neighbours": (pair.method, pair.other) in neighbours}
+        yield names | _sized(pair, difference)
+
+
+def _sized(comparison: Comparison, difference: float) -> Finding:
+    return tested(comparison) | {
+        "examples_needed": comparison.examples_for(float(comparison.differences.mean())),
+        "difference": difference,
+        "examples_for_difference": comparison.examples_for(difference),
+    }
+
+
+def _flip_curves(ranking: Ranking) -> Iterator[Finding]:
+    for entry in ranking.entries:
+        n = ranking.results[entry.method].summary.n
+        for level, percent in entry.figures.flip_curve.items():
+            yield {"method": entry.method, "level": level} | with_interval(
+                "flipped", share(round(percent * n / 100), n)
+            )
+
+
+def fitness(ranking: Ranking) -> Iterator[Finding]:
+    if ranking.is_editor:
+        found = ranking.fitness
+        ood = found and found.out_of_distribution
+        figures = [entry.figures for entry in ranking.entries]
+        unchanged = [(one.changed_nothing, one.steps) for one in figures if one.changed_nothing is not None]
+        keys = ("examples", "toward_foil", "toward_target", "p_value", "steers")
+        yield {key: getattr(found, key, None) for key in keys} | {
+            "changed_nothing": fmean(*zip(*unchanged, strict=True)) if unchanged else None,
+            "out_of_distribution": ood.percent if ood else None,
+            "ood_meaningful": ood.meaningful if ood else None,
+        }
+
+
+def controls(ranking: Ranking) -> Iterator[Finding]:
+    """A row's gain is the method's over its control. The oracle's is over the baseline."""
+    strategy = ranking.strategy
+
+    def row(control: str, method: str | None, records: list[Record], comparison: Comparison | None) -> Finding:
+        flips = [bool(record.strategies[strategy].controls[control].flipped_at) for record in records]
+        mask_percent = with_interval("mask_percent", estimate(first_flip_levels(records, strategy, control)))
+        return {"control": control, "method": method, **mask_percent, "flip_rate": 100 * fmean(flips)} | tested(
+            comparison
+        )
+
+    if ranking.oracle_records:
+        yield row(ORACLE, None, ranking.oracle_records, ranking.oracle_against(BASELINE))
+    for control in (PLACEBO, REVERSED):
+        results = {entry.method: ranking.results[entry.method] for entry in ranking.entries}
+        runs = {method: own.records for method, own in results.items() if own.has_control(strategy, control)}
+        controlled = {f"{method} {control}": first_flip_levels(own, strategy, control) for method, own in runs.items()}
+        for one in compare(ranking.levels | controlled, list(zip(runs, controlled, strict=True))):
+            yield row(control, one.method, runs[one.method], one)
+
+
+def out_of_distribution(ranking: Ranking) -> Iterator[Finding]:
+    for entry in ranking.entries:
+        if found := entry.figures.out_of_distribution:
+            yield {"method": entry.method} | found.model_dump()
+
+
+def classic(ranking: Ranking) -> Iterator[Finding]:
+    for entry in ranking.entries:
+        for metric, found in entry.figures.classic.items():
+            levels = {f"at_{level}": value for level, value in found.by_level.items()}
+            value = with_interval("value", (found.mean, found.interval))
+            yield {"method": entry.method, "metric": metric, **value, "examples": found.examples, **levels}
+
+
+def across_seeds(boards: Sequence[Board]) -> Iterator[Finding]:
+    groups: dict[str, list[tuple[Board, Ranking]]] = defaultdict(list)
+    for board in boards:
+        summary, setup = board.summaries[0], board.summaries[0].setup
+        alike = [board.task, summary.n, setup.model, setup.model_dump(include={"task_version", "labels", "unit"})]
+        for ranking in board.rankings:
+            groups[digest(alike, ranking.strategy, ranking.identity)].append((board, ranking))
+    for runs in groups.values():
+        setups = [board.summaries[0].setup for board, _ in runs]
+        # Equal seeds that drew other examples had other data.
+        if 1 < len(runs) == len({(setup.seed, setup.method_seed) for setup in setups}):
+            where = place(runs[0][0]) | {"setup": "+".join(board.id for board, _ in runs)}
+            yield from (where | row for row in _pooled([ranking for _, ranking in runs]))
+
+
+def _pooled(rankings: list[Ranking]) -> Iterator[Finding]:
+    methods = []
+    for method in (method for method in rankings[0].levels if all(method in one.levels for one in rankings)):
+        if len({digest(one.results[method].summary.method_identity) for one in rankings}) == 1:
+            methods.append(method)
+        else:
+            warn(f"The seeds of {method} under {rankings[0].title} are not pooled: they ran other code or options.")
+    levels = {method: _by_example(rankings, method) for method in methods}
+    gains, bands = against(levels, BASELINE), rank_bands(methods, between(levels))
+    for method in sorted(methods, key=lambda method: levels[method].mean()):
+        yield {
+            "strategy": rankings[0].title,
+            "method": method,
+            "seeds": len(rankings),
+            "examples": len(levels[method]),
+            "rank": bands[method][0],
+            "worst_rank": bands[method][1],
+            "mask_percent": float(levels[method].mean()),
+            "deviation": stdev(float(one.levels[method].mean()) for one in rankings),
+            **tested(gains.get(method)),
+        }
+
+
+def _by_example(rankings: list[Ranking], method: str) -> np.ndarray:
+    """An example that several seeds drew counts once, with its mean level: its repeats are not new evidence."""
+    found = defaultdict(list)
+    for ranking in rankings:
+        ids = sorted(record.id for record in ranking.results[method].records)
+        for id_, level in zip(ids, ranking.levels[method].tolist(), strict=True):
+            found[id_].append(level)
+    return np.array([fmean(found[id_]) for id_ in sorted(found)])

@@ -1,0 +1,80 @@
+"""The keys of stored work. Each holds all that decides its value, so that no entry answers for anything else."""
+
+from collections.abc import Iterable
+from importlib.metadata import version
+from typing import Any
+
+from cfbench.attribution.choosing import ChosenMethod
+from cfbench.config.profile import EditorSpec, GeneratorSpec, PredictorSpec
+from cfbench.config.task import Task
+from cfbench.core.digests import digest
+from cfbench.core.text import Fields, Span, spans_in
+
+# Raise these with any change to cfbench that gives other predictions and attributions, other edits, or other fills.
+PREDICTING_VERSION = 2
+EDITING_VERSION = 2
+GENERATING_VERSION = 2
+PREDICTOR_SETTINGS = {"family", "prompt", "num_fewshot", "calibration_texts"}
+SETTINGS_WHERE_SET = {"labels_in_order", "truncate", "max_tokens"}
+EDITOR_SETTINGS = {"kind", "guidance", "decoding", "extra_tokens", "beams", "window"}
+
+
+def key(*parts: Any) -> str:
+    return digest(*parts, length=32)
+
+
+def arithmetic(device: str, dtype: str) -> dict[str, str]:
+    """What decides the numbers besides the model."""
+    machine = {"device": device, "dtype": dtype}
+    if dtype != "float32":  # so that work whose logits were rounded to half precision is not reused
+        machine["output_layer"] = "float32"
+    return machine | {name: version(name) for name in ("torch", "transformers", "tokenizers")}
+
+
+def predictor_key(spec: PredictorSpec, revisions: list[str], task: Task, training: str, machine: dict[str, str]) -> str:
+    """`revisions` stand for the model's and adapter's files, and `training` for the shots and calibration texts."""
+    settings = spec.model_dump(include=PREDICTOR_SETTINGS)
+    settings |= spec.model_dump(include=SETTINGS_WHERE_SET, exclude_defaults=True)
+    prompts = task.model_dump(include={"doc_to_text", "doc_to_choice", "chat", "tuned_prompt"})
+    return key(
+        "predictor", PREDICTING_VERSION, settings, revisions, prompts, [*task.columns.items()], training, machine
+    )
+
+
+def editor_key(spec: EditorSpec | GeneratorSpec, revision: str, cues: list[str], machine: dict[str, str]) -> str:
+    settings = spec.model_dump(include=EDITOR_SETTINGS)
+    return key(
+        spec.role,
+        EDITING_VERSION if isinstance(spec, EditorSpec) else GENERATING_VERSION,
+        settings,
+        revision,
+        cues,
+        machine,
+    )
+
+
+def example_name(example: str, units: Iterable[Span], unit: str) -> str:
+    """Its id, with its units where they are not tokens: another ICU may find other words."""
+    return example if unit == "token" else key(example, [(one.field, one.start, one.end) for one in units])
+
+
+def prediction_key(predictor: str, fields: Fields) -> str:
+    return key("prediction", predictor, fields)
+
+
+def attribution_key(predictor: str, example: str, method: ChosenMethod, seed: int, *resource: str) -> str:
+    """`resource` is the key of its generator or donors."""
+    return key("attribution", predictor, example, method.identity, method.depends_on, seed, *resource)
+
+
+def edit_key(editor: str, fields: Fields, selected: Iterable[Span], toward: int, away_from: int) -> str:
+    spans = list(selected)
+    return key("edit", editor, [(text, spans_in(field, spans)) for field, text in fields.items()], toward, away_from)
+
+
+def text_verdict_key(predictor: str, fields: Fields) -> str:
+    return key("verdict", predictor, fields)
+
+
+def token_verdict_key(predictor: str, example: str, strategy: str, units: tuple[int, ...]) -> str:
+    return key("verdict", predictor, example, strategy, units)

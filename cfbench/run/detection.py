@@ -1,0 +1,176 @@
+"""The distribution detection experiment: can a random forest tell perturbed texts from real ones?"""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from cfbench.attribution.choosing import ChosenMethod
+from cfbench.core.cache import Cache, CacheEntry, unpack_vector
+from cfbench.core.console import note, progress
+from cfbench.core.digests import keyed_rng
+from cfbench.core.errors import UserError
+from cfbench.core.selection import LEVELS, select
+from cfbench.core.text import Example, Fields
+from cfbench.data.examples import in_seeded_order, load_split
+from cfbench.predictors.encoding import Row
+from cfbench.predictors.predictions import Prediction
+from cfbench.results.detection import REFERENCE, Detection, DetectionRow, Protocol, save_detection
+from cfbench.results.forest import ForestScore, tell_apart
+from cfbench.run import cache_keys
+from cfbench.run.evaluation import environment, setup_of
+from cfbench.run.executor import Request
+from cfbench.run.model_manager import PREDICTOR
+from cfbench.run.pipeline import Run
+from cfbench.run.plan import Plan
+from cfbench.run.quality import report_quality
+from cfbench.run.search import Selection
+from cfbench.run.starting import check_models, started
+from cfbench.run.worker import Worker
+
+FEWEST_TEXTS = 20  # ten pairs, of which one validates and one tests
+
+
+class Embedded(NamedTuple):
+    features: np.ndarray  # (texts, width)
+    unchanged: float  # the share that are the original
+
+
+def of_originals(run: Run, predictions: Sequence[Prediction]) -> Embedded:
+    return _features_of(run, predictions, [prediction.encoded.row for prediction in predictions])
+
+
+def of_method(run: Run, predictions: Sequence[Prediction], method: ChosenMethod) -> Embedded:
+    if method.resource:
+        run.manager.folder(method.resource)
+    asks = []
+    for prediction in predictions:
+        key, tokens = (
+            cache_keys.key("perturbation", run.executor.key(prediction, method)),
+            len(prediction.encoded.row.ids),
+        )
+        passes = tokens if method.generator else 1
+        asks.append(
+            Request(key, method.method.name, (prediction, method.label), passes * tokens, resource=method.resource)
+        )
+    with progress(f"Perturbing as {method.label}") as advance:
+        rows = run.executor.obtain("perturbation", asks, PREDICTOR, Worker.perturb, advance)
+    return _features_of(run, predictions, [Row(*map(tuple, row)) for row in rows])
+
+
+def of_strategy(run: Run, predictions: Sequence[Prediction], label: str) -> Embedded:
+    """Random units at a random level, the same for every strategy."""
+    selections = []
+    for prediction in predictions:
+        rng = keyed_rng(run.plan.method_seed, prediction.example.id, "detection")
+        units = select(rng.permutation(len(prediction.encoded.units)).tolist(), int(rng.choice(LEVELS)))
+        selections.append(Selection(prediction, units, label))
+    if not run.plan.strategies[label]:
+        return _features_of(run, predictions, selections)
+    run.manager.folder(label)
+    with progress(f"Editing with {label}") as advance:
+        edits = run.executor.edits(selections, advance)
+    return _features_of(run, predictions, [edits[i] for i in range(len(selections))])
+
+
+def _features_of(run: Run, predictions: Sequence[Prediction], changes: Sequence[Row | Selection | Fields]) -> Embedded:
+    predictor = run.manager.key(PREDICTOR)
+    asks = []
+    for prediction, change in zip(predictions, changes, strict=True):
+        name = [prediction.example.id, change.units, change.strategy] if isinstance(change, Selection) else change
+        asks.append(Request(cache_keys.key("features", predictor, name), "", change, len(prediction.encoded.row.ids)))
+    packed = run.executor.obtain("features", asks, PREDICTOR, Worker.embed)
+    same = [change in (p.encoded.row, p.encoded.fields) for p, change in zip(predictions, changes, strict=True)]
+    return Embedded(np.stack(list(map(unpack_vector, packed))), float(np.mean(same)))
+
+
+def detect_plans(plans: Sequence[Plan], protocol: Protocol, output: Path) -> Iterator[tuple[Detection, Path]]:
+    """Each plan's result with its file, as it finishes. All plans are checked before the first begins."""
+    with started(plans) as runs:
+        waiting = [(run, _checked_examples(run)) for run in runs]
+        runs.clear()
+        while waiting:
+            yield _detect(*waiting.pop(0), protocol, output)
+
+
+def _checked_examples(run: Run) -> list[Example]:
+    plan = run.plan
+    examples = load_split(plan.task, plan.task.test_split, plan.settings.data_dir).examples
+    _require_enough(plan, len(examples))
+    check_models(plan)
+    run.manager.check_training_data()
+    return in_seeded_order(examples, plan.settings.seed)
+
+
+def _require_enough(plan: Plan, texts: int) -> None:
+    if texts < FEWEST_TEXTS:
+        raise UserError(f"Detection needs {FEWEST_TEXTS} test texts, and '{plan.task.task}' has {texts}. Add more.")
+
+
+def _detect(run: Run, examples: list[Example], protocol: Protocol, output: Path) -> tuple[Detection, Path]:
+    plan = run.plan
+    note(f"Task {plan.task.task}, profile {plan.profile.profile}", "bold")
+    run.predict(examples)
+    _require_enough(plan, len(run.predictions))
+    report_quality(run.predictions, plan.task.labels)
+    second = run.predictions[1::2]
+    first = run.predictions[::2][: len(second)]
+    originals = of_originals(run, first).features
+    result = Detection(
+        task=plan.task.task, pairs=len(first), protocol=protocol, setup=setup_of(run), environment=environment(run)
+    )
+    for name, kind, (others, unchanged), identity in _rows(run, first, second):
+        verdicts = _verdicts(run, name, originals, others, protocol)
+        row = DetectionRow(
+            name=name,
+            kind=kind,
+            accuracies=[verdict.accuracy for verdict in verdicts],
+            trees=[verdict.trees for verdict in verdicts],
+            unchanged=unchanged,
+            identity=identity,
+        )
+        note(f"{name}: {row.mean:.3f} ± {row.deviation:.3f}")
+        result.rows.append(row)
+        path = save_detection(output, result)
+    return result, path
+
+
+def _rows(
+    run: Run, first: list[Prediction], second: list[Prediction]
+) -> Iterator[tuple[str, str, Embedded, dict[str, Any]]]:
+    """Each row's name, kind, features and identity, computed when its turn comes."""
+    yield REFERENCE, REFERENCE, of_originals(run, second)._replace(unchanged=0), {}
+    for method in run.plan.methods:
+        yield method.label, "method", of_method(run, first, method), _method_identity(run, method)
+    for label in run.plan.strategies:
+        yield label, "strategy", of_strategy(run, first, label), run.strategy_identity(label)
+
+
+def _method_identity(run: Run, method: ChosenMethod) -> dict[str, Any]:
+    """Without its options, which a single greedy draw doesn't use."""
+    return {key: value for key, value in run.manager.method_identity(method).items() if key != "options"}
+
+
+def _verdicts(run: Run, name: str, originals: np.ndarray, others: np.ndarray, protocol: Protocol) -> list[ForestScore]:
+    """A repeat has its own split and forest. Each is grown in a thread, and stored when it is done."""
+    from sklearn.utils.parallel import Parallel, delayed
+
+    data = hashlib.sha256(originals.tobytes() + others.tobytes()).hexdigest()
+    seeds = keyed_rng(run.plan.settings.seed, "forests").integers(2**32, size=protocol.repeats).tolist()
+    by_key = {
+        cache_keys.key("forest", data, seed, protocol.most_trees, version("scikit-learn")): seed for seed in seeds
+    }
+    work = Cache()
+    found = work.get(by_key)
+    missing = [key for key in by_key if key not in found]
+    grow = Parallel(torch.get_num_threads(), prefer="threads", return_as="generator")
+    with progress(f"Growing forests for {name}") as advance:
+        verdicts = grow(delayed(tell_apart)(originals, others, by_key[key], protocol.most_trees) for key in missing)
+        for key, verdict in zip(missing, verdicts, strict=True):
+            found |= work.put([CacheEntry(key, "forest", run.plan.task.task, name, verdict)])
+            advance(1 / len(missing))
+    return [ForestScore(*found[key]) for key in by_key]

@@ -1,0 +1,105 @@
+"""A plan's sample as rows for another tool. Like a method, that tool never sees the gold labels."""
+
+import csv
+import io
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from cfbench.attribution.score_files import JSON_COLUMNS
+from cfbench.core.errors import UserError
+from cfbench.core.files import written_atomically
+from cfbench.data.examples import load_sample
+from cfbench.data.text_files import DataRow
+from cfbench.run.estimates import announce
+from cfbench.run.plan import Plan
+from cfbench.run.starting import started
+
+FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx")
+XLSX_CELL_CHARACTERS = 32_767
+_FORMULA_START = re.compile(r"\s*[=+@-]")
+_NOT_IN_XML = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
+
+
+def exported_rows(plan: Plan) -> tuple[list[DataRow], int]:
+    """Returns the sample's rows, and the number of usable rows in the split that it was drawn from."""
+    rows, total = [], 0
+    with started([plan]) as runs:
+        for run in runs:
+            split = load_sample(plan.task, plan.settings.seed, plan.limit, plan.settings.data_dir)
+            total = split.usable
+            announce(run, split.examples)
+            run.predict(split.examples)
+            run.attribute()
+            for example, encoded, target, foil, _ in run.predictions:
+                row: DataRow = {
+                    "id": example.id,
+                    "fields": encoded.fields,
+                    "prompt": encoded.prompt,
+                    "target": plan.task.labels[target],
+                    "foil": plan.task.labels[foil],
+                    "units": [{"field": unit.field, "start": unit.start, "end": unit.end} for unit in encoded.units],
+                }
+                for method in plan.methods:
+                    attribution = run.attributions[example.id, method.label]
+                    row |= {"scores": attribution.scores, "error": attribution.error}
+                rows.append(row)
+    return rows, total
+
+
+def json_lines(rows: list[DataRow]) -> str:
+    return "".join(f"{json.dumps(row)}\n" for row in rows)
+
+
+def write_rows(path: Path, rows: list[DataRow]) -> None:
+    """Writes the format that the suffix names, and JSON Lines for any other suffix."""
+    suffix = path.suffix.lower()
+    with written_atomically(path) as file:
+        if suffix == ".parquet":
+            import pyarrow
+            import pyarrow.parquet
+
+            pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file)
+        elif suffix == ".xlsx":
+            _workbook(rows).save(file)
+        elif suffix in (".csv", ".tsv"):
+            file.write(_delimited(rows, "," if suffix == ".csv" else "\t").encode("utf-8-sig"))  # Excel needs the mark
+        elif suffix == ".json":
+            file.write(("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n").encode())
+        else:
+            file.write(json_lines(rows).encode())
+
+
+def _cells(row: DataRow) -> list[str]:
+    """Nested values become JSON, which keeps every character of a text, and so its offsets, in any spreadsheet."""
+    row = row | {"units": [list(unit.values()) for unit in row["units"]]}
+    return [
+        "" if value is None else json.dumps(value, ensure_ascii=False) if name in JSON_COLUMNS else value
+        for name, value in row.items()
+    ]
+
+
+def _delimited(rows: list[DataRow], separator: str) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter=separator)
+    writer.writerow(rows[0])
+    writer.writerows([f"'{cell}" if _FORMULA_START.match(cell) else cell for cell in _cells(row)] for row in rows)
+    return text.getvalue()
+
+
+def _workbook(rows: list[DataRow]) -> Any:
+    import openpyxl
+
+    book = openpyxl.Workbook()
+    book.active.append(list(rows[0]))
+    for number, row in enumerate(rows, start=2):
+        for column, text in enumerate(_cells(row), start=1):
+            text = _NOT_IN_XML.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+            if len(text) > XLSX_CELL_CHARACTERS:
+                raise UserError(
+                    f"The example {row['id']} needs a cell of {len(text):,} characters, and a workbook's cell holds "
+                    f"{XLSX_CELL_CHARACTERS:,}. Give --output a .csv, .parquet or .jsonl file."
+                )
+            book.active.cell(number, column, text).data_type = "s"  # or "=1+1" would be a formula
+    return book

@@ -1,0 +1,125 @@
+"""Searches that may ask the predictor which units to take: the oracle, and the best and worst orders for AOPC.
+
+Each is a generator that yields sets of units to replace and is sent their outcomes, so that many share a batch.
+"""
+
+import math
+from collections.abc import Generator, Sequence
+from typing import Any, TypeVar
+
+from cfbench.core.selection import LEVELS, level_size
+from cfbench.predictors.predictions import Prediction
+from cfbench.results.schema import ORACLE, Bounds, Step, Trajectory
+from cfbench.run.plan import Plan
+from cfbench.run.search import Attempt, Outcome, Selection
+
+R = TypeVar("R")
+Units = tuple[int, ...]
+Seeker = Generator[list[Units], list[Outcome], R]
+MOST_ROUNDS = 3  # for a level. Where it adds more units than that, a round takes several at once
+BOUNDS = "bounds"
+
+
+def seek(seekers: Sequence[tuple[Prediction, str, Seeker[R]]], attempt: Attempt) -> list[R | None]:
+    """Each seeker's answer under its strategy, or None where an outcome was missing."""
+    answers: list[R | None] = [None] * len(seekers)
+    replies: dict[int, Any] = dict.fromkeys(range(len(seekers)))
+    while replies:
+        asked: dict[int, list[Selection]] = {}
+        for i, reply in replies.items():
+            prediction, strategy, seeker = seekers[i]
+            try:
+                asked[i] = [Selection(prediction, units, strategy) for units in seeker.send(reply)]
+            except StopIteration as end:
+                answers[i] = end.value
+        outcomes = iter(attempt([selection for own in asked.values() for selection in own]))
+        replies = {i: [next(outcomes) for _ in own] for i, own in asked.items()}
+        replies = {i: reply for i, reply in replies.items() if all(reply)}
+    return answers
+
+
+def oracle(units: int) -> Seeker[Trajectory]:
+    """Add the unit that lowers the margin most, again and again."""
+    walk = Trajectory()
+    chosen: Units = ()
+    for percent in LEVELS:
+        size = level_size(units, percent)
+        for count in _rounds(len(chosen), size):
+            others = [unit for unit in range(units) if unit not in chosen]
+            tried = yield [_joined(chosen, [unit]) for unit in others]
+            margins = [math.inf if one.margin is None else one.margin for one in tried]
+            best = [unit for _, unit in sorted(zip(margins, others, strict=True))]
+            # Most levels flip with the best few taken together, which saves their other rounds.
+            guess = _joined(chosen, best[: size - len(chosen)])
+            (guessed,) = yield [guess]
+            if guessed.margin is not None and guessed.margin < 0:
+                chosen = guess
+                break
+            chosen = _joined(chosen, best[:count])
+        (found,) = yield [chosen]
+        walk.add(Step(percent=percent, selected=list(chosen), **found._asdict()))
+        if walk.flipped_at:
+            break
+    return walk
+
+
+def aopc_bounds(units: int, probability: float, beams: int) -> Seeker[Bounds]:
+    """The lowest and highest AOPC that a beam search over orders finds (Edin et al. 2024)."""
+    found = []
+    for alone in (False, True):
+        for sign in (-1, 1):
+            found.append(sign * (yield from _highest_aopc(units, probability, beams, alone, sign)))
+    return Bounds(comprehensiveness=(found[0], found[1]), sufficiency=(found[2], found[3]))
+
+
+def _highest_aopc(units: int, probability: float, beams: int, alone: bool, sign: int) -> Seeker[float]:
+    """Of the AOPC times `sign`. With `alone`, all but an order's top units are replaced."""
+    sizes = [level_size(units, percent) for percent in LEVELS]
+    totals: dict[Units, float] = {(): 0.0}  # the beam: top units, with the sum of their falls at the levels so far
+
+    def falls(tops: list[Units]) -> Seeker[dict[Units, float]]:
+        tried = yield [tuple(sorted(set(range(units)) - set(top))) if alone else top for top in tops]
+        after = [probability if one.probability is None else one.probability for one in tried]
+        return {top: sign * (probability - own) for top, own in zip(tops, after, strict=True)}
+
+    for start, end in zip([0, *sizes], sizes, strict=False):
+        for count in _rounds(start, end):
+            additions = {top: [unit for unit in range(units) if unit not in top] for top in totals}
+            fall = yield from falls(sorted({_joined(top, [unit]) for top in totals for unit in additions[top]}))
+            grown: dict[Units, float] = {}
+            for top, total in totals.items():
+                best = sorted(additions[top], key=lambda unit, top=top: -fall[_joined(top, [unit])])  # type: ignore[misc]
+                for last in best[count - 1 :][:beams]:
+                    longer = _joined(top, [*best[: count - 1], last])
+                    grown[longer] = max(total, grown.get(longer, -math.inf))
+            fall = yield from falls(list(grown))
+            kept = sorted((-(total + fall[top]), top) for top, total in grown.items())[:beams]
+            levels = sizes.count(len(kept[0][1]))
+            totals = {top: grown[top] + levels * fall[top] for _, top in kept}
+    return max(totals.values()) / len(LEVELS)
+
+
+def tries(units: int, levels: int = len(LEVELS)) -> int:
+    """About how many selections one greedy pass over so many levels asks for."""
+    sizes = [level_size(units, percent) for percent in LEVELS[:levels]]
+    return sum(len(_rounds(start, end)) * (units - start) for start, end in zip([0, *sizes], sizes, strict=False))
+
+
+def _rounds(start: int, end: int) -> list[int]:
+    """How many units each round adds."""
+    rounds = min(MOST_ROUNDS, end - start)
+    return [(end - start + i) // rounds for i in range(rounds)]
+
+
+def _joined(units: Units, more: Sequence[int]) -> Units:
+    return tuple(sorted((*units, *more)))
+
+
+def greedy_searches(plan: Plan, strategy: str) -> list[str]:
+    wants_bounds = plan.settings.naopc and not plan.strategies[strategy]
+    return [ORACLE] * (ORACLE in plan.settings.controls) + [BOUNDS] * wants_bounds
+
+
+def seeker(plan: Plan, prediction: Prediction, search: str) -> Seeker:
+    units = len(prediction.encoded.units)
+    return oracle(units) if search == ORACLE else aopc_bounds(units, prediction.probability, plan.settings.beams)

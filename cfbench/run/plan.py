@@ -1,0 +1,151 @@
+"""What a command was asked to do, checked as far as that is possible without data or models."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from cfbench.attribution.choosing import ChosenMethod, choose_methods, chosen_method, generator_label, outside_methods
+from cfbench.attribution.registry import find_methods
+from cfbench.config.files import validated
+from cfbench.config.profile import EditorSpec, GeneratorSpec, PredictorSpec, Profile, load_profile
+from cfbench.config.settings import Settings, choose_strategies, parse_names
+from cfbench.config.task import Task, TaskIndex
+from cfbench.core.console import note
+from cfbench.core.errors import UserError, unknown
+from cfbench.data.examples import TrainingRows
+from cfbench.predictors.user_functions import is_function
+from cfbench.results.schema import BASELINE, ORACLE, PLACEBO, REVERSED
+
+CONTROLS = (PLACEBO, REVERSED, ORACLE)
+CALIBRATION_TEXTS = 64
+
+
+@dataclass(frozen=True)
+class Plan:
+    task: Task
+    profile: Profile
+    predictor: PredictorSpec
+    methods: list[ChosenMethod]
+    strategies: dict[str, EditorSpec | None]  # None for a token strategy
+    settings: Settings
+    uses_predictor: bool = True  # every plan does, but one that only trains editors
+    ood_methods: Collection[str] = ()  # the labels of those that get out-of-distribution rates even without --ood
+    training_rows: Mapping[str, TrainingRows] = field(default_factory=dict)  # by task, where a suite pins them
+
+    @property
+    def editors(self) -> list[EditorSpec]:
+        return [editor for editor in self.strategies.values() if editor]
+
+    @property
+    def generators(self) -> dict[str, GeneratorSpec]:
+        """Those that the methods use, by label."""
+        names = (method.generator for method in self.methods)
+        return {generator_label(name): self.profile.generators[name] for name in names if name}
+
+    @property
+    def writers(self) -> dict[str, EditorSpec | GeneratorSpec]:
+        """The editors and the generators, by label."""
+        return {**self.generators, **{label: editor for label, editor in self.strategies.items() if editor}}
+
+    @cached_property
+    def predictor_task(self) -> Task:
+        """The task that the predictor is trained on, if it is trained."""
+        if not (wanted := self.predictor.trained_on):
+            return self.task
+        other, *more = TaskIndex(self.settings.include_paths).load([wanted.task])
+        if more or other.labels != self.task.labels or list(other.columns) != list(self.task.columns):
+            raise UserError(
+                f"The predictor of '{self.task.task}' can't be trained on '{wanted.task}'. "
+                "In 'trained_on', name one task with the same labels and fields."
+            )
+        return other.model_copy(update={"training_split": wanted.split or other.training_split})
+
+    @property
+    def limit(self) -> int:
+        return self.settings.limit or self.profile.limit
+
+    @property
+    def wants_aopc(self) -> bool:
+        return self.settings.aopc or self.settings.naopc
+
+    @property
+    def measures_ood(self) -> bool:
+        return any(map(self.wants_ood, self.methods))
+
+    def wants_ood(self, method: ChosenMethod) -> bool:
+        return self.settings.ood or method.label in self.ood_methods
+
+    def wants_all_levels(self, method: ChosenMethod) -> bool:
+        return self.settings.all_levels or self.wants_ood(method) or self.wants_aopc
+
+    @property
+    def method_seed(self) -> int:
+        return self.settings.seed if self.settings.method_seed is None else self.settings.method_seed
+
+
+def make_plan(task: Task, settings: Settings, with_defaults: bool = True) -> Plan:
+    """Without defaults a plan may have no methods, or no strategies."""
+    profile = load_profile(settings.profile, task, settings.include_paths)
+    known, asked = find_methods(settings.include_paths, settings.functions), parse_names(settings.methods)
+    if with_defaults and not (asked or settings.attributions):
+        raise UserError(f"No method was named. Give --method with some of: {', '.join(sorted(known))}.")
+    predictor = choose_predictor(profile, settings)
+    methods = choose_methods(asked, known, profile, task, predictor, settings.is_own, settings.skips_misfits)
+    methods += outside_methods(settings.attributions, known)
+    choices = parse_names(settings.strategies)
+    strategies = choose_strategies(choices, profile, task) if choices or with_defaults else {}
+    if is_function(predictor.model) and (
+        unfit := [one for one, editor in strategies.items() if not editor and one != "erase"]
+    ):
+        note(f"Leaving out {', '.join(unfit)}: a plain function has no tokens to put in or to hide.")
+        strategies = {label: editor for label, editor in strategies.items() if label not in unfit}
+    if (asked and not methods and not settings.skips_misfits) or (with_defaults and not strategies):
+        raise UserError(
+            "Nothing that was named suits a plain function. Try --method erasure,lime --strategy prompted,erase."
+        )
+    return Plan(task, profile, predictor, methods, strategies, settings)
+
+
+def evaluation_plan(task: Task, settings: Settings, answers: bool = False) -> Plan:
+    """With the rankings that its analyses are measured against, and its answer if it `answers` which method to use."""
+    controls = CONTROLS if "all" in settings.controls else settings.controls
+    for control in set(settings.controls) - {*CONTROLS, "all"}:
+        raise unknown("control", control, CONTROLS)
+    plan = make_plan(task, replace(settings, controls=controls))
+    if PLACEBO in settings.controls and not plan.editors:
+        raise UserError("The placebo steers an editor, and no strategy is one. Add one with --strategy.")
+    if task.shortcut and not (plan.predictor.training or settings.model or settings.adapter):
+        raise UserError(
+            f"A predictor must be trained to follow the rule of '{task.task}', and the profile "
+            f"'{plan.profile.profile}' trains none. Use --profile quick, or give the profile a 'planted_predictor'."
+        )
+    methods = list(plan.methods)
+    if (task.shortcut or ORACLE in controls or answers) and BASELINE not in [method.label for method in methods]:
+        note(f"Adding the method {BASELINE}, which the others are set against.")
+        methods += choose_methods(parse_names([BASELINE]), find_methods(), plan.profile, task)
+    if task.shortcut:
+        from cfbench.attribution.truth import NOISES, TRUTH
+
+        if any(method.method.name == TRUTH.name for method in methods):
+            raise UserError(f"On a planted task, '{TRUTH.name}' is the true ranking. Rename your method.")
+        labels = {noise: f"{TRUTH.name}:noise={noise:g}" if noise else TRUTH.name for noise in NOISES}
+        methods += [chosen_method(label, TRUTH, {"noise": noise}) for noise, label in labels.items()]
+    return replace(plan, methods=methods)
+
+
+def choose_predictor(profile: Profile, settings: Settings) -> PredictorSpec:
+    """A model or adapter named by the user is taken as it is: not calibrated, and not trained further."""
+    chosen: dict[str, Any] = profile.predictor.model_dump()
+    if name := settings.model or settings.adapter:
+        chosen = {"model": name, "adapter": settings.adapter if settings.model else None}
+    changes = {
+        "prompt": settings.prompt_style,
+        "num_fewshot": settings.num_fewshot,
+        "name": settings.model_name,
+        "calibration_texts": CALIBRATION_TEXTS if settings.calibrate else None,
+        "labels_in_order": settings.labels_in_order or None,
+        "truncate": settings.is_own or bool(settings.max_tokens) or None,
+        "max_tokens": settings.max_tokens,
+    }
+    return validated(PredictorSpec, chosen | {k: v for k, v in changes.items() if v is not None}, "The predictor")

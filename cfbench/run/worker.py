@@ -1,0 +1,259 @@
+"""One process's models, and the jobs that it does with them. Arguments and answers travel between processes."""
+
+import gc
+import math
+import shutil
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import torch
+
+from cfbench.attribution.choosing import DONORS
+from cfbench.attribution.donors import Donors
+from cfbench.attribution.guard import ModelChanged, ModelGuard, behaviour_of, differences
+from cfbench.attribution.running import Attribution, attribute, make_items
+from cfbench.config.profile import EditorSpec, PredictorSpec
+from cfbench.core.cache import pack_vector
+from cfbench.core.errors import UserError, brief
+from cfbench.core.files import trained_dir
+from cfbench.core.processes import ProcessGroup
+from cfbench.core.text import Example, Fields
+from cfbench.editors.base import Editor, EditRequest
+from cfbench.models.files import read_manifest
+from cfbench.models.hardware import Hardware
+from cfbench.models.trained import TrainingJob, is_complete
+from cfbench.predictors.base import Predictor
+from cfbench.predictors.encoding import Row
+from cfbench.predictors.predictions import Prediction, predict_examples
+from cfbench.run.plan import Plan
+from cfbench.run.search import Selection
+
+CHUNK_BYTES = 2**26
+
+
+class Worker:
+    """It holds the predictor with one editor or with the methods' resources, and no model while it trains.
+
+    Loading and training import transformers, which takes seconds that a run with nothing to compute never spends.
+    """
+
+    predictor: Predictor
+    editor: Editor
+
+    def __init__(self, plans: Sequence[Plan], hardware: Hardware, processes: ProcessGroup) -> None:
+        self.plans, self.hardware, self.processes = plans, hardware, processes
+        self.plan = plans[0]
+        self.resources: dict[str, Any] = {}  # donors and generators, by label
+        self._failed: dict[str, Attribution] = {}  # the answer of each method that has changed the model
+
+    def turn_to(self, number: int) -> None:
+        """Another plan's jobs follow."""
+        self.plan, self._failed = self.plans[number], {}
+        self._free("predictor", "_guard", "editor", "resources")
+
+    def train(self, job: TrainingJob, folder: Path) -> dict[str, Any]:
+        from cfbench.editors.training import train_editor
+        from cfbench.predictors.training import train_predictor
+
+        self._free("predictor", "_guard", "editor", "resources")
+        if isinstance(job.spec, PredictorSpec):
+            log = train_predictor(job, self.plan.predictor_task, self.hardware, self.processes, folder)
+        else:
+            log = train_editor(job, self.plan.task, self.hardware, self.processes, folder)
+        self._free()
+        return log
+
+    def describe_predictor(self, spec: PredictorSpec, training: list[Example]) -> dict[str, Any]:
+        """Load and calibrate it here alone, and say all that others need to know of it."""
+        from cfbench.predictors.loading import load_predictor
+
+        self.predictor = predictor = load_predictor(spec, self.plan.task, self.hardware, training)
+        self._loaded_with = spec.model_copy(update={"calibration_texts": 0}), training
+        return {
+            "identity": predictor.identity,
+            "offsets": predictor.offsets.tolist(),
+            "spellings": {role: spelling for role, (_, spelling) in predictor.stand_ins.items()},
+        }
+
+    def load_predictor(self, spec: PredictorSpec, trained: bool, shots: list[Example], known: dict[str, Any]) -> None:
+        model = str(broadcast_model(self.processes, Path(spec.model))) if trained else spec.model
+        if not hasattr(self, "predictor"):
+            self.describe_predictor(spec.model_copy(update={"model": model, "calibration_texts": 0}), shots)
+        _require_weights(self.predictor.identity["weights"], known["identity"]["weights"], model)
+        self.predictor.offsets, self._offsets = np.array(known["offsets"]), known["offsets"]
+        self._guard = ModelGuard(self.predictor)
+        for strategy in (label for label, editor in self.plan.strategies.items() if not editor):
+            self.predictor.require_strategy(strategy)
+
+    def load_writer(self, label: str, folder: Path | None) -> str:
+        """An editor or a generator. Returns its weights' digest."""
+        from cfbench.attribution.generator import load_generator
+        from cfbench.editors.loading import load_editor
+
+        spec = self.plan.writers[label]
+        name = str(broadcast_model(self.processes, folder)) if folder else spec.model
+        if isinstance(spec, EditorSpec):
+            self._free("editor", "resources")
+            self.editor, weights = load_editor(spec, name, self.plan.task, self.hardware)
+        else:
+            self._free("editor")
+            self.resources[label], weights = load_generator(spec, name, self.plan.task, self.hardware)
+        _require_weights(weights, self.processes.share(weights), name)
+        return weights
+
+    def load_donors(self, texts: list[Fields]) -> None:
+        self.resources[DONORS] = Donors(self.predictor, texts)
+
+    def predict(self, examples: Sequence[Example]) -> list[dict[str, Any]]:
+        return predict_examples(self.predictor, examples)
+
+    def attribute(self, wanted: Sequence[tuple[Prediction, str]]) -> list[Attribution]:
+        methods = {method.label: method for method in self.plan.methods}
+        while True:
+            chosen = [(prediction, methods[label]) for prediction, label in wanted if label not in self._failed]
+            try:
+                found = iter(attribute(chosen, self.predictor, self.plan.method_seed, self.resources, self._guard))
+                return [self._failed.get(label) or next(found) for _, label in wanted]
+            except ModelChanged as fault:
+                self._failed[fault.method] = Attribution(None, str(fault), True, 0, 0, 0.0)
+                culprit = fault.method
+            self._reload_predictor(culprit)
+
+    def _reload_predictor(self, culprit: str) -> None:
+        """After a method has changed it. A change to a class or a library outlives the model, and ends the run."""
+        behaviour, offsets = self._guard.behaviour, self._offsets
+        self._free("predictor", "_guard")
+        try:
+            self.describe_predictor(*self._loaded_with)
+            self.predictor.offsets, self._offsets = np.array(offsets), offsets
+            self._guard = ModelGuard(self.predictor)
+            changed = behaviour and differences(behaviour, behaviour_of(self.predictor))
+        except UserError as error:
+            changed = str(error)
+        if changed:
+            raise UserError(
+                f"The method {culprit} has patched a class or a library, so that even a newly loaded model differs "
+                f"({changed}). Nothing that was computed since is stored. Undo the patch in a 'finally', "
+                "or leave the method out."
+            )
+
+    def perturb(self, wanted: Sequence[tuple[Prediction, str]]) -> list[Row]:
+        """One perturbation of each, as the one method that is named would draw it."""
+        chosen = next(method for method in self.plan.methods if method.label == wanted[0][1])
+        items = make_items(
+            [one for one, _ in wanted], chosen, self.predictor, self.plan.method_seed, self.resources, {}
+        )
+        assert chosen.method.perturbs is not None
+        try:
+            with self._guard.watching_method(chosen.label), self._guard.watching_call(chosen.label):
+                rows = chosen.method.perturbs(items)
+        except (ModelChanged, SystemExit) as error:
+            raise UserError(f"The 'perturbs' of {chosen.label} fails ({brief(error)}).") from error
+        if not isinstance(rows, list) or [type(row) for row in rows] != [Row] * len(items):
+            raise UserError(
+                f"The 'perturbs' of {chosen.label} must return a list with a predictor's row for each item."
+            )
+        return rows
+
+    def embed(self, changes: Sequence[Fields | Selection | Row]) -> list[str]:
+        return [
+            pack_vector(features) for features in self.predictor.features([self._row(one, True) for one in changes])
+        ]
+
+    def edit(self, requests: Sequence[EditRequest]) -> list[Fields]:
+        return self.editor.edit(requests)
+
+    def judge(self, changes: Sequence[Fields | Selection]) -> list[list[float]]:
+        """The label scores of edited texts and of token strategies' selections. A text too long gets none."""
+        predictor = self.predictor
+        rows = [self._row(one, False) for one in changes]
+        # An edit can outgrow the window. Cutting it would hide words that nobody selected, so only a model that cuts
+        # all its texts does.
+        scores = iter(predictor.scores([row for row in rows if len(row.ids) <= predictor.window]).tolist())
+        return [next(scores) if len(row.ids) <= predictor.window else [] for row in rows]
+
+    def likelihoods(self, changes: Sequence[Fields | Selection]) -> list[list[float]]:
+        """The mean negative log-likelihood of each one's text tokens, in a list that is empty where it has none."""
+        from cfbench.predictors.causal import CausalPredictor, mean_nll
+
+        assert isinstance(self.predictor, CausalPredictor)
+        texts = []
+        for change in changes:
+            if isinstance(change, Selection):
+                texts.append((self._row(change, False), change.text_tokens))
+            else:
+                encoded = self.predictor.encode(change)
+                texts.append(
+                    (encoded.row, encoded.text_tokens if len(encoded.row.ids) <= self.predictor.window else [])
+                )
+        return [[nll] if nll is not None and math.isfinite(nll) else [] for nll in mean_nll(self.predictor, texts)]
+
+    def _row(self, change: Fields | Selection | Row, fitted: bool) -> Row:
+        if isinstance(change, Selection):
+            return self.predictor.variant(change.prediction.encoded, change.keep, change.strategy)
+        if isinstance(change, Row):
+            return change
+        return self.predictor.row_of(change) if fitted else self.predictor.as_taken(change).row
+
+    def _free(self, *names: str) -> None:
+        held = [bool(vars(self).pop(name, None)) for name in names]
+        vars(self).setdefault("resources", {})
+        if any(held) or not names:
+            gc.collect()  # a model's hooks refer to it in circles
+            torch.cuda.empty_cache()
+
+
+def _require_weights(found: str, expected: str, name: str) -> None:
+    if found != expected:
+        raise UserError(
+            f"{name} has other weights here than the cache's work was done with. Give every machine the same files, "
+            "or start afresh with 'cfbench cache clear'."
+        )
+
+
+def broadcast_model(processes: ProcessGroup, folder: Path) -> Path:
+    """This process's folder with the same files as the leader's `folder`. All processes call it together."""
+    if processes.size == 1:
+        return folder
+    files = processes.share(processes.is_leader and _files(folder))
+    candidates = [trained_dir() / folder.name, trained_dir() / f"{folder.name}-copy-{files}"]
+    own = (
+        folder
+        if processes.is_leader
+        else next((one for one in candidates if _files(one) == files and is_complete(one)), None)
+    )
+    if not own:  # a damaged copy goes now, while no process is yet writing a new one
+        shutil.rmtree(candidates[1], ignore_errors=True)
+    if all(processes.share(processes.gather(own is not None))):
+        return own or folder
+    if own:
+        _send(processes, folder, None)
+        return own
+    trained_dir().mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(".partial", f"{folder.name}-", trained_dir()) as temporary:
+        received = Path(temporary, "model")
+        received.mkdir()
+        _send(processes, folder, received)
+        with suppress(OSError):  # another process of this machine was first
+            received.rename(candidates[1])
+    return candidates[1]
+
+
+def _files(folder: Path) -> str | None:
+    return (read_manifest(folder) or {}).get("files")
+
+
+def _send(processes: ProcessGroup, folder: Path, destination: Path | None) -> None:
+    for name in processes.share(
+        [path.name for path in folder.iterdir() if path.is_file()] if processes.is_leader else []
+    ):
+        with ExitStack() as stack:
+            source = stack.enter_context((folder / name).open("rb")) if processes.is_leader else None
+            target = stack.enter_context((destination / name).open("wb")) if destination else None
+            while chunk := processes.share(source.read(CHUNK_BYTES) if source else b""):
+                if target:
+                    target.write(chunk)

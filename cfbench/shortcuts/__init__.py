@@ -1,1 +1,0 @@
-"""Planted shortcuts: tasks whose truly important words are known."""

@@ -1,1 +1,0 @@
-"""The leaderboard: static pages, Markdown and downloads, all from the same boards."""

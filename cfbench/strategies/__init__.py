@@ -1,1 +1,0 @@
-"""Replacing the selected units, and the search for the first flip."""

@@ -1,1 +1,0 @@
-"""Suites, and the way of a result onto the leaderboard: packing, checking and repeating it."""

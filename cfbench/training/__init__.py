@@ -1,1 +1,0 @@
-"""Fine-tuning editors and predictors, and keeping what was trained."""

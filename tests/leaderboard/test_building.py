@@ -1,0 +1,58 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import made_up
+import pytest
+from markdown_it import MarkdownIt
+
+from cfbench.core.errors import UserError
+from cfbench.leaderboard.contents import make_groups
+from cfbench.leaderboard.site import write_site
+from cfbench.reports.terminal import print_board
+from cfbench.results.boards import make_boards
+from cfbench.results.files import save_result
+
+
+def test_different_predictors_and_editors_never_share_a_ranking():
+    assert len(make_boards([made_up.result("a", [10]), made_up.result("b", [20], weights="2")])) == 2
+    assert len(make_boards([made_up.result("a", [10]), made_up.result("b", [20], name="./a-copy")])) == 1
+    (board,) = make_boards([made_up.result(name, [10], "cmlm", {"weights": name}) for name in "ab"])
+    assert [len(ranking.entries) for ranking in board.rankings] == [1, 1]
+
+
+def test_two_different_results_of_one_method_are_refused():
+    with pytest.raises(UserError, match="two different results of 'a'"):
+        make_boards([made_up.result("a", [10]), made_up.result("a", [20])])
+
+
+def test_names_stay_text_everywhere(capsys):
+    name = "<script>x</script>|*a*[b](c)[red]\x1b[2J"
+    groups = make_groups([made_up.result(name, [10], name=name), made_up.result("random", [30], name=name)])
+    write_site(groups, {}, Path("site"))
+    page, markdown = (Path("site", file).read_text() for file in ("index.html", "README.md"))
+    rendered = MarkdownIt("commonmark").enable("table").render(markdown)
+    for html in (page, rendered):
+        assert "<script>" not in html and "&lt;script&gt;x&lt;/script&gt;|*a*[b](c)[red]" in html
+        assert "<table" in html and "+20.0" in html
+    print_board(groups[0].boards[0])
+    shown = capsys.readouterr().out
+    assert "[b](c)[red]" in shown and "\x1b" not in shown
+
+
+def test_somebody_elses_readme_is_not_overwritten():
+    for method in "ab":
+        write_site(groups := make_groups([made_up.result(method, [10])]), {}, Path("site"))
+    assert [path.name for path in Path("site/methods").iterdir()] == ["b.html"]
+    Path("README.md").write_text("mine")
+    with pytest.raises(UserError, match="not from a leaderboard"):
+        write_site(groups, {}, Path())
+    assert Path("README.md").read_text() == "mine"
+
+
+@pytest.mark.parametrize("arguments", [["leaderboard", "out"], ["report", "out"], ["ls"]])
+def test_light_commands_import_no_torch(arguments):
+    save_result(Path("out"), made_up.result("a", [10]))
+    command = [sys.executable, "-X", "importtime", "-m", "cfbench", *arguments]
+    imported = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert "numpy" in imported and "torch" not in imported

@@ -1,0 +1,41 @@
+"""The built-in suites' pins name what anyone can get."""
+
+from dataclasses import replace
+
+import pytest
+import tiny
+
+from cfbench.config.files import suite_files
+from cfbench.config.settings import Settings
+from cfbench.data.examples import TrainingRows, training_examples
+from cfbench.leaderboard.running import plan_of
+from cfbench.leaderboard.suites import load_suite
+
+RUNS = [(suite, run) for suite in map(load_suite, suite_files()) for run in suite.runs]
+
+
+@pytest.mark.parametrize(("suite", "run"), RUNS, ids=[f"{suite.suite}:{run.name}" for suite, run in RUNS])
+def test_a_run_asks_for_the_revisions_and_rows_that_its_pins_were_made_with(suite, run):
+    plan, pin = plan_of(suite, replace_methods(run), Settings()), suite.pins[run.name]
+    assert plan.predictor.name_in_results == pin.setup.predictor["name"]
+    models = [(plan.predictor, pin.setup.predictor, plan.predictor_task)]
+    models += [(spec, pin.strategies[label], plan.task) for label, spec in plan.strategies.items() if spec]
+    for spec, identity, task in models:
+        name, _, commit = spec.model.partition("@")
+        assert commit == suite.models[name].revision and suite.models[name].files
+        if recipe := identity["trained"]:
+            assert (name, commit) == (recipe["model"], recipe["revision"])
+            if task.task in ("ag_news", "snli"):  # pinned on a part of their training splits
+                assert plan.training_rows[task.task].examples == recipe["examples"]
+
+
+def replace_methods(run):
+    """With one that needs no look at the model."""
+    return run.model_copy(update={"methods": ["random"]})
+
+
+def test_pinned_rows_keep_their_labels_where_a_fuller_copy_repeats_a_text_with_another():
+    examples = training_examples(tiny.DEMO)
+    pinned = examples[::3]
+    fuller = [replace(examples[0], label=1 - examples[0].label), *examples[1:]]
+    assert TrainingRows.of(tiny.DEMO, pinned).select(tiny.DEMO, fuller) == pinned

@@ -1,0 +1,43 @@
+import made_up
+import numpy as np
+import pytest
+
+from cfbench.results.boards import make_boards
+from cfbench.results.comparisons import approximate_bands, between, rank_bands
+from cfbench.results.overall import overall
+
+
+def run(weights, name="model", **flips):
+    return [made_up.result(method, [flip], name=name, weights=weights) for method, flip in flips.items()]
+
+
+def test_bordas_count_by_hand():
+    first, second = run("1", a=10, b=20, c=20, random=40), run("2", "other", b=10, c=20, random=20)
+    found = overall(make_boards(first + second + run("3", d=10, random=50)))  # the last has other weights
+    assert [(one.method, one.gain) for one in found] == [("a", 30), ("b", 15), ("c", 10), ("random", None), ("d", 40)]
+    # Against each of three rivals, the share of the tasks won: b never beats a, c on 1½ of 2 tasks, and random always.
+    assert [one.borda for one in found] == pytest.approx([100, 175 / 3, 100 / 3, 25 / 3, None])
+
+
+def test_a_method_loses_nothing_by_also_running_among_the_best():
+    everyone = run("1", a=10, b=20, c=30, d=40, e=50)
+    alone, with_more = (overall(make_boards(everyone + more)) for more in ([], run("2", "other", a=10, b=20)))
+    assert [one[:2] for one in alone] == [one[:2] for one in with_more]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_approximate_bands_are_within_a_place_of_the_exact_ones(seed):
+    rng = np.random.default_rng(seed)
+    levels = {str(i): 10 + 10 * rng.binomial(4, 0.1 + 0.04 * i, 100) for i in range(12)}
+    exact, near = rank_bands(list(levels), between(levels)), approximate_bands([[levels]])
+    assert np.abs(np.subtract(list(exact.values()), list(near.values()))).max() <= 1 and near["11"][0] > 5
+
+
+def test_the_same_examples_under_two_predictors_count_once():
+    levels = {"a": np.array([10] * 3 + [20] * 5), "b": np.array([20] * 8)}  # p is about ¼
+    assert approximate_bands([[levels] * 3])["b"] == (1, 2)
+    assert approximate_bands([[levels]] * 3 + [[{"b": levels["b"], "c": levels["b"]}]]) == {
+        "a": (1, 2),
+        "b": (2, 3),
+        "c": (1, 3),
+    }

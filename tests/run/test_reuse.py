@@ -1,0 +1,147 @@
+"""What a second run takes from the cache, and what it must not."""
+
+import shutil
+import sqlite3
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import tiny
+from reading import read, samples
+
+from cfbench.core.cache import Cache
+from cfbench.run import executor
+from cfbench.run.worker import Worker
+
+LOADS_NO_MODEL = """
+import sys
+from cfbench.cli.main import main
+main(sys.argv[1:], standalone_mode=False)
+assert "transformers" not in sys.modules
+"""
+
+
+@pytest.fixture
+def computed(monkeypatch):
+    """Counts what the models are asked, by job."""
+    counts = Counter()
+    for name in ("predict", "attribute", "edit", "judge"):
+
+        def counting(worker, questions, name=name, job=getattr(Worker, name)):  # noqa: B008
+            counts[name] += len(questions)
+            return job(worker, questions)
+
+        monkeypatch.setattr(Worker, name, counting)
+    return counts
+
+
+def test_a_finished_run_is_repeated_without_a_model(cli, profile):
+    command = f"evaluate --task demo --method {tiny.PAPER_METHODS} --limit 3 --profile {profile} --output"
+    cli(command, "first")
+    subprocess.run([sys.executable, "-c", LOADS_NO_MODEL, *command.split(), "again"], check=True)
+    assert samples("again") == samples("first")
+    assert read("again", "ig")[0] == read("first", "ig")[0]
+
+
+def test_only_the_new_part_is_computed(cli, profile, computed):
+    def run(more):
+        computed.clear()
+        cli(f"evaluate --task demo --profile {profile} {more}")
+        return dict(computed)
+
+    run("--method erasure --strategy erase --limit 3")
+    assert run("--method erasure --strategy erase,prompted --limit 3").keys() == {"edit", "judge"}
+    assert run("--method erasure,random --strategy erase --limit 3")["attribute"] == 3
+    assert run("--method erasure --strategy erase --limit 5").items() >= {("predict", 2), ("attribute", 2)}
+    assert run("--method erasure --strategy erase --limit 5 --all-levels").keys() <= {"judge"}
+    assert run("--method erasure --strategy prompted --limit 2") == {}
+    assert "edit" in run("--method erasure --strategy prompted:guidance=1 --limit 2")
+
+
+def test_no_entry_answers_for_another_model_prompt_or_option(cli, computed):
+    def is_computed(more="", method="ig", task="demo"):
+        computed.clear()
+        cli(f"evaluate --task {task} --model model --method {method} --strategy erase --limit 1 {more}")
+        return computed["attribute"] == 1
+
+    tiny.save("model", "llama")
+    Path("asked.yaml").write_text("include: demo.yaml\nchat: {user: 'Good? {{text}}'}")
+    assert is_computed() and not is_computed()
+    assert is_computed("--prompt-style plain") and is_computed("--num-fewshot 1") and is_computed(task="asked.yaml")
+    assert is_computed("--dtype bfloat16") and is_computed("--method-seed 1") and is_computed(method="ig:steps=2")
+    assert not is_computed("--batch-size 2")
+    tiny.save("model", "llama", seed=1)
+    assert is_computed()
+
+
+def test_a_method_is_run_again_when_a_file_that_it_imports_changes(cli, saved, computed):
+    Path("mine/parts").mkdir(parents=True)
+    Path("mine/parts/inner.py").write_text("POWER = 1")
+    Path("mine/outer_helper.py").write_text("from parts import inner")
+    source = "from cfbench import method\n@method('mine')\ndef mine(item):\n    import outer_helper\n    return {}"
+    Path("mine/mine.py").write_text(source.format("item.rng.random(len(item.units))"))
+    command = (
+        f"evaluate --task demo --model {saved('bert')} --method mine --strategy erase --limit 1 --include-path mine"
+    )
+    for change, expected in ((None, 1), (None, 1), ("POWER = 2", 2)):
+        if change:
+            Path("mine/parts/inner.py").write_text(change)
+        cli(command)
+        assert computed["attribute"] == expected
+    cli("cache clear --method mine")
+    cli(command)
+    assert (computed["attribute"], computed["predict"]) == (3, 1)
+    Path("mine/mine.py").write_text(source.format("open('absent')"))
+    cli(command)
+    cli(command)
+    assert computed["attribute"] == 5  # an exception may have a passing cause
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt(), sqlite3.OperationalError("database or disk is full")])
+def test_a_run_stopped_after_every_few_jobs_ends_with_the_same_records(error, cli, profile, monkeypatch, computed):
+    monkeypatch.setitem(executor.JOB_TOKENS, "cpu", 1500)
+    command = (
+        f"evaluate --task demo --method ig,erasure --strategy erase,prompted --limit 4 --device cpu --profile {profile}"
+    )
+    cli(f"{command} --output whole")
+    cli("cache clear")
+    put, stored, stops = Cache.put, Counter(), 0
+
+    def failing(work, entries):
+        entries = list(entries)
+        stored["jobs"] += entries[0].kind != "model"
+        if stored["jobs"] > 4:
+            raise error
+        return put(work, entries)
+
+    monkeypatch.setattr(Cache, "put", failing)
+    while (said := cli(f"{command} --output stopped", status=None)).exit_code:
+        assert said.exit_code == 1 and "the same command carries on" in said.stderr
+        stored.clear()
+        stops += 1
+    assert stops > 2 and samples("stopped") == samples("whole")
+
+
+def test_damage_is_reported_and_computed_again(cli, profile):
+    command = f"evaluate --task demo --method erasure --strategy erase,prompted --limit 2 --profile {profile} --output"
+    cli(command, "sound")
+    with sqlite3.connect(Cache().path) as database:
+        database.execute("UPDATE entries SET value = x'00' WHERE kind IN ('edit', 'attribution', 'model')")
+    assert "Damaged entries" in cli(command, "mended").stderr
+    assert samples("mended") == samples("sound")
+
+
+def test_the_cache_is_shown_and_cleared(cli, profile):
+    assert "holds 0 kB" in cli("cache").stdout
+    cli(f"evaluate --task demo --method random --strategy cmlm --limit 2 --profile {profile}")
+    shown = cli("cache").stdout
+    assert all(word in shown for word in ("attribution", "edit", "verdict", "cmlm-editor-", "2 steps"))
+    assert "Removed 0 entries" in cli("cache clear --task sst2").stderr
+    cli("cache clear")
+    assert "verdict" not in cli("cache show").stdout and "cmlm-editor-" in cli("cache").stdout
+    cli("cache clear --trained")
+    assert "cmlm-editor-" not in cli("cache").stdout
+    shutil.rmtree(Cache().path.parent)
+    cli("cache clear --trained")
