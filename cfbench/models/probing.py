@@ -24,7 +24,7 @@ PROBE_TEXT = "The film opens on a quiet street, where two old friends meet again
 TOLERANCES = {"torch.float32": (5e-5, 1e-5), "torch.float16": (0.02, 0.02), "torch.bfloat16": (0.15, 0.1)}
 # Architectures whose answers change with padding, as benchmarks/architectures.py finds. They are listed because half
 # precision's rounding can hide the change from a probe.
-SEES_PADDING = frozenset({"convbert", "fnet", "funnel", "nystromformer", "prophetnet", "xlnet", "yoso"})
+SEES_PADDING = frozenset({"convbert", "dory", "fnet", "funnel", "nystromformer", "prophetnet", "xlnet", "yoso"})
 
 
 def agrees(compute: Callable[[], "Tensor"], expected: "Tensor", dtype: Any) -> bool:
