@@ -1,9 +1,11 @@
 """Rank attribution methods by how few words a counterfactual editor needs to flip a prediction."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from cfbench.core.errors import UserError
+from cfbench.released_paths import MovedModuleFinder
 
 if TYPE_CHECKING:
     from cfbench.api import Evaluation, Explanation, evaluate, explain
@@ -13,7 +15,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = ["Answer", "Evaluation", "Explanation", "Item", "Passes", "UserError", "evaluate", "explain", "method"]
-_HOMES = {
+_MODULE_OF = {
     "Answer": "results.answer",
     "Evaluation": "api",
     "Explanation": "api",
@@ -24,12 +26,14 @@ _HOMES = {
     "method": "attribution.registry",
 }
 
+sys.meta_path.append(MovedModuleFinder())
+
 
 def __getattr__(name: str) -> Any:
-    """On first use, so that `cfbench --help` waits for neither NumPy nor pydantic."""
-    if name not in _HOMES:
+    """Import a public name on first use, so that `cfbench --help` waits for neither NumPy nor pydantic."""
+    if name not in _MODULE_OF:
         raise AttributeError(f"module 'cfbench' has no attribute '{name}'")
-    return getattr(importlib.import_module(f"cfbench.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"cfbench.{_MODULE_OF[name]}"), name)
 
 
 def __dir__() -> list[str]:
