@@ -1,4 +1,4 @@
-"""python -m benchmarks.files"""
+"""Times the loading of very large and over-limit files under a memory cap. Run with `python -m benchmarks.files`."""
 
 import csv
 import gzip
@@ -24,12 +24,12 @@ import sys
 from pathlib import Path
 from cfbench import UserError
 from cfbench.data.examples import load_sample
-from cfbench.planning import one_task
+from cfbench.run.planning import one_task
 from cfbench.config.settings import Settings
 try:
     is_task = sys.argv[1].endswith(".yaml")
-    own = {} if is_task else {"data": Path(sys.argv[1]), "model": sys.argv[2]}
-    task, _ = one_task(sys.argv[1] * is_task, Settings(profile="quick", **own))
+    options = {} if is_task else {"data": Path(sys.argv[1]), "model": sys.argv[2]}
+    task, _ = one_task(sys.argv[1] if is_task else None, Settings(profile="quick", **options))
     print(f"{load_sample(task, 0, 200).usable:,} usable rows")
 except UserError as error:
     print("Refused:", str(error).replace(str(Path(sys.argv[1]).parent), "")[:70])
@@ -38,7 +38,7 @@ except UserError as error:
 
 @click.command()
 def main() -> None:
-    """Sample 200 rows from a million, and refuse what is past each limit, all within 2 GiB."""
+    """Sample 200 rows from a million, and refuse a file past each limit, all within 2 GiB of memory."""
     with TemporaryDirectory() as temporary:
         folder, rows = Path(temporary), []
         config = {"architectures": ["BertForSequenceClassification"], "id2label": {0: "negative", 1: "positive"}}
@@ -57,6 +57,7 @@ def main() -> None:
 
 
 def _files(folder: Path) -> Iterator[Path]:
+    """Writes each test file just before it is needed, and yields its path."""
     with (path := folder / "million-rows.csv").open("w", newline="", encoding="utf-8") as file:
         rows = ([f"{TEXTS[i % len(TEXTS)]} {i}", i % 2] for i in range(10**6))
         csv.writer(file).writerows([["text", "label"], *rows])

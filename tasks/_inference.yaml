@@ -1,4 +1,4 @@
-# What the inference tasks share. It has no `task` key, so it is only ever included.
+# Settings shared by the inference tasks. With no `task` key, this file is only included by others.
 test_split: test
 doc_to_choice: [entailment, neutral, contradiction]
 doc_to_target: label

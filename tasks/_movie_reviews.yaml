@@ -1,4 +1,4 @@
-# What the sentiment tasks share. It has no `task` key, so it is only ever included.
+# Settings shared by the sentiment tasks. With no `task` key, this file is only included by others.
 training_split: train
 test_split: test
 doc_to_choice: [negative, positive]

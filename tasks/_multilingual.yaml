@@ -1,4 +1,4 @@
-# Models that know many languages, for the tasks that are not English. It is only ever included.
+# Multilingual models for the tasks that are not in English. This file is only included by others.
 profiles:
   small:
     predictor:
@@ -15,7 +15,7 @@ profiles:
       cmlm:
         <<: &xlm-r {model: FacebookAI/xlm-roberta-base, parameters: 278.0e+6}
         kind: cmlm
-        guidance: 25 # so briefly trained, it heeds the label only faintly
+        guidance: 25 # after such short training, the editor follows the label only weakly
         training: {steps: 150, batch_size: 8, learning_rate: 5.0e-5, freeze_embeddings: true}
       prompted: {<<: *xlm-r, kind: prompted, guidance: 3}
     generators:

@@ -1,4 +1,4 @@
-# What the Slovenian tasks share. It has no `task` key, so it is only ever included.
+# Settings shared by the Slovenian tasks. With no `task` key, this file is only included by others.
 include: _multilingual.yaml
 training_split: train
 test_split: test

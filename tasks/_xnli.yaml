@@ -1,8 +1,8 @@
-# What the XNLI tasks share. It has no `task` key, so it is only ever included.
+# Settings shared by the XNLI tasks. With no `task` key, this file is only included by others.
 include: [_inference.yaml, _multilingual.yaml]
 description: Sentence pairs, the same in 15 languages (XNLI; Conneau et al. 2018).
 dataset_path: facebook/xnli
-training_split: validation # for editors, generators and donors. The predictor learns from English alone
+training_split: validation # for editors, generators and donors. The predictor is trained on English only
 sample_by: row
 profiles:
   small:

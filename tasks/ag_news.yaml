@@ -3,8 +3,8 @@ description: Headlines and leads on four topics, up to 35 words (AG News; Zhang,
 dataset_path: fancyzhx/ag_news
 training_split: train
 test_split: test
-replace: {"\\": " ", " #39;": "'", " quot;": '"'} # left by the corpus's scraping
-max_words: 35 # the paper's 48 tokens
+replace: {"\\": " ", " #39;": "'", " quot;": '"'} # artefacts of the web scraping
+max_words: 35 # about 48 tokens, the limit in Kamahi and Yaghoobzadeh 2024
 doc_to_choice: [world, sport, business, tech]
 doc_to_target: label
 doc_to_text: "Is the news story below about world, sport, business or tech? Answer with one word.\n```\n{{text}}\n```\nAnswer:"

@@ -8,7 +8,7 @@ table:
     That release has no texts, so add each tweet's.
 fields: {text: text}
 anonymise: true
-max_words: 40 # the thesis's 58 tokens
+max_words: 40 # about 58 tokens, the limit in Klemen 2021
 doc_to_choice: [clean, hate]
 doc_to_target: vrsta
 label_values:

@@ -4,10 +4,10 @@ description: Paragraphs of Slovenian news, up to 90 words (SentiNews 1.0; Bučar
 dataset_path: sentinews
 table:
   url: https://www.clarin.si/repository/xmlui/bitstream/handle/11356/1110/SentiNews_paragraph-level.txt
-  split_by: nid # an article's paragraphs stay together
+  split_by: nid # all paragraphs of an article go to the same split
   test_share: 0.1
 fields: {text: content}
-max_words: 90 # the thesis's 138 tokens
+max_words: 90 # about 138 tokens, the limit in Klemen 2021
 cues:
   negative: "Slaba novica, kriza in izguba:"
   neutral: "Sporočilo za javnost:"

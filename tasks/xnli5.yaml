@@ -1,2 +1,2 @@
-group: xnli5 # cfbench's own choice of five
+group: xnli5 # five XNLI languages, chosen by cfbench
 task: [xnli_en, xnli_de, xnli_fr, xnli_ru, xnli_tr]

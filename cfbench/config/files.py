@@ -1,10 +1,11 @@
-"""Reading YAML with `include`, and turning a schema's complaints into one clear message."""
+"""Reading YAML files with `include`, and validating them against a schema with one clear error message."""
 
 import re
 from collections.abc import Iterable
 from copy import deepcopy
 from functools import cache, lru_cache
 from importlib import resources
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -19,14 +20,16 @@ MAX_YAML_VALUES = 100_000  # counted with aliases expanded
 
 
 class Schema(BaseModel):
+    """The base of all configuration models. They are immutable and refuse unknown keys."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
 
 
 S = TypeVar("S", bound=BaseModel)
 
 
-class _Strict(yaml.constructor.SafeConstructor):
-    """Refuses a repeated key, and keeps `yes`, `no` and `true` as text: they are labels as often as flags."""
+class _StrictConstructor(yaml.constructor.SafeConstructor):
+    """Refuses repeated keys, and keeps `yes`, `no` and `true` as text, because they are often labels."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -38,11 +41,11 @@ class _Strict(yaml.constructor.SafeConstructor):
         return super().construct_mapping(node, deep)
 
 
-_Strict.add_constructor("tag:yaml.org,2002:bool", lambda loader, node: node.value)
+_StrictConstructor.add_constructor("tag:yaml.org,2002:bool", lambda loader, node: node.value)
 
 
-class _Loader(_Strict, yaml.SafeLoader):
-    """Checks the limits on the file's nodes, before any alias or merge key is expanded."""
+class _UserFileLoader(_StrictConstructor, yaml.SafeLoader):
+    """Checks the limits on depth and size before any alias or merge key is expanded."""
 
     def fetch_more_tokens(self) -> None:
         if self.flow_level + len(self.indents) > MAX_YAML_DEPTH:
@@ -52,12 +55,10 @@ class _Loader(_Strict, yaml.SafeLoader):
     def construct_document(self, node: yaml.Node) -> Any:
         waiting, count = [node], 0
         while waiting:
-            if isinstance(own := waiting.pop(), yaml.CollectionNode):
-                if (count := count + len(own.value)) > MAX_YAML_VALUES:
+            if isinstance(current := waiting.pop(), yaml.CollectionNode):
+                if (count := count + len(current.value)) > MAX_YAML_VALUES:
                     raise _TooLarge(f"expands to over {MAX_YAML_VALUES:,} values. Remove its nested aliases.")
-                waiting += (
-                    [part for pair in own.value for part in pair] if isinstance(own, yaml.MappingNode) else own.value
-                )
+                waiting += chain(*current.value) if isinstance(current, yaml.MappingNode) else current.value
         return super().construct_document(node)
 
 
@@ -65,8 +66,8 @@ class _TooLarge(Exception):
     pass
 
 
-class _BuiltinLoader(_Strict, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
-    """Ten times as fast, but deep nesting would crash it, so it reads no file of a user's."""
+class _BuiltinLoader(_StrictConstructor, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
+    """Uses the C parser, which is ten times as fast. Deep nesting would crash it, so it reads only built-in files."""
 
 
 @cache
@@ -84,11 +85,13 @@ def _suite_folder() -> Path:
 
 
 def yaml_files(builtin: Path | None, include_paths: Iterable[Path], *keys: str) -> list[Path]:
-    """The files that have one of these top-level keys. A user's folder may hold any other YAML too."""
+    """Returns the YAML files that have one of these top-level keys. Other YAML in a user's folder is ignored."""
     paths = sorted(builtin.iterdir()) if builtin else []
     for folder in include_paths:
-        found = sorted(folder.rglob("*.[yY]*[lL]"))
-        paths += [path for path in found if not any(part.startswith(".") for part in path.relative_to(folder).parts)]
+        candidates = sorted(folder.rglob("*.[yY]*[lL]"))
+        paths += [
+            path for path in candidates if not any(part.startswith(".") for part in path.relative_to(folder).parts)
+        ]
     key_line = re.compile(rf"""^\W*({"|".join(keys)})['"]?\s*:""".encode(), re.MULTILINE)
     yamls = (path for path in paths if path.suffix.lower() in (".yaml", ".yml") and path.is_file())
     return [path for path in yamls if key_line.search(_opening(path))]
@@ -124,25 +127,28 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 @lru_cache(maxsize=128)
 def _parsed(content: bytes, is_builtin: bool) -> Any:
-    """Includes and look-ups read the same files many times. Given bytes, PyYAML recognises byte order marks."""
-    return yaml.load(content, _BuiltinLoader if is_builtin else _Loader)
+    """Parses YAML, with a cache because files are read many times. Given bytes, PyYAML detects byte order marks."""
+    return yaml.load(content, _BuiltinLoader if is_builtin else _UserFileLoader)
 
 
 def read_with_includes(path: Path, builtin: Path) -> list[tuple[Path, dict[str, Any]]]:
-    """The file's content after that of the files it includes. An include is sought beside it, then in `builtin`."""
+    """Returns (path, content) for every file that `path` includes, followed by the file itself.
+
+    An include is looked up next to the including file first, and then in `builtin`.
+    """
     layers: dict[Path, tuple[Path, dict[str, Any]]] = {}
 
     def add(path: Path, including: set[Path]) -> None:
         content = read_yaml(path)
         names, including = content.pop("include", None) or [], including | {path.resolve()}
         for name in names if isinstance(names, list) else [names]:
-            found = [other for other in (path.parent / str(name), builtin / str(name)) if other.is_file()]
-            fresh = [other for other in found if other.resolve() not in including]
-            if not fresh:
-                problem = "includes it in turn" if found else "is neither beside it nor built in"
+            candidates = [other for other in (path.parent / str(name), builtin / str(name)) if other.is_file()]
+            acyclic = [other for other in candidates if other.resolve() not in including]
+            if not acyclic:
+                problem = "includes it in turn" if candidates else "is neither beside it nor built in"
                 raise UserError(f"{path} includes '{name}', which {problem}. Correct its 'include'.")
-            if fresh[0].resolve() not in layers:
-                add(fresh[0], including)
+            if acyclic[0].resolve() not in layers:
+                add(acyclic[0], including)
         layers[path.resolve()] = (path, content)
 
     add(path, set())
@@ -150,10 +156,11 @@ def read_with_includes(path: Path, builtin: Path) -> list[tuple[Path, dict[str, 
 
 
 def validated(schema: type[S], content: Any, source: str) -> S:
+    """Builds `schema` from `content`, or raises a UserError that names `source` and one problem."""
     try:
         return schema.model_validate(content)
     except ValidationError as error:
-        # A misspelt key is also a missing one, and the misspelling is the better thing to be told.
+        # A misspelt key is reported as both unknown and missing. The unknown key is the more useful report.
         problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
         location = [str(part) for part in problem["loc"]]
         if problem["type"] == "extra_forbidden":
@@ -167,6 +174,7 @@ def validated(schema: type[S], content: Any, source: str) -> S:
 
 
 def _keys_at(schema: type[BaseModel], location: Iterable[str]) -> list[str]:
+    """Returns the keys that are allowed at a nested location in the schema."""
     for part in location:
         if field := schema.model_fields.get(part):
             options = [field.annotation, *get_args(field.annotation)]
@@ -175,7 +183,7 @@ def _keys_at(schema: type[BaseModel], location: Iterable[str]) -> list[str]:
 
 
 def overlay(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """Merge nested settings. Naming a `model` starts afresh: another model's settings would not fit it."""
+    """Merges nested settings. A section that names a `model` is replaced whole, since the old settings may not fit."""
     merged = dict(base)
     for key, value in changes.items():
         nested = isinstance(value, dict) and isinstance(base.get(key), dict) and "model" not in value

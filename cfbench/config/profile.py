@@ -1,4 +1,4 @@
-"""A profile: the predictor, the editors and the budgets of a run."""
+"""Profiles: the predictor, editors, generators, training recipes and sample size of a run."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,13 +21,13 @@ TRAINING_OPTIONS = ("steps", "epochs", "batch_size", "learning_rate", "lora_rank
 
 class Lora(Schema):
     rank: PositiveInt
-    alpha: PositiveFloat | None = None  # twice the rank
+    alpha: PositiveFloat | None = None  # by default twice the rank
 
 
 class EarlyStopping(Schema):
     patience: PositiveInt = 5  # validations without improvement
-    every: PositiveInt = 200  # steps
-    texts: PositiveInt = 1000  # held out of the training split; never more than a tenth of it
+    every: PositiveInt = 200  # steps between validations
+    texts: PositiveInt = 1000  # validation texts, held out of the training split; at most a tenth of it
 
 
 class Training(Schema):
@@ -38,18 +38,18 @@ class Training(Schema):
     schedule: Literal["linear", "halving", "constant"] = "linear"
     lora: Lora | None = None
     seed: NonNegativeInt = 0
-    freeze_embeddings: bool = False  # in a multilingual model they are most of the weights, and most are never seen
+    freeze_embeddings: bool = False  # most of a multilingual model's weights are embeddings of unseen tokens
     early_stopping: EarlyStopping | None = None
 
     @model_validator(mode="after")
-    def _one_budget(self) -> Self:
+    def _check_steps_or_epochs(self) -> Self:
         if (self.steps is None) == (self.epochs is None):
             raise ValueError("give either steps or epochs")
         return self
 
 
 def changed_training(training: Training, options: dict[str, Any], source: str) -> Training:
-    """The recipe with some of TRAINING_OPTIONS set. A `lora_rank` of 0 means full fine-tuning."""
+    """Returns the recipe with some of TRAINING_OPTIONS changed. A `lora_rank` of 0 means full fine-tuning."""
     changes = dict(options)
     if "steps" in changes or "epochs" in changes:
         changes = {"steps": None, "epochs": None} | changes
@@ -60,13 +60,13 @@ def changed_training(training: Training, options: dict[str, Any], source: str) -
 
 class ModelSpec(Schema):
     model: str
-    parameters: PositiveFloat | None = None  # stated, so that memory can be checked before any download
+    parameters: PositiveFloat | None = None  # the parameter count, so memory can be checked before downloading
     training: Training | None = None
 
 
 class TrainingData(Schema):
     task: str
-    split: str | None = None  # that task's training split
+    split: str | None = None  # by default that task's training split
 
 
 class PredictorSpec(ModelSpec):
@@ -76,17 +76,17 @@ class PredictorSpec(ModelSpec):
     prompt: Literal["auto", "plain", "chat", "tuned"] = "auto"
     num_fewshot: NonNegativeInt = 0
     calibration_texts: NonNegativeInt = 0
-    name: str | None = None  # in results, where the model's own says nothing
+    name: str | None = None  # the name in results, if the model's name or path is not informative
     labels_in_order: bool = False  # a classifier's outputs are the task's labels, whatever the model calls them
-    truncate: bool = False  # a text beyond the window is cut, and not left out
+    truncate: bool = False  # cut texts that exceed the model's window instead of excluding them
     max_tokens: int | None = Field(default=None, ge=8)  # a window smaller than the model's
 
     @property
     def name_in_results(self) -> str:
-        return self.name or self.adapter or self.model + "-ft" * bool(self.training)
+        return self.name or self.adapter or (f"{self.model}-ft" if self.training else self.model)
 
     @model_validator(mode="after")
-    def _is_trained(self) -> Self:
+    def _check_trained_on(self) -> Self:
         if self.trained_on and not self.training:
             raise ValueError("'trained_on' needs 'training'")
         return self
@@ -106,7 +106,7 @@ class EditorSpec(ModelSpec):
         return "causal" if self.kind == "causal" else "masked"
 
     @model_validator(mode="after")
-    def _fits_its_kind(self) -> Self:
+    def _check_kind(self) -> Self:
         if (self.training is None) != (self.kind == "prompted"):
             raise ValueError("causal and cmlm editors need 'training', and a prompted one has none")
         if self.decoding == "free" and self.kind != "causal":
@@ -115,7 +115,7 @@ class EditorSpec(ModelSpec):
 
 
 class GeneratorSpec(ModelSpec):
-    """A masked language model that perturbs texts for a method. A `cmlm` is told a label."""
+    """A masked language model that perturbs texts for a method. A `cmlm` is also conditioned on a label."""
 
     role: ClassVar[str] = "generator"
     kind: Literal["mlm", "cmlm"] = "mlm"
@@ -126,7 +126,7 @@ class GeneratorSpec(ModelSpec):
         return "masked"
 
     @model_validator(mode="after")
-    def _fits_its_kind(self) -> Self:
+    def _check_kind(self) -> Self:
         if self.kind == "cmlm" and self.training is None:
             raise ValueError("a cmlm generator needs 'training'")
         return self
@@ -136,17 +136,17 @@ class Profile(Schema):
     profile: str
     description: str = ""
     limit: PositiveInt = 200
-    encoder: ModelSpec | None = None  # the model of whatever names none
+    encoder: ModelSpec | None = None  # the model for any predictor, editor or generator that names none
     predictor: PredictorSpec
-    planted_predictor: PredictorSpec | None = None  # learns a task's shortcut where `predictor` is not trained
+    planted_predictor: PredictorSpec | None = None  # trained on a planted shortcut if `predictor` has no training
     editors: dict[str, EditorSpec] = {}
     generators: dict[str, GeneratorSpec] = {}
-    strategies: list[str] = Field(min_length=1)  # those that run unless others are asked for
+    strategies: list[str] = Field(min_length=1)  # the strategies that run by default
     method_options: dict[str, dict[str, Any]] = {}
 
     @model_validator(mode="before")
     @classmethod
-    def _on_the_encoder(cls, content: Any) -> Any:
+    def _default_to_encoder(cls, content: Any) -> Any:
         if not (isinstance(content, dict) and isinstance(encoder := content.get("encoder"), dict)):
             return content
 
@@ -158,7 +158,7 @@ class Profile(Schema):
         return content | changed | {"predictor": filled(content.get("predictor"))}
 
     @model_validator(mode="after")
-    def _distinct_names(self) -> Self:
+    def _check_editor_names(self) -> Self:
         if taken := sorted(set(self.editors) & set(TOKEN_STRATEGIES)):
             raise ValueError(f"'{taken[0]}' is a token strategy; give the editor another name")
         return self
@@ -170,7 +170,11 @@ def profile_files(include_paths: Sequence[Path] = ()) -> dict[str, Path]:
 
 
 def load_profile(name: str, task: Task | None = None, include_paths: Sequence[Path] = ()) -> Profile:
-    """The named profile or YAML file. After each included profile come the task's changes to that profile."""
+    """Loads a profile by name or from a YAML file.
+
+    A task can override settings of any profile. Its overrides apply directly after that profile's file, so a profile
+    that includes another inherits them and may override them in turn.
+    """
     if name.lower().endswith((".yaml", ".yml")):
         path = Path(name)
     elif name in (known := profile_files(include_paths)):

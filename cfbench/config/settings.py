@@ -1,4 +1,4 @@
-"""Everything that a user can ask of a run, from the command line or from Python."""
+"""The settings of a run, from the command line or from Python, and the `NAME:key=value` syntax of its lists."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ from cfbench.config.profile import TOKEN_STRATEGIES, TRAINING_OPTIONS, EditorSpe
 from cfbench.config.task import Task
 from cfbench.core.errors import UserError, unknown
 
-BY_COMMAS = {"controls", "labels", "label_map"}  # lists that may come as one text
+BY_COMMAS = {"controls", "labels", "label_map"}  # list settings that also accept one comma-separated string
 EDITOR_OPTIONS = ("model", "guidance", "decoding", "extra_tokens", "beams", "window")
 
 
@@ -20,9 +20,9 @@ EDITOR_OPTIONS = ("model", "guidance", "decoding", "extra_tokens", "beams", "win
 class Settings:
     profile: str = "small"
     methods: Sequence[str] = ()
-    functions: Sequence[Any] = ()  # the `Method`s in memory, which `methods` may name
+    functions: Sequence[Any] = ()  # `Method` objects passed from Python, which `methods` may name
     attributions: Sequence[str] = ()
-    skips_misfits: bool = False  # a method that doesn't suit the predictor is left out, and not refused
+    skips_misfits: bool = False  # skip methods that don't suit the predictor instead of refusing them
     strategies: Sequence[str] = ()
     include_paths: Sequence[Path] = ()
     data_dir: Path | None = None
@@ -40,7 +40,7 @@ class Settings:
     fitness: bool = False
 
     model: str | None = None
-    model_name: str | None = None  # of a model in memory
+    model_name: str | None = None  # the name in results of a model passed from Python
     adapter: str | None = None
     prompt_style: Literal["plain", "chat", "tuned"] | None = None
     num_fewshot: NonNegativeInt | None = None
@@ -53,7 +53,7 @@ class Settings:
     batch_size: PositiveInt | None = None
     device_map: Literal["auto"] | None = None
 
-    # In place of a task file
+    # These describe a task without a task file.
     data: Path | None = None
     text_columns: Sequence[str] = ()
     label_column: str | None = None
@@ -65,11 +65,12 @@ class Settings:
     prompt: str | None = None
     cues: Sequence[str] = ()  # LABEL=WORDS
     train_share: Annotated[float, Field(gt=0, lt=1)] | None = None
-    # What `own_task` makes of those
+    # These are set when a task is inferred from the options above.
     is_own: bool = False
     labels_in_order: bool = False
 
 
+# The settings that describe a task without a task file, with their command-line options.
 IN_PLACE_OF_A_TASK = {
     "data": "--data",
     "text_columns": "--text-column",
@@ -87,12 +88,14 @@ IN_PLACE_OF_A_TASK = {
 
 @dataclass
 class NameWithOptions:
+    """A method or strategy as the user wrote it, such as `causal:guidance=3`."""
+
     name: str
     options: dict[str, str] = field(default_factory=dict)
 
     @property
     def label(self) -> str:
-        """How results call it."""
+        """Returns the name used in results, with the options in sorted order."""
         options = ",".join(f"{key}={value}" for key, value in sorted(self.options.items()))
         return f"{self.name}:{options}" if options else self.name
 
@@ -102,6 +105,10 @@ def split_names(lists: Iterable[str]) -> list[str]:
 
 
 def parse_names(lists: Iterable[str]) -> list[NameWithOptions]:
+    """Parses comma-separated lists such as 'causal:guidance=3,beams=2,erase', dropping duplicates.
+
+    A piece of the form key=value is an option of the name before it.
+    """
     choices: list[NameWithOptions] = []
     for piece in split_names(lists):
         name, *options = (part.strip() for part in piece.split(":"))
@@ -110,7 +117,7 @@ def parse_names(lists: Iterable[str]) -> list[NameWithOptions]:
         elif choices:
             options.insert(0, name)
         else:
-            raise UserError(f"The option '{piece}' belongs to nothing. Write it as NAME:{piece}.")
+            raise UserError(f"The option '{piece}' has no name before it. Write it as NAME:{piece}.")
         for option in options:
             key, _, value = option.partition("=")
             if not key or not value:
@@ -120,7 +127,7 @@ def parse_names(lists: Iterable[str]) -> list[NameWithOptions]:
 
 
 def choose_strategies(choices: list[NameWithOptions], profile: Profile, task: Task) -> dict[str, EditorSpec | None]:
-    """Each strategy's label, with its editor or None for a token strategy."""
+    """Maps each chosen strategy's label to its editor, or to None for a token strategy."""
     known = [*profile.editors, *TOKEN_STRATEGIES]
     if [choice.label for choice in choices] == ["all"]:
         choices = parse_names(known)
@@ -129,7 +136,7 @@ def choose_strategies(choices: list[NameWithOptions], profile: Profile, task: Ta
         if choice.name not in known:
             raise unknown("strategy", choice.name, known)
         if choice.name in profile.editors:
-            chosen[choice.label] = _editor(choice, profile.editors[choice.name], task)
+            chosen[choice.label] = _editor_with_options(choice, profile.editors[choice.name], task)
         elif choice.options:
             raise UserError(f"The strategy '{choice.name}' takes no options. Write it as {choice.name}.")
         else:
@@ -137,7 +144,7 @@ def choose_strategies(choices: list[NameWithOptions], profile: Profile, task: Ta
     return chosen
 
 
-def _editor(choice: NameWithOptions, editor: EditorSpec, task: Task) -> EditorSpec:
+def _editor_with_options(choice: NameWithOptions, editor: EditorSpec, task: Task) -> EditorSpec:
     if editor.kind == "prompted" and not task.cues:
         raise UserError(
             f"The '{choice.name}' editor needs a cue for each label, and the task '{task.task}' has none. "

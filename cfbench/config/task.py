@@ -1,4 +1,4 @@
-"""A task: a data set, its labels, and the words that predictors and editors need for it."""
+"""Task files: a data set, its labels, and the prompts and cues that predictors and editors need for it."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -33,12 +33,12 @@ class Chat(Schema):
 
 
 class TableOptions(Schema):
-    """The data is one table, or several to be joined, with no splits of its own."""
+    """How to read and split a data set that is one or more tables with no splits of its own."""
 
-    url: str | None = Field(default=None, pattern="^https?://")  # fetched once, where the data folder has no file
-    origin: str = ""  # where users get it, for the message that it is missing
+    url: str | None = Field(default=None, pattern="^https?://")  # downloaded once if the data folder has no file
+    origin: str = ""  # where to get the data, shown when it is missing
     test_share: float = Field(default=0.2, gt=0, le=1)
-    split_by: str | None = None  # a column whose rows stay on one side. By default the text decides
+    split_by: str | None = None  # rows with the same value here go to the same split; by default the text decides
     encoding: str | None = None
     sheet: str | None = None
     header: bool = True  # without one, the columns are called 1, 2, …
@@ -62,9 +62,9 @@ class Task(Schema):
     doc_to_text: str
     doc_to_choice: list[str] = Field(min_length=2, max_length=limits.LABELS)
     doc_to_target: str | None = "label"
-    label_values: dict[str, list[str]] = {}  # label: what the data calls it
-    unlabelled: list[str] = []  # the data's words for no label
-    fields: dict[str, str] = {}  # field name: column. Read `columns`, which also covers its absence
+    label_values: dict[str, list[str]] = {}  # label: the values that stand for it in the data
+    unlabelled: list[str] = []  # the values that mean a row has no label
+    fields: dict[str, str] = {}  # field name: column. Use `columns`, which also fills in the default
     fixed_fields: dict[str, str] = {}  # placeholder: column. Filled from the row, and never edited
     replace: dict[str, str] = {}
     anonymise: bool = False
@@ -83,7 +83,7 @@ class Task(Schema):
 
     @property
     def columns(self) -> dict[str, str]:
-        """The column of each editable field."""
+        """Returns the column of each editable field."""
         if self.fields:
             return self.fields
         names = [name for name in templates.variables(self.doc_to_text) if name not in self.fixed_fields]
@@ -91,22 +91,22 @@ class Task(Schema):
 
     @property
     def all_columns(self) -> dict[str, str]:
-        """The column of each field of an example: first the editable fields, then the fixed ones."""
+        """Returns the column of every field: first the editable fields, then the fixed ones."""
         return self.columns | {FIXED_PREFIX + name: column for name, column in self.fixed_fields.items()}
 
     @model_serializer(mode="wrap")
     def _without_unused_fixed_fields(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """Stored results hold their task and are compared with it, so the key is written only where it is used."""
+        """Omits an empty `fixed_fields`, so the task equals its copy in stored results that lack the key."""
         return {key: value for key, value in serialize(self).items() if value or key != "fixed_fields"}
 
     @field_validator("tag", mode="before")
     @classmethod
-    def _one_or_many(cls, value: Any) -> Any:
+    def _tag_as_list(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
 
     @field_validator("description", mode="before")
     @classmethod
-    def _left_blank(cls, value: Any) -> Any:
+    def _blank_description(cls, value: Any) -> Any:
         return value or ""
 
     @field_validator("doc_to_text")
@@ -116,11 +116,11 @@ class Task(Schema):
 
     @field_validator("doc_to_target")
     @classmethod
-    def _column(cls, value: str | None) -> str | None:
+    def _target_column(cls, value: str | None) -> str | None:
         return value and value.strip().removeprefix("{{").removesuffix("}}").strip()
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_consistency(self) -> Self:
         if len({label.strip().casefold() for label in self.labels} - {""}) < len(self.labels):
             raise ValueError("the labels in doc_to_choice must differ, and none may be empty")
         for key, entries in (("cues", self.cues), ("label_values", self.label_values)):
@@ -184,14 +184,19 @@ class TaskIndex:
                 self.groups.setdefault(str(tag), []).append(name)
 
     def load(self, names: Sequence[str]) -> list[Task]:
-        """Each name is a task, a group, a tag or a YAML file. After it, `+RULE` plants a shortcut."""
+        """Loads tasks, each named as a task, group, tag or YAML file. A suffix `+RULE` plants that shortcut."""
         wanted: list[tuple[Path, str | None]] = []
         for name in names:
             base, plus, rule = name.rpartition("+")
             if not plus or name in self.files or name in self.groups or _is_yaml(name):
                 wanted += [(path, None) for path in self._paths(name)]
             elif rule in SHORTCUTS or rule == "shortcuts":
-                wanted += [(path, one) for path in self._paths(base) for one in SHORTCUTS if rule in (one, "shortcuts")]
+                wanted += [
+                    (path, shortcut)
+                    for path in self._paths(base)
+                    for shortcut in SHORTCUTS
+                    if rule in (shortcut, "shortcuts")
+                ]
             else:
                 raise unknown("shortcut", rule, [*SHORTCUTS, "shortcuts"])
         return [_with_shortcut(load_task_file(path), rule) for path, rule in dict.fromkeys(wanted)]

@@ -9,7 +9,7 @@ from jinja2.sandbox import SandboxedEnvironment
 
 from cfbench.core.text import FIXED_PREFIX, editable, is_fixed
 
-# Private-use characters around the field's name. The mixed case shows up a filter that would change the text.
+# A field's name between private-use characters. The mixed case reveals filters such as `upper` that change the text.
 _MARKER = re.compile("\ue000Field ([\\w:]+)\ue001")
 _environment = SandboxedEnvironment(undefined=StrictUndefined, keep_trailing_newline=True)
 # A task's variants share their templates, and compiling one is most of the time that loading a task takes.
@@ -22,7 +22,7 @@ def marker(field: str) -> str:
 
 @lru_cache
 def variables(template: str) -> tuple[str, ...]:
-    """The names that a template uses, in the order of their placeholders."""
+    """Returns the variables that a template uses, in order of appearance."""
     try:
         tree = _environment.parse(template)
         undeclared = meta.find_undeclared_variables(tree)
@@ -32,9 +32,10 @@ def variables(template: str) -> tuple[str, ...]:
 
 
 def with_markers(template: str, columns: dict[str, str]) -> str:
-    """Render the template with a marker for each field, which it may call by its own or its column's name.
+    """Renders the template with a marker in place of each field.
 
-    An editable field must occur exactly once. A fixed one goes by its own name, and may occur any number of times.
+    An editable field must occur exactly once, under its own name or its column's. A fixed field is used under its own
+    name, and may occur any number of times.
     """
     texts = editable(columns)
     names = {field.removeprefix(FIXED_PREFIX): marker(field) for field in columns if is_fixed(field)}
@@ -51,7 +52,7 @@ def with_markers(template: str, columns: dict[str, str]) -> str:
 
 
 def split_at_markers(marked: str) -> list[str]:
-    """[words, field name, words, ..., words]"""
+    """Splits a rendered template into [literal text, field name, literal text, ..., literal text]."""
     return _MARKER.split(marked)
 
 

@@ -1,4 +1,4 @@
-"""Predictions, attributions, edits and verdicts in one SQLite file, which several runs may use at once."""
+"""The cache of predictions, attributions, edits and check results: one SQLite file that several runs can share."""
 
 import base64
 import json
@@ -19,10 +19,10 @@ from cfbench.core.files import OTHER_CACHE, cache_dir, ensure_writable
 
 FORMAT_VERSION = 1
 FILE_NAME = "work.sqlite"
-KEYS_AT_ONCE = 500
-WAIT_SECONDS = 600  # for another run's write
+KEYS_PER_QUERY = 500  # SQLite limits the number of parameters in a query
+WAIT_SECONDS = 600  # how long to wait while another run is writing
 T = TypeVar("T")
-_TABLE = (
+_CREATE_TABLE = (
     "CREATE TABLE IF NOT EXISTS entries (key TEXT PRIMARY KEY, kind TEXT, task TEXT, name TEXT, value BLOB, sum INT)"
 )
 _INSERT = "INSERT OR IGNORE INTO entries VALUES (?, ?, ?, ?, ?, ?)"
@@ -37,26 +37,29 @@ class CacheEntry(NamedTuple):
 
 
 class Cache:
-    """It keeps SQLite's rollback journal: the faster write-ahead log is unsafe on network file systems."""
+    """A key-value store for JSON values, with a checksum on each entry.
+
+    It uses SQLite's rollback journal, because the faster write-ahead log is unsafe on network file systems.
+    """
 
     def __init__(self) -> None:
         self.path = cache_dir() / FILE_NAME
         self._journal = cache_dir() / f"{FILE_NAME}-journal"
 
     def get(self, keys: Iterable[str]) -> dict[str, Any]:
-        """The values of those keys that have one. A damaged entry is reported and removed."""
+        """Returns the values of the keys that are cached. Damaged entries are reported and removed."""
         wanted = list(keys)
         if not wanted or not self.path.exists():
             return {}
         rows = self._transact(lambda database: _select(database, wanted))
-        found = {key: json.loads(value) for key, value, sum_ in rows if _is_sound(key, value, sum_)}
-        if damaged := [(key,) for key, _, _ in rows if key not in found]:
+        values = {key: json.loads(value) for key, value, checksum in rows if _is_intact(key, value, checksum)}
+        if damaged := [(key,) for key, _, _ in rows if key not in values]:
             warn(f"Damaged entries in {self.path}: {len(damaged)}. They are computed again.")
             self._transact(lambda database: database.executemany("DELETE FROM entries WHERE key = ?", damaged))
-        return found
+        return values
 
     def put(self, entries: Iterable[CacheEntry]) -> Mapping[str, Any]:
-        """Store all or none, and return what the keys now hold: where another run was first, its answer stands."""
+        """Stores all the entries or none, and returns the stored values. If another run stored a key first, it wins."""
         given = list(entries)
         rows = []
         for entry in given:
@@ -66,15 +69,15 @@ class Cache:
         return {entry.key: entry.value for entry in given} | self.get(entry.key for entry in given)
 
     def totals(self) -> list[tuple[str, str, int, int]]:
-        """(task, kind, entries, bytes)"""
+        """Returns (task, kind, number of entries, bytes) for each task and kind."""
         query = "SELECT task, kind, COUNT(*), SUM(LENGTH(value)) FROM entries GROUP BY task, kind"
         return self._transact(lambda database: database.execute(query).fetchall()) if self.path.exists() else []
 
     def clear(self, task: str | None = None, method: str | None = None) -> int:
-        """Remove everything, or one task's work, or one method's attributions. Returns how many entries went."""
+        """Removes everything, one task's entries or one method's attributions. Returns the number removed."""
         if not self.path.exists():
             return 0
-        if not (task or method):  # deleting entries takes room, which a full disk lacks
+        if not (task or method):  # remove the file, because a DELETE needs free space and the disk may be full
             removed = sum(entries for _, _, entries, _ in self.totals())
             self._journal.unlink(missing_ok=True)
             self.path.unlink(missing_ok=True)
@@ -91,6 +94,7 @@ class Cache:
             raise UserError(f"Can't write to {self.path}. {OTHER_CACHE}")
 
     def _transact(self, action: Callable[[sqlite3.Connection], T]) -> T:
+        """Runs `action` in one transaction. If the file is damaged, rebuilds it and tries again."""
         try:
             return self._attempt(action)
         except sqlite3.DatabaseError as error:
@@ -98,7 +102,7 @@ class Cache:
                 raise Stopped(f"Can't use {self.path} ({error}). Check its disk, or set CFBENCH_CACHE_DIR.") from error
         with FileLock(self.path.with_suffix(".lock")):
             try:
-                return self._attempt(action)  # another run may have mended it meanwhile
+                return self._attempt(action)  # another run may have repaired the file meanwhile
             except sqlite3.DatabaseError as error:
                 if not _is_damage(error):
                     raise
@@ -113,24 +117,24 @@ class Cache:
             if version > FORMAT_VERSION:
                 raise UserError(f"{self.path} was written by a newer cfbench. Upgrade, or set CFBENCH_CACHE_DIR.")
             if version == 0:
-                database.execute(_TABLE)
+                database.execute(_CREATE_TABLE)
                 database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
             return action(database)
 
     def _rebuild(self, error: sqlite3.DatabaseError) -> None:
-        """Start a new file with the entries that the damaged one still gives."""
+        """Moves the damaged file aside and copies its readable entries into a new one."""
         aside = next(path for n in count(1) if not (path := self.path.with_suffix(f".damaged-{n}")).exists())
         self.path.replace(aside)
         self._journal.unlink(missing_ok=True)
 
         def readable(order: str) -> Iterable[Any]:
             with suppress(sqlite3.DatabaseError), closing(sqlite3.connect(aside)) as old:
-                old.execute("PRAGMA writable_schema = ON")  # without it, a file that was cut short gives nothing
+                old.execute("PRAGMA writable_schema = ON")  # otherwise a truncated file gives no rows at all
                 for row in old.execute(f"SELECT * FROM entries ORDER BY rowid {order}"):
-                    if _is_sound(row[0], row[4], row[5]):
+                    if _is_intact(row[0], row[4], row[5]):
                         yield row
 
-        # From both ends, since reading stops at the damage.
+        # Reading stops at the damage, so read from both ends.
         saved = sum(
             self._attempt(lambda database: database.executemany(_INSERT, readable(order)).rowcount)  # noqa: B023
             for order in ("ASC", "DESC")
@@ -140,8 +144,8 @@ class Cache:
 
 def _select(database: sqlite3.Connection, keys: list[str]) -> list[tuple[str, Any, Any]]:
     rows: list[Any] = []
-    for first in range(0, len(keys), KEYS_AT_ONCE):
-        part = keys[first : first + KEYS_AT_ONCE]
+    for first in range(0, len(keys), KEYS_PER_QUERY):
+        part = keys[first : first + KEYS_PER_QUERY]
         rows += database.execute(
             f"SELECT key, value, sum FROM entries WHERE key IN ({','.join('?' * len(part))})", part
         )
@@ -152,17 +156,18 @@ def _checksum(key: str, value: bytes) -> int:
     return zlib.crc32(key.encode() + value)
 
 
-def _is_sound(key: Any, value: Any, checksum: Any) -> bool:
+def _is_intact(key: Any, value: Any, checksum: Any) -> bool:
     return isinstance(key, str) and isinstance(value, bytes) and _checksum(key, value) == checksum
 
 
 def _is_damage(error: sqlite3.DatabaseError) -> bool:
-    """Not a full disk or a lock. A plain SQLITE_ERROR here is a table or column that has lost its name."""
+    """Tells corruption from a full disk or a lock. SQLITE_ERROR counts, as it means a missing table or column."""
     code = getattr(error, "sqlite_errorcode", 0) & 0xFF
     return code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
 
 
 def pack_vector(vector: np.ndarray) -> str:
+    """Encodes a vector as base64 of little-endian float32, so that it can be stored in JSON."""
     return base64.b64encode(vector.astype("<f4").tobytes()).decode()
 
 

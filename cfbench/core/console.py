@@ -1,4 +1,4 @@
-"""Notes, warnings and progress bars. All go to standard error."""
+"""Terminal output: notes, warnings and progress bars, which all go to standard error."""
 
 import re
 import threading
@@ -10,20 +10,20 @@ from datetime import timedelta
 from rich.console import Console
 
 LOG_INTERVAL_SECONDS = 60
-# Control characters and direction overrides: with them a text could move the cursor or reorder a line.
+# Control characters and direction overrides, with which a text could move the cursor or reorder a line.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 stdout = Console(markup=False, emoji=False, highlight=False)
 stderr = Console(markup=False, emoji=False, highlight=False, stderr=True)
-_activities: list[tuple[str, float]] = []  # what is running now, and since when
+_activities: list[tuple[str, float]] = []  # the name and start time of each running activity, innermost last
 
 
 def printable(text: str) -> str:
-    """The text at the same length, safe to show in a terminal."""
+    """Replaces each character that is unsafe in a terminal. The text keeps its length, so spans stay valid."""
     return _CONTROL.sub("\ufffd", text)
 
 
 def keep_quiet() -> None:
-    """For all processes but the first: they say only what went wrong."""
+    """Silences notes and progress bars, but not warnings or errors. Used in every process but the first."""
     stderr.quiet = True
 
 
@@ -32,14 +32,14 @@ def note(message: str, style: str = "") -> None:
 
 
 def warn(message: str) -> None:
-    _say_in_any_process(f"Warning: {message}", "yellow")
+    _print_even_if_quiet(f"Warning: {message}", "yellow")
 
 
 def complain(message: str) -> None:
-    _say_in_any_process(f"Error: {message}", "red")
+    _print_even_if_quiet(f"Error: {message}", "red")
 
 
-def _say_in_any_process(message: str, style: str) -> None:
+def _print_even_if_quiet(message: str, style: str) -> None:
     quiet, stderr.quiet = stderr.quiet, False
     note(message, style)
     stderr.quiet = quiet
@@ -47,7 +47,7 @@ def _say_in_any_process(message: str, style: str) -> None:
 
 @contextmanager
 def activity(name: str) -> Iterator[None]:
-    """Names work that may hang, such as a user's method, in the progress display and after Ctrl-C."""
+    """Names work that may hang, such as a user's method. The name is shown beside the progress bar and after Ctrl-C."""
     _activities.append((name, time.monotonic()))
     try:
         yield
@@ -65,7 +65,7 @@ def _current_activity(for_at_least: float) -> str:
 
 
 class _ActivityText:
-    """Rich formats this anew each time that it draws the bar."""
+    """The current activity as text. Rich converts it to a string each time it draws the bar."""
 
     def __str__(self) -> str:
         return _current_activity(0)
@@ -73,7 +73,7 @@ class _ActivityText:
 
 @contextmanager
 def progress(description: str) -> Iterator[Callable[[float], None]]:
-    """Yields `advance(share of the work)`. A terminal gets a bar; a log file gets a line a minute."""
+    """Yields `advance(fraction of the work)`. A terminal shows a bar, and a log file gets one line a minute."""
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
     description = printable(description)
@@ -86,10 +86,10 @@ def progress(description: str) -> Iterator[Callable[[float], None]]:
     task = bar.add_task(description, total=1, activity=_ActivityText())
     ended = threading.Event()
 
-    def advance(share: float) -> None:
+    def advance(fraction: float) -> None:
         nonlocal done, logged
-        done += share
-        bar.advance(task, share)
+        done += fraction
+        bar.advance(task, fraction)
         now = time.monotonic()
         if bar.disable and 0 < done < 0.995 and now - logged > LOG_INTERVAL_SECONDS:
             logged = now
@@ -108,12 +108,12 @@ def progress(description: str) -> Iterator[Callable[[float], None]]:
             yield advance
     finally:
         ended.set()
-    if done:  # otherwise all was in the cache
+    if done:  # otherwise everything came from the cache
         note(f"{description}: done in {duration(time.monotonic() - started)}", "dim")
 
 
 def size(count: float) -> str:
-    """Of a file, in bytes."""
+    """Formats a number of bytes as kB, MB or GB."""
     for unit, factor in (("GB", 1e9), ("MB", 1e6)):
         if count >= factor:
             return f"{count / factor:,.1f} {unit}"

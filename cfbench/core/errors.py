@@ -1,4 +1,4 @@
-"""The error that users are meant to see, and help in wording it."""
+"""The errors that are shown to users without a traceback, and helpers for wording them."""
 
 import difflib
 import re
@@ -11,10 +11,11 @@ class UserError(Exception):
 
 
 class Stopped(Exception):
-    """Something outside ended the run, and the same command will carry on. The exit status is 1."""
+    """An outside event ended the run, and running the same command again resumes it. The exit status is 1."""
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
+    """Builds the error for an unknown name, with the closest match and the valid choices."""
     choices = sorted(known)
     nearest = difflib.get_close_matches(name.lower(), choices, n=1, cutoff=0.5)
     hint = f" Did you mean '{nearest[0]}'?" if nearest else ""
@@ -23,13 +24,13 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
 
 
 def brief(error: BaseException) -> str:
-    """One line about somebody else's exception, to quote in a message."""
+    """Summarises another library's exception in one line, for quoting in a message."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {textwrap.shorten(lines[0], 240)}" if lines else type(error).__name__
 
 
 def causes(error: BaseException | None) -> list[BaseException]:
-    """The error and all behind it: libraries wrap the telling exception in a vague one."""
+    """Returns the error and its chain of causes. Libraries often wrap the informative exception in a vague one."""
     chain: list[BaseException] = []
     while error is not None and error not in chain:
         chain.append(error)
@@ -38,6 +39,6 @@ def causes(error: BaseException | None) -> list[BaseException]:
 
 
 def is_full_disk(error: BaseException) -> bool:
-    """By its words, since safetensors and SQLite have error types of their own."""
-    words = "No space left on device|Disk quota exceeded|File too large|disk is full|not enough space"
-    return any(re.search(words, str(cause)) for cause in causes(error))
+    """Recognises a full disk by the message, because safetensors and SQLite raise their own error types."""
+    pattern = "No space left on device|Disk quota exceeded|File too large|disk is full|not enough space"
+    return any(re.search(pattern, str(cause)) for cause in causes(error))

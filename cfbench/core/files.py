@@ -1,7 +1,5 @@
-"""Where cfbench keeps its files, writing them safely, and importing a user's Python file."""
+"""The cache folder, safe ways to write files, and importing a user's Python file."""
 
-import importlib
-import importlib.metadata
 import importlib.util
 import os
 import re
@@ -31,7 +29,7 @@ def trained_dir() -> Path:
 
 
 def ensure_writable(folder: Path, fix: str) -> None:
-    """Make the folder and try it, so that a long run doesn't find out at its end."""
+    """Creates the folder and tests writing to it, so that a long run does not fail at its very end."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -41,7 +39,11 @@ def ensure_writable(folder: Path, fix: str) -> None:
 
 @contextmanager
 def written_atomically(path: Path) -> Iterator[BinaryIO]:
-    """Whoever writes a file that others may write too holds a lock, so a killed run's leftover can be reused."""
+    """Yields a temporary file that replaces `path` when the block succeeds.
+
+    The temporary name is fixed, so the next run overwrites whatever a killed run left. Callers must therefore hold a
+    lock if other processes may write the same path.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
     try:
@@ -60,11 +62,12 @@ def write_atomically(path: Path, text: str | Iterable[str]) -> None:
 
 
 def file_name(name: str) -> str:
-    """A form of the name that every file system takes."""
+    """Turns a name into one that is valid on every file system."""
     return re.sub(r"[^\w.=+-]+", "-", name).strip(".-") or "unnamed"
 
 
 def import_file(path: Path) -> ModuleType:
+    """Imports a Python file under a module name that is unique to its path."""
     spec = importlib.util.spec_from_file_location(f"cfbench_included_{digest(str(path.resolve()))}", path)
     assert spec and spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
@@ -78,18 +81,22 @@ def import_file(path: Path) -> ModuleType:
 
 
 def write_own_files(output: Path, files: Mapping[str, bytes], kind: str, is_stale: Callable[[str], bool]) -> list[Path]:
-    """A hidden listing says which files a `kind` of command has written there. Those that are now stale go."""
+    """Writes generated files into `output`, and refuses to overwrite any file that cfbench did not write.
+
+    A hidden list in the folder records the files written by this `kind` of command. Listed files that are not written
+    again are deleted if `is_stale` returns True for them.
+    """
     listing = output / f".cfbench-{kind}"
     with FileLock(output / f"{listing.name}.lock"):
-        ours = set(listing.read_text("utf-8").splitlines()) if listing.exists() else set()
-        if foreign := [name for name in files if name not in ours and (output / name).exists()]:
+        written_before = set(listing.read_text("utf-8").splitlines()) if listing.exists() else set()
+        if foreign := [name for name in files if name not in written_before and (output / name).exists()]:
             raise UserError(
                 f"{output / foreign[0]} exists and is not from a {kind}. Give another folder with --output."
             )
-        stale = {name for name in ours - files.keys() if is_stale(name) and ".." not in Path(name).parts}
+        stale = {name for name in written_before - files.keys() if is_stale(name) and ".." not in Path(name).parts}
         for name in stale:
             (output / name).unlink(missing_ok=True)
-        write_atomically(listing, (f"{name}\n" for name in sorted(ours - stale | files.keys())))
+        write_atomically(listing, (f"{name}\n" for name in sorted(written_before - stale | files.keys())))
         for name, content in files.items():
             with written_atomically(output / name) as file:
                 file.write(content)

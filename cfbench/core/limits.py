@@ -6,8 +6,8 @@ from typing import TypeVar
 
 from cfbench.core.errors import UserError
 
-FILE_BYTES = 2 * 10**9  # also once unpacked
-WHOLE_FILE_BYTES = 200 * 10**6  # of one JSON value, or of a workbook's unpacked parts: they are held in memory
+FILE_BYTES = 2 * 10**9  # applies both before and after unpacking
+WHOLE_FILE_BYTES = 200 * 10**6  # for a single JSON value or an unpacked workbook, which are held in memory
 LINE_BYTES = 2**24
 ROWS = 10**7
 TEXT_CHARACTERS = 10**6
@@ -24,19 +24,19 @@ def too_long_a_text() -> UserError:
 
 
 def chunked(work: Iterable[T], size: Callable[[T], int], most: int) -> Iterator[list[T]]:
-    """Parts whose sizes add up to at most `most`, but never an empty one.
+    """Yields consecutive chunks whose sizes add up to at most `most`. A larger item gets a chunk to itself.
 
-    What is left after any number of parts is cut at the same places, so a resumed run repeats no arithmetic in
-    another order.
+    Starting again after any chunk gives the same remaining chunks, so a resumed run does its arithmetic in the same
+    order as an uninterrupted one.
     """
     part: list[T] = []
     total = 0
     for piece in work:
-        own = size(piece)
-        if part and total + own > most:
+        piece_size = size(piece)
+        if part and total + piece_size > most:
             yield part
             part, total = [], 0
         part.append(piece)
-        total += own
+        total += piece_size
     if part:
         yield part

@@ -1,6 +1,7 @@
-"""The processes of a run. The first leads: it alone reads the data and writes the work and the results.
+"""Running one command in several processes, as started by torchrun or accelerate launch.
 
-The others do the jobs that it sends them, so machines need no shared disk. One process is a processes of one.
+The first process is the leader. It alone reads the data and writes the cache and the results. The others run the jobs
+that it sends them, so the machines need no shared disk.
 """
 
 import atexit
@@ -18,43 +19,48 @@ from cfbench.core import console
 from cfbench.core.errors import Stopped, UserError, brief
 from cfbench.core.limits import chunked
 
-# A dead process closes its connections and is noticed at once. A live one may wait hours, as for another run's lock.
-PATIENCE = timedelta(days=7)
-JOINING = timedelta(minutes=10)
+# A dead process closes its connections and is noticed at once. A live one may wait hours for another run's lock.
+WAIT_TIMEOUT = timedelta(days=7)
+JOIN_TIMEOUT = timedelta(minutes=10)
 BUCKET_BYTES = 2**27
 R = TypeVar("R")
 
 
 class ProcessGroup:
+    """The processes of a run. The default is a group of one, which needs no communication."""
+
     def __init__(self, rank: int = 0, size: int = 1, group: Any = None) -> None:
         self.rank, self.size, self._group = rank, size, group
-        self._cards: Any = None  # the NCCL group, once the first gradients are summed
+        self._cuda_group: Any = None  # created when CUDA tensors are first summed
 
     @property
     def is_leader(self) -> bool:
         return self.rank == 0
 
     def map(self, local: Any, function: Callable[..., R], jobs: Sequence[tuple[Any, ...]]) -> Iterator[R]:
-        """`function(local, *job)` for each job, in order. A process takes one job a round, with its own `local`."""
+        """Yields `function(local, *job)` for each job, in order.
+
+        Each process runs one job per round, and passes its own `local` object.
+        """
         for first in range(0, len(jobs), self.size):
-            own = jobs[first : first + self.size]
-            self._receive([(function, job) for job in own] + [()] * (self.size - len(own)))
-            yield from self.gather(function(local, *own[0]))[: len(own)]
+            round_jobs = jobs[first : first + self.size]
+            self._scatter([(function, job) for job in round_jobs] + [()] * (self.size - len(round_jobs)))
+            yield from self.gather(function(local, *round_jobs[0]))[: len(round_jobs)]
 
     def everyone(self, local: Any, function: Callable[..., R], *arguments: Any) -> R:
-        """The same job in all processes at once. Returns the leader's answer."""
+        """Runs the same job in all processes at once, and returns the leader's result."""
         return list(self.map(local, function, [arguments] * self.size))[0]
 
     def serve(self, local: Any) -> None:
-        """Do the leader's jobs until it calls `dismiss`."""
-        while (order := self._receive(None)) is not None:
-            self.gather(order[0](local, *order[1]) if order else None)
+        """Runs the jobs that the leader sends, until it calls `dismiss`."""
+        while (job := self._scatter(None)) is not None:
+            self.gather(job[0](local, *job[1]) if job else None)
 
     def dismiss(self) -> None:
-        self._receive([None] * self.size)
+        self._scatter([None] * self.size)
 
     def gather(self, value: R) -> list[R]:
-        """For the leader, every process's value."""
+        """Returns every process's value in the leader. Other processes get only copies of their own."""
         values = [value] * self.size
         if self.size > 1:
             with _connected():
@@ -62,7 +68,7 @@ class ProcessGroup:
         return values
 
     def share(self, value: R) -> R:
-        """The leader's value, for all."""
+        """Returns the leader's value in every process."""
         holder = [value]
         if self.size > 1:
             with _connected():
@@ -70,14 +76,14 @@ class ProcessGroup:
         return holder[0]
 
     def add_up(self, tensors: Sequence[torch.Tensor]) -> None:
-        """Replace each tensor by its sum over the processes."""
+        """Replaces each tensor, in place, by its sum over the processes."""
         if self.size == 1:
             return
-        device = tensors[0].device  # under a device map, the others may be on other cards
+        device = tensors[0].device  # with a device map, the other tensors may be on other GPUs
         group = self._group_for(device)
         for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
-            alike = [tensor for tensor in tensors if tensor.dtype == dtype]
-            for bucket in chunked(alike, lambda tensor: tensor.nbytes, BUCKET_BYTES):
+            same_dtype = [tensor for tensor in tensors if tensor.dtype == dtype]
+            for bucket in chunked(same_dtype, lambda tensor: tensor.nbytes, BUCKET_BYTES):
                 flat = torch.cat([tensor.to(device).flatten() for tensor in bucket])
                 with _connected():
                     dist.all_reduce(flat, group=group)
@@ -85,7 +91,7 @@ class ProcessGroup:
                     tensor.copy_(total.view_as(tensor))
 
     def require_same(self, facts: dict[str, Any]) -> None:
-        """Refuse a processes whose members would compute different things."""
+        """Raises UserError in the leader if any process reports different `facts`."""
         for rank, theirs in enumerate(self.gather(facts)):
             for name in facts.keys() | theirs.keys():
                 if facts.get(name) != theirs.get(name):
@@ -95,38 +101,40 @@ class ProcessGroup:
                     )
 
     def _group_for(self, device: torch.device) -> Any:
-        """NCCL where every process has a card to itself, which NCCL demands. Otherwise Gloo."""
-        if device.type == "cuda" and self._cards is None:
-            cards = self.share(self.gather((socket.gethostname(), str(torch.cuda.get_device_properties(device).uuid))))
-            distinct = len(set(cards)) == self.size and dist.is_nccl_available()
-            self._cards = dist.new_group(backend="nccl", timeout=PATIENCE) if distinct else self._group
-        return self._cards or self._group
+        """Returns an NCCL group if every process has its own GPU, as NCCL requires, and otherwise the Gloo group."""
+        if device.type == "cuda" and self._cuda_group is None:
+            gpus = self.share(self.gather((socket.gethostname(), str(torch.cuda.get_device_properties(device).uuid))))
+            distinct = len(set(gpus)) == self.size and dist.is_nccl_available()
+            self._cuda_group = dist.new_group(backend="nccl", timeout=WAIT_TIMEOUT) if distinct else self._group
+        return self._cuda_group or self._group
 
-    def _receive(self, orders: list[Any] | None) -> Any:
+    def _scatter(self, jobs: list[Any] | None) -> Any:
+        """Sends each process its item of the leader's `jobs`, and returns this process's item."""
         holder = [None]
         if self.size > 1:
             with _connected():
-                dist.scatter_object_list(holder, orders, group=self._group)
+                dist.scatter_object_list(holder, jobs, group=self._group)
         return holder[0]
 
 
 def join_process_group() -> ProcessGroup:
-    """torchrun and accelerate launch say in the environment who the others are."""
+    """Joins the group that the launcher's environment variables describe, or returns a group of one."""
     size = int(os.environ.get("WORLD_SIZE") or 1)
     if size < 2:
         return ProcessGroup()
     if not dist.is_initialized():
         try:
             console.note(f"Process {os.environ.get('RANK')} of {size} is joining the others.", "dim")
-            dist.init_process_group("gloo", timeout=JOINING)
+            dist.init_process_group("gloo", timeout=JOIN_TIMEOUT)
         except (ValueError, RuntimeError) as error:
             raise UserError(
                 f"WORLD_SIZE is {size}, but the other processes can't be reached ({brief(error)}). "
                 "Start cfbench with torchrun or accelerate launch, or unset WORLD_SIZE."
             ) from error
-        # At exit and no sooner: once the others see it, the launcher ends this process, whose message may be unsaid.
+        # Leave the group only at exit. When the others notice, the launcher kills this process, and an error message
+        # that it has not printed yet would be lost.
         atexit.register(dist.destroy_process_group)
-    processes = ProcessGroup(dist.get_rank(), size, dist.new_group(backend="gloo", timeout=PATIENCE))
+    processes = ProcessGroup(dist.get_rank(), size, dist.new_group(backend="gloo", timeout=WAIT_TIMEOUT))
     if not processes.is_leader:
         console.keep_quiet()
     return processes
@@ -134,6 +142,7 @@ def join_process_group() -> ProcessGroup:
 
 @contextmanager
 def _connected() -> Iterator[None]:
+    """Turns a communication failure into Stopped."""
     try:
         yield
     except RuntimeError as error:

@@ -1,4 +1,4 @@
-"""Which units a level replaces."""
+"""Ranking units by their scores, and selecting the top percentage of them that each level replaces."""
 
 import numpy as np
 
@@ -8,16 +8,19 @@ LEVELS = (10, 20, 30, 40, 50)
 
 
 def rank_units(scores: np.ndarray, seed: int, example_id: str) -> list[int]:
-    """Highest signed score first. Ties go by a shuffle, or a constant method would be a positional one."""
+    """Returns unit indices from the highest signed score to the lowest.
+
+    Ties are broken randomly. Otherwise a method with constant scores would rank units by position.
+    """
     shuffle = keyed_rng(seed, example_id, "ties").permutation(len(scores))
     return np.lexsort((shuffle, -scores)).tolist()
 
 
 def level_size(units: int, percent: int) -> int:
-    """ceil(percent * units / 100). In integers, since 0.1 * 30 is above 3 in floats."""
+    """Returns ceil(percent * units / 100), computed in integers to avoid floating-point rounding."""
     return -(-percent * units // 100)
 
 
 def select(ranking: list[int], percent: int) -> tuple[int, ...]:
-    """The level's top units, in text order."""
+    """Returns the indices of the top `percent` of the ranking, in text order."""
     return tuple(sorted(ranking[: level_size(len(ranking), percent)]))

@@ -1,4 +1,4 @@
-"""Examples and character spans: the language that predictors, methods and editors share."""
+"""Examples and character spans, through which predictors, methods and editors refer to the same text."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -6,10 +6,11 @@ from functools import cached_property
 
 from cfbench.core.digests import plain_digest
 
-Fields = dict[str, str]
+Fields = dict[str, str]  # field name: text
 # A fixed field is part of an example and of its prompt, but has no units and is never edited. Its name has this
 # prefix, so ids, cache keys and records cover it like any other field. Fixed fields come after the editable ones.
 FIXED_PREFIX = "fixed:"
+# Scripts that are written without spaces between words, as a character class for the `regex` module.
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 
 
@@ -25,8 +26,8 @@ def editable(fields: Fields) -> Fields:
 class Example:
     fields: Fields
     label: int | None = None
-    row: int | None = None  # its number in the file, where the task is sampled by row
-    own_label: int | None = None  # the text's, where a planted rule decides `label`
+    row: int | None = None  # its row number in the file, if the task is sampled by row
+    own_label: int | None = None  # the original label, if a planted shortcut decides `label`
 
     @cached_property
     def id(self) -> str:
@@ -42,13 +43,13 @@ class Span:
 
 @dataclass(frozen=True, slots=True)
 class Unit(Span):
-    """What gets a score and can be replaced. `text` is `fields[field][start:end]`."""
+    """A span that gets a score and can be replaced. `text` equals `fields[field][start:end]`."""
 
     text: str
 
 
 def spans_in(field: str, units: Iterable[Span]) -> list[tuple[int, int]]:
-    """The spans that the units cover in one field, in order, with those that touch joined."""
+    """Returns the (start, end) ranges that the units cover in one field, in order, with touching ranges merged."""
     spans: list[tuple[int, int]] = []
     for start, end in sorted((unit.start, unit.end) for unit in units if unit.field == field):
         if spans and start <= spans[-1][1]:
@@ -59,6 +60,7 @@ def spans_in(field: str, units: Iterable[Span]) -> list[tuple[int, int]]:
 
 
 def units_touching(units: Iterable[Span], spans: Sequence[Span]) -> list[int]:
+    """Returns the indices of the units that overlap any of the spans."""
     return [
         i
         for i, unit in enumerate(units)
@@ -67,7 +69,7 @@ def units_touching(units: Iterable[Span], spans: Sequence[Span]) -> list[int]:
 
 
 def splice(text: str, spans: Sequence[tuple[int, int]], fills: Sequence[str]) -> str:
-    """The text with each of the ordered spans replaced by its fill."""
+    """Replaces each span of the text by its fill. The spans must be in order."""
     pieces = []
     position = 0
     for (start, end), fill in zip(spans, fills, strict=True):
@@ -77,7 +79,7 @@ def splice(text: str, spans: Sequence[tuple[int, int]], fills: Sequence[str]) ->
 
 
 def keeps_unselected(original: Fields, edited: Fields, selected: Sequence[Span]) -> bool:
-    """Whether the edit can be had by changing only the selected spans. Spans one space apart count as one."""
+    """Checks that an edit changed only the selected spans. Spans separated by one space count as one span."""
     return all(_keeps_outside(text, edited[field], spans_in(field, selected)) for field, text in original.items())
 
 
@@ -90,7 +92,7 @@ def _keeps_outside(text: str, edited: str, spans: list[tuple[int, int]]) -> bool
     position = len(head)
     for (_, start), (end, _) in zip(spans, spans[1:], strict=False):
         if (between := text[start:end]) != " ":
-            if (found := edited.find(between, position)) < 0:
+            if (index := edited.find(between, position)) < 0:
                 return False
-            position = found + len(between)
+            position = index + len(between)
     return edited[position:].endswith(tail)

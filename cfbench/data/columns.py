@@ -1,4 +1,4 @@
-"""Finding a table's text and label columns, where they are clear."""
+"""Finding a table's text and label columns, and refusing when they are ambiguous."""
 
 import shlex
 from collections.abc import Sequence
@@ -13,9 +13,10 @@ from cfbench.core.console import note
 from cfbench.core.errors import UserError
 from cfbench.data.headers import HEADER_LINES, LABEL_NAMES, TEXT_NAMES, folded, is_usual_name, listed, words_of
 from cfbench.data.labels import by_name, spelling
-from cfbench.data.tables import OPENING_ROWS, Opened, open_table
+from cfbench.data.tables import OPENING_ROWS, OpenTable, open_table
 
 NO_COLUMN = "none"
+# The usual column names of text pairs, in lower case and without punctuation.
 PAIRS = (
     ("premise", "hypothesis"),
     ("sentence1", "sentence2"),
@@ -28,18 +29,19 @@ PAIRS = (
     ("question", "passage"),
     ("text", "hypothesis"),
 )
+# A column with one of these words in its name holds a model's output, not the true labels.
 _NOT_GOLD = {"predicted", "prediction", "pred", "score", "confidence", "probability"}
-PROSE_WORDS = 2.5  # in an average cell
+MIN_PROSE_WORDS = 2.5  # the mean number of words per cell at which a column counts as running text
 _WORD = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]{1,3}|(?<!\S)\S*\p{L}\S*")
-_NUMBER = regex.compile(r"[+-]?\d[\d.,:/ -]*%?")  # or a date
-Preview = dict[str, list[Any]]  # each column's first cells
+_NUMBER = regex.compile(r"[+-]?\d[\d.,:/ -]*%?")  # also matches dates and times
+Preview = dict[str, list[Any]]  # each column's first non-empty cells
 
 
 class Columns(NamedTuple):
     texts: list[str]
     label: str | None
     table: TableOptions
-    is_label_sure: bool = True  # or its values must first be shown to go with the predictions
+    is_label_sure: bool = True  # if False, the column is used only if it agrees with the model's predictions
 
 
 def find_columns(
@@ -50,7 +52,11 @@ def find_columns(
     labels: Sequence[str],
     hints: Sequence[str] = (),
 ) -> Columns:
-    """`texts` and `label` are what the user has named, and `labels` the model's. `hints` may be the texts' columns."""
+    """Returns the text and label columns, with the table options under which they were found.
+
+    `texts` and `label` are the columns that the user named, and `labels` are the model's labels. If the user named no
+    text column and the table has all the columns in `hints`, those are the texts.
+    """
     named = [name for name in (*texts, label) if name and name != NO_COLUMN and not name.isdecimal()]
     opened, preview = _preview(path, named, table)
     table = table.model_copy(update={"sheet": opened.sheet})
@@ -62,21 +68,25 @@ def find_columns(
         note(f"{path.name}: everything up to {last} is taken for a title or notes, and is not read.")
     if not texts and hints and all(folded(hint) in map(folded, preview) for hint in hints):
         texts = hints
-    found = [_named(path, opened.names, name, "--text-column") for name in texts] or _text_columns(path, preview)
-    if len(set(found)) < len(found) or len(found) > 2:
+    text_columns = [_resolve_column(path, opened.names, name, "--text-column") for name in texts] or _text_columns(
+        path, preview
+    )
+    if len(set(text_columns)) < len(text_columns) or len(text_columns) > 2:
         raise UserError("Give --text-column once, or twice with the two columns of a pair.")
-    others = {name: cells for name, cells in preview.items() if name not in found}
+    others = {name: cells for name, cells in preview.items() if name not in text_columns}
     if not texts and (unused := [name for name, cells in others.items() if _is_prose(cells)]):
-        note(f"Not used, though they hold texts too: {listed(unused)}. A pair takes --text-column twice.")
+        note(f"Not used, though they hold texts too: {listed(unused)}. For a pair, give --text-column twice.")
     if label is not None:
         return Columns(
-            found, None if label == NO_COLUMN else _named(path, opened.names, label, "--label-column"), table
+            text_columns,
+            None if label == NO_COLUMN else _resolve_column(path, opened.names, label, "--label-column"),
+            table,
         )
     guess, is_sure = _label_column(path, others, labels)
-    return Columns(found, guess, table, is_sure)
+    return Columns(text_columns, guess, table, is_sure)
 
 
-def _preview(path: Path, needed: Sequence[str], table: TableOptions) -> tuple[Opened, Preview]:
+def _preview(path: Path, needed: Sequence[str], table: TableOptions) -> tuple[OpenTable, Preview]:
     opened = open_table(path, needed, table)
     wanted = {name: i for i, name in enumerate(opened.names) if name}
     if not (rows := [row for _, row in islice(opened.rows(wanted), OPENING_ROWS)]) and not _is_prose(list(wanted)):
@@ -84,17 +94,19 @@ def _preview(path: Path, needed: Sequence[str], table: TableOptions) -> tuple[Op
     return opened, {name: [row[name] for row in rows if row[name] not in (None, "")] for name in wanted}
 
 
-def _named(path: Path, names: list[str], name: str, option: str) -> str:
-    """By its name in any case, or else by its number from 1."""
-    if alike := [one for one in names if one == name] or [one for one in names if folded(one) == folded(name)]:
-        return alike[0]
+def _resolve_column(path: Path, names: list[str], name: str, option: str) -> str:
+    """Finds a column by its name, ignoring case, or else by its number counted from 1."""
+    if matches := [column for column in names if column == name] or [
+        column for column in names if folded(column) == folded(name)
+    ]:
+        return matches[0]
     if name.isdecimal() and 0 < int(name) <= len(names) and names[int(name) - 1]:
         return names[int(name) - 1]
     raise UserError(f"{path} has no column '{name}'. Give {option} one of: {listed(names)}.")
 
 
-def _lacks_a_header(opened: Opened, preview: Preview, labels: Sequence[str]) -> bool:
-    """Whether the table's first row is data. Raises where it could as well be the header."""
+def _lacks_a_header(opened: OpenTable, preview: Preview, labels: Sequence[str]) -> bool:
+    """Checks whether the table's first row is data. Raises UserError if it could be either data or the header."""
     if all(map(str.isdecimal, preview)):  # pandas numbers the columns that have no name
         return False
     known = set(map(spelling, labels))
@@ -106,20 +118,24 @@ def _lacks_a_header(opened: Opened, preview: Preview, labels: Sequence[str]) -> 
     def kind(value: str) -> str:
         return "label" if value in known else "number" if _NUMBER.fullmatch(value) else "other"
 
-    # A column of labels or numbers shows whether its first cell is one too.
-    kinds = {name: set(map(kind, own)) for name, own in values.items()}
-    matches = [kind(spelling(name)) != "other" for name, own in kinds.items() if own and "other" not in own]
+    # In a column of labels or numbers, a first cell of the same kind suggests data.
+    kinds = {name: set(map(kind, column_values)) for name, column_values in values.items()}
+    matches = [
+        kind(spelling(name)) != "other"
+        for name, column_values in kinds.items()
+        if column_values and "other" not in column_values
+    ]
     sentences = [name for name in preview if _is_prose([name]) and not name.endswith("?")]
     if not repeated and not all(matches):
         return False
     is_short_name = len(preview) == 1 and any(words_of(name) & TEXT_NAMES and len(name.split()) < 4 for name in preview)
-    is_alike = matches and (sentences or known & set(map(spelling, preview)))  # a number alone may be a year's column
-    is_data = bool(repeated or is_alike or (len(sentences) == len(preview) and not is_short_name))
-    once = (cell for cells in preview.values() for cell in cells[:HEADER_LINES] if cells.count(cell) == 1)
+    resembles_rows = matches and (sentences or known & set(map(spelling, preview)))  # a column may be named 2024
+    is_data = bool(repeated or resembles_rows or (len(sentences) == len(preview) and not is_short_name))
+    unique_cells = (cell for cells in preview.values() for cell in cells[:HEADER_LINES] if cells.count(cell) == 1)
     doubts = [] if is_data else [name for name, cells in preview.items() if _could_be_a_text(name, cells)]
     if is_data or (len(preview) == 1 and not next(iter(preview)).isidentifier()):
         names = TEXT_NAMES - set(map(folded, preview))
-        doubts = [cell for cell in once if folded(cell) in names] + doubts  # a header further down
+        doubts = [cell for cell in unique_cells if folded(cell) in names] + doubts  # a header further down
     if not doubts:
         if not is_data:
             note(f"{opened.place} is read as the header: {listed(opened.names)}. If it is data, give --no-header.")
@@ -131,32 +147,34 @@ def _lacks_a_header(opened: Opened, preview: Preview, labels: Sequence[str]) -> 
 
 
 def _could_be_a_text(name: str, cells: Sequence[Any]) -> bool:
-    """Several words above a column of texts, other than a name such as 'Customer Voice' or 'your comment'."""
+    """Checks whether `name` is several words above a column of texts, and not a name such as 'Customer Voice'."""
     is_name = len(name.split()) < 4 and (name.istitle() or words_of(name) & TEXT_NAMES)
     return _is_prose(cells) and (_is_prose([name]) or " " in name) and not is_name
 
 
 def _is_prose(cells: Sequence[Any]) -> bool:
+    """Checks whether the cells are running text: several words on average, and at least a quarter distinct."""
     words = sum(len(_WORD.findall(cell[:200])) for cell in cells if isinstance(cell, str))
-    return bool(cells) and words >= PROSE_WORDS * len(cells) and 4 * len(set(map(str, cells))) >= len(cells)
+    return bool(cells) and words >= MIN_PROSE_WORDS * len(cells) and 4 * len(set(map(str, cells))) >= len(cells)
 
 
 def _text_columns(path: Path, preview: Preview) -> list[str]:
-    bare = {regex.sub(r"[\W_]", "", folded(name)): name for name in preview}
-    if pair := next((pair for pair in PAIRS if set(pair) <= bare.keys()), None):
-        return [bare[name] for name in pair]
+    """Returns a known pair of columns, or the first single column that one of the rules below picks out."""
+    by_bare_name = {regex.sub(r"[\W_]", "", folded(name)): name for name in preview}
+    if pair := next((pair for pair in PAIRS if set(pair) <= by_bare_name.keys()), None):
+        return [by_bare_name[name] for name in pair]
     prose = [name for name, cells in preview.items() if _is_prose(cells)]
-    is_called = [name for name in preview if words_of(name) & TEXT_NAMES and "id" not in words_of(name)]
-    for found in (
+    text_named = [name for name in preview if words_of(name) & TEXT_NAMES and "id" not in words_of(name)]
+    for candidates in (
         [name for name in preview if folded(name) == "text"],
         prose,
-        [name for name in prose if name in is_called],
+        [name for name in prose if name in text_named],
         [name for name in prose if "text" in words_of(name)],
-        [] if prose else is_called,
+        [] if prose else text_named,
         [] if set(map(folded, preview)) <= LABEL_NAMES else list(preview),
     ):
-        if len(found) == 1:
-            return found
+        if len(candidates) == 1:
+            return candidates
     raise UserError(
         f"Can't tell which column of {path} has the texts. Name it with --text-column, or a pair's with two. "
         f"The columns are {listed(list(preview))}."
@@ -164,24 +182,37 @@ def _text_columns(path: Path, preview: Preview) -> list[str]:
 
 
 def _label_column(path: Path, others: Preview, labels: Sequence[str]) -> tuple[str | None, bool]:
-    """With whether that is sure."""
+    """Returns the label column or None, and whether that choice is certain."""
     values = {name: set(map(spelling, cells)) for name, cells in others.items() if not words_of(name) & _NOT_GOLD}
-    is_called = [name for name in values if words_of(name) & LABEL_NAMES]
-    is_alike = [name for name, own in values.items() if own and None not in by_name(list(own), labels)]
-    for found in (
+    label_named = [name for name in values if words_of(name) & LABEL_NAMES]
+    label_valued = [
+        name
+        for name, column_values in values.items()
+        if column_values and None not in by_name(list(column_values), labels)
+    ]
+    for candidates in (
         [name for name in values if folded(name) == "label"],
-        [name for name in is_alike if name in is_called or not is_called],
-        is_called,
+        [name for name in label_valued if name in label_named or not label_named],
+        label_named,
     ):
-        if len(found) == 1:  # a category or a topic may well be something else than the model predicts
-            return found[0], found[0] in is_alike or not words_of(found[0]) & {"category", "topic"}
-    if len(several := is_called or is_alike) > 1:
+        if len(candidates) == 1:  # a category or topic may not be what the model predicts
+            return candidates[0], candidates[0] in label_valued or not words_of(candidates[0]) & {"category", "topic"}
+    if len(several := label_named or label_valued) > 1:
         raise UserError(
             f"Can't tell which column of {path} has the labels: {listed(several)}. "
             f"Name it with --label-column, or give --label-column {NO_COLUMN}."
         )
-    if len(few := [name for name, own in values.items() if 1 < len(own) == len(labels) < len(others[name])]) == 1:
-        return few[0], False
+    if (
+        len(
+            same_count := [
+                name
+                for name, column_values in values.items()
+                if 1 < len(column_values) == len(labels) < len(others[name])
+            ]
+        )
+        == 1
+    ):
+        return same_count[0], False
     if values:
         note(f"No column is clearly the label. To use one, give --label-column one of: {listed(list(values))}.")
     return None, True

@@ -1,4 +1,4 @@
-"""Finding a split's rows: in the task's own folder, in the data folder, or on the hub."""
+"""Finding a split's rows: next to the task file, in the data folder, at a URL or on the Hugging Face hub."""
 
 import os
 import re
@@ -25,16 +25,21 @@ _WEB_PAGE = (b"<!doctype html", b"<html")
 
 
 def read_rows(task: Task, split: str, data_dir: Path | None = None) -> Iterator[tuple[str, str, DataRow]]:
-    """Each row after its file or split, and its place there. A table gives all its rows, whatever the split."""
+    """Yields (file or split, place in it, row). A table yields all its rows, and the caller splits them."""
     if table := task.table:
         paths, columns = _table_files(task, table, data_dir), _needed_columns(task, table)
-        return ((name, *found) for path in paths for name in [str(path)] for found in read_table(path, columns, table))
+        return (
+            (name, *placed_row)
+            for path in paths
+            for name in [str(path)]
+            for placed_row in read_table(path, columns, table)
+        )
     rows = enumerate(_read_split(task, split, data_dir), start=1)
     return ((f"split '{split}'", f"row {number}", row) for number, row in rows)
 
 
 def split_files(task: Task, split: str, data_dir: Path | None = None) -> list[Path]:
-    """The files that the split's rows come from, without reading any row. Empty for a split held in memory."""
+    """Returns the files that hold the split, without reading any row. A split held in memory has none."""
     if task.table:
         return _table_files(task, task.table, data_dir)
     if path := _local_file(task, split, data_dir):
@@ -51,7 +56,7 @@ def _read_split(task: Task, split: str, data_dir: Path | None) -> Iterator[DataR
 
 
 def _layout(task: Task, split: str) -> Path:
-    """Where the split is within a data folder."""
+    """Returns the split's path relative to a data folder."""
     return Path(Path(task.dataset_path).name, task.dataset_name or "", f"{split}.jsonl")
 
 
@@ -83,14 +88,15 @@ def _needed_columns(task: Task, table: TableOptions) -> list[str]:
 
 def _table_files(task: Task, table: TableOptions, data_dir: Path | None) -> list[Path]:
     source, folder = Path(task.dataset_path), _data_folder(data_dir)
-    home = source if source.is_absolute() else folder and folder / source.name
-    if home and (paths := tables_in(home)):
+    location = source if source.is_absolute() else folder and folder / source.name
+    if location and (paths := tables_in(location)):
         return paths
-    where = f"at {home}" if source.is_absolute() else f"in the folder DIR/{source.name}/ and give --data-dir DIR"
+    where = f"at {location}" if source.is_absolute() else f"in the folder DIR/{source.name}/ and give --data-dir DIR"
     if table.url:
         return [downloaded(table.url, f"Or get the file another way, and put it {where}.")]
+    missing = f", and there is none at {location}" if location else ""
     sentences = [
-        f"The task '{task.task}' needs a file that you bring{f', and there is none at {home}' if home else ''}.",
+        f"The task '{task.task}' needs a file that you bring{missing}.",
         table.origin,
         f"Save it as one of {', '.join(SUFFIXES)}, with the columns {', '.join(_needed_columns(task, table))}.",
         f"Put it {where}.",
@@ -109,26 +115,27 @@ def _hub_split(task: Task, split: str) -> Any:
 
 
 def _load_one_split(path: str, name: str | None, split: str) -> Any:
-    """Like `load_dataset(path, name, split=split)`, which however downloads and prepares every split."""
+    """Works like `load_dataset(path, name, split=split)`, but downloads and prepares only that split."""
     import datasets
 
-    # A folder of its own, or other programs would take the one split for the whole data set.
+    # Use a separate cache folder. Otherwise other programs would take this one split for the whole data set.
     cache = Path(datasets.config.HF_DATASETS_CACHE, "cfbench", file_name(split))
     try:
         builder = datasets.load_dataset_builder(path, name, cache_dir=str(cache))
     except ConnectionError:
         # The hub is out of reach, but the library's usual cache may hold the whole data set.
         return datasets.load_dataset(path, name, split=split)
-    if files := builder.config.data_files:  # None where the builder reads from the cache
+    if files := builder.config.data_files:  # None when the builder reads from the cache
         named = set(re.findall(r"\w+(?:\.\w+)*", split))  # a split may be an expression, as in train[:10%]+test
-        if not (wanted := {one: own for one, own in files.items() if split == "all" or str(one) in named}):
+        if not (wanted := {key: paths for key, paths in files.items() if split == "all" or str(key) in named}):
             raise ValueError(f"its splits are {', '.join(map(str, files))}")
         builder.config.data_files = datasets.data_files.DataFilesDict(wanted)
     builder.download_and_prepare(verification_mode="no_checks")  # the usual check is that no split is missing
     return builder.as_dataset(split=split)
 
 
-def downloaded(url: str, other_way: str) -> Path:
+def downloaded(url: str, alternative: str) -> Path:
+    """Returns the cached copy of a URL, downloading it on first use. `alternative` ends the message on failure."""
     path = cache_dir() / "data" / f"{digest(url, length=8)}-{file_name(Path(urlsplit(url).path).name)}"
     if path.is_file():
         return path
@@ -141,18 +148,18 @@ def downloaded(url: str, other_way: str) -> Path:
             except (OSError, HTTPException, ValueError) as error:
                 if is_full_disk(error):
                     raise
-                raise UserError(f"Can't download {url} ({brief(error)}). Try again. {other_way}") from error
+                raise UserError(f"Can't download {url} ({brief(error)}). Try again. {alternative}") from error
     return path
 
 
 def _fetch(url: str, path: Path) -> None:
     with urllib.request.urlopen(url, timeout=TIMEOUT_SECONDS) as response, written_atomically(path) as file:
-        # Whatever is kept here is read on every later run, so a login or error page must not be.
+        # The stored file is read on every later run, so a login page or an error page must not be stored.
         if not (start := response.read(256)):
             raise ValueError("the server sent nothing")
         if response.headers.get_content_type() == "text/html" or start.lstrip().lower().startswith(_WEB_PAGE):
             raise ValueError("the server sent a web page")
         file.write(start)
         shutil.copyfileobj(response, file)
-        if response.length:  # what the server had announced and never sent
+        if response.length:  # bytes that the server announced but did not send
             raise ValueError("the connection broke off")

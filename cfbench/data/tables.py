@@ -1,4 +1,4 @@
-"""Tables that users bring: which files in a folder are data, and each one's columns and rows in any format."""
+"""Users' tables: finding them in a folder, and reading their columns and rows from CSV, JSON, Parquet or xlsx."""
 
 import re
 import warnings
@@ -36,40 +36,45 @@ from cfbench.data.text_files import (
     refuse_over,
 )
 
-ZIP, PARQUET, OLD_WORKBOOK = b"PK\x03\x04", b"PAR1", b"\xd0\xcf\x11\xe0"  # how such files begin
+ZIP, PARQUET, OLD_WORKBOOK = b"PK\x03\x04", b"PAR1", b"\xd0\xcf\x11\xe0"  # the first bytes of such files
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 SUFFIXES = (".csv", ".tsv", ".txt", *JSON_SUFFIXES, ".parquet", ".xlsx")
-OPENING_ROWS = 200
+OPENING_ROWS = 200  # the rows that are inspected to find the separator and the columns
 OPENING_CHARACTERS = 2**20
 PLAIN = TableOptions()
-Rows = Iterator[tuple[int, DataRow]]  # each with its number
+Rows = Iterator[tuple[int, DataRow]]  # the number of each row or line, and its values
 _NOT_DATA = re.compile(
     r"(\.|~\$).* | thumbs\.db | desktop\.ini | __macosx | .*\.(md|pdf) | (readme([_-]\w+)?|licen[cs]e)(\.txt)?",
     re.IGNORECASE | re.VERBOSE,
 )
-LONG_ROWS = 10
+MAX_NOTES_ROWS = 10  # a sheet with more rows is taken for a table, not for notes
 
 
-class Opened(NamedTuple):
-    place: str  # of the header
+class OpenTable(NamedTuple):
+    """A table whose column names are known and whose rows have not been read yet."""
+
+    place: str  # where the header is, for messages
     names: list[str]
-    rows: Callable[[dict[str, int]], Rows]  # given the columns that are wanted, with their positions
-    counted_in: str = "row"
+    rows: Callable[[dict[str, int]], Rows]  # reads the given {column: position}
+    counted_in: str = "row"  # "row" or "line"
     sheet: str | None = None
     above: Sequence[Header] | None = None  # the rows above the header; None in JSON and Parquet, which have no header
 
 
-def tables_in(home: Path) -> list[Path]:
-    """The tables in a folder, or the one file. Anything else that could be data is an error, not a smaller data set."""
-    if not home.is_dir():
-        return [home] if home.exists() else []
+def tables_in(root: Path) -> list[Path]:
+    """Returns the tables in a folder, or the file itself.
+
+    Anything else in the folder that could hold data is an error, because skipping it would silently lose rows.
+    """
+    if not root.is_dir():
+        return [root] if root.exists() else []
     try:
-        paths = sorted(path for path in home.iterdir() if not _NOT_DATA.fullmatch(path.name))
+        paths = sorted(path for path in root.iterdir() if not _NOT_DATA.fullmatch(path.name))
     except OSError as error:
-        raise UserError(f"Can't read the folder {home} ({brief(error)}). Check its permissions.") from error
+        raise UserError(f"Can't read the folder {root} ({brief(error)}). Check its permissions.") from error
     for path in paths:
         if path.is_dir():
-            raise UserError(f"{path} is a folder, and isn't searched. Move its tables up to {home}, and the rest out.")
+            raise UserError(f"{path} is a folder, and isn't searched. Move its tables up to {root}, and the rest out.")
         if plain_suffix(path) not in SUFFIXES:
             raise UserError(
                 f"{path} is none of {', '.join(SUFFIXES)}. If it holds data, save that as one of them. "
@@ -79,43 +84,43 @@ def tables_in(home: Path) -> list[Path]:
 
 
 def read_table(path: Path, columns: Sequence[str], table: TableOptions = PLAIN) -> Iterator[tuple[str, DataRow]]:
-    """Each row's needed columns, after the words for where it is, such as 'line 7'."""
-    found = open_table(path, columns, table)
-    for count, (number, row) in enumerate(found.rows(positions(found.place, found.names, columns))):
+    """Yields each row's place, such as 'line 7', and its values in the given columns."""
+    source = open_table(path, columns, table)
+    for count, (number, row) in enumerate(source.rows(positions(source.place, source.names, columns))):
         if count == limits.ROWS:
             raise limits.too_many_rows(path)
-        yield f"{found.counted_in} {number}", row
+        yield f"{source.counted_in} {number}", row
 
 
-def open_table(path: Path, needed: Sequence[str], table: TableOptions) -> Opened:
-    """The `needed` columns, if any are known, help to find the header."""
-    needed, start = needed if table.header else (), signature(path)
-    if start == PARQUET:
-        return _parquet(path)
-    if start == OLD_WORKBOOK:
+def open_table(path: Path, needed: Sequence[str], table: TableOptions) -> OpenTable:
+    """Finds a table's format and header. The `needed` column names, if any are known, help to find the header."""
+    needed, magic = needed if table.header else (), signature(path)
+    if magic == PARQUET:
+        return _open_parquet(path)
+    if magic == OLD_WORKBOOK:
         raise UserError(f"{path} is a workbook in the old .xls format. Save it as .xlsx or as CSV.")
-    if start != ZIP and plain_suffix(path) in JSON_SUFFIXES:
-        return _json(path, table)
-    sheet, top = find_sheet(path, table.sheet, needed) if start == ZIP else (None, _first_rows(path, needed, table))
-    if not top:
+    if magic != ZIP and plain_suffix(path) in JSON_SUFFIXES:
+        return _open_json(path, table)
+    sheet, head = _find_sheet(path, table.sheet, needed) if magic == ZIP else (None, _first_rows(path, needed, table))
+    if not head:
         raise UserError(f"{path} is empty. Copy the file again, or remove it.")
-    header, word = find_header(top, needed, table.header), "row" if sheet else "line"
-    above = [row for row in top if row.line < header.first_line]
+    header, noun = find_header(head, needed, table.header), "row" if sheet else "line"
+    above = [row for row in head if row.line < header.first_line]
 
     def rows(wanted: dict[str, int]) -> Rows:
         lines = partial(read_lines, path, table.encoding)
         for row in above:  # sorting a sheet can move its header down among the rows
             if len(row.names) == len(header.names) and row.named > 1 and all(row.names[i] for i in wanted.values()):
-                warn(f"{path}, {word} {row.line} is above the header and isn't read. If it is data, move it down.")
+                warn(f"{path}, {noun} {row.line} is above the header and isn't read. If it is data, move it down.")
                 break
         try:
-            cells = read_sheet(path, sheet, header) if sheet else read_cells(lines, header)
-            yield from _picked(cells, wanted, header.names if table.header else [])
-        except ParseError as fault:
-            raise UserError(f"{path}, line {fault.line}: {fault.problem}") from None
+            cells = _read_sheet(path, sheet, header) if sheet else read_cells(lines, header)
+            yield from _select_columns(cells, wanted, header.names if table.header else [])
+        except ParseError as error:
+            raise UserError(f"{path}, line {error.line}: {error.problem}") from None
 
     place = f"{path}, sheet '{sheet}'" if sheet else path
-    return Opened(f"{place}, {word} {header.first_line}", header.names, rows, word, sheet, above)
+    return OpenTable(f"{place}, {noun} {header.first_line}", header.names, rows, noun, sheet, above)
 
 
 def signature(path: Path) -> bytes:
@@ -124,7 +129,7 @@ def signature(path: Path) -> bytes:
 
 
 def plain_suffix(path: Path) -> str:
-    """In lower case and without .gz."""
+    """Returns the file's suffix in lower case, ignoring a final .gz."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
@@ -137,8 +142,8 @@ def _first_rows(path: Path, needed: Sequence[str], table: TableOptions) -> list[
     return first_rows(opening, needed)
 
 
-def _picked(rows: Cells, wanted: dict[str, int], header: list[str]) -> Rows:
-    """Yields the wanted cells of each row, but not of a repeated header, which files joined end to end have."""
+def _select_columns(rows: Cells, wanted: dict[str, int], header: list[str]) -> Rows:
+    """Yields the wanted cells of each row. Skips repeats of the header, which concatenated files contain."""
     names = [(i, folded(name)) for i, name in enumerate(header) if name]
     width = max([*wanted.values(), len(header) - 1]) + 1
     for number, cells in rows:
@@ -148,85 +153,85 @@ def _picked(rows: Cells, wanted: dict[str, int], header: list[str]) -> Rows:
             yield number, {column: cells[i] for column, i in wanted.items()}
 
 
-def _json(path: Path, table: TableOptions) -> Opened:
-    whole = None if is_json_lines(path, table.encoding) else read_json_table(path, table.encoding)
-    word = "row" if whole else "line"
+def _open_json(path: Path, table: TableOptions) -> OpenTable:
+    all_rows = None if is_json_lines(path, table.encoding) else read_json_table(path, table.encoding)
+    counted_in = "row" if all_rows else "line"
 
     def read() -> Rows:
-        return enumerate(whole, start=1) if whole else read_json_lines(path, table.encoding)
+        return enumerate(all_rows, start=1) if all_rows else read_json_lines(path, table.encoding)
 
     def rows(wanted: dict[str, int]) -> Rows:
         for number, row in read():
             if not all(column in row for column in wanted):
                 keys = {folded(key): value for key, value in row.items()}
                 if not table.labels_optional:
-                    positions(f"{path}, {word} {number}", list(row), list(wanted))
+                    positions(f"{path}, {counted_in} {number}", list(row), list(wanted))
                 row = {column: keys.get(folded(column)) for column in wanted}
             yield number, {column: row[column] for column in wanted}
 
     names = {folded(name): name for _, row in islice(read(), OPENING_ROWS) for name in row}
     if not names:
         raise UserError(f"{path} is empty. Copy the file again, or remove it.")
-    return Opened(str(path), list(names.values()), rows, word)
+    return OpenTable(str(path), list(names.values()), rows, counted_in)
 
 
-def _parquet(path: Path) -> Opened:
-    import pyarrow
+def _open_parquet(path: Path) -> OpenTable:
+    def rows(wanted: dict[str, int]) -> Rows:
+        with _parquet_file(path) as file:
+            batches = file.iter_batches(256, columns=[names[i] for i in wanted.values()])
+            for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
+                yield number, {column: _parquet_value(row[names[i]]) for column, i in wanted.items()}
+
+    with _parquet_file(path) as file:
+        unpacked = sum(file.metadata.row_group(i).total_byte_size for i in range(file.num_row_groups))
+        refuse_over(path, unpacked, limits.FILE_BYTES)
+        if file.metadata.num_rows > limits.ROWS:
+            raise limits.too_many_rows(path)
+        names = file.schema_arrow.names
+    return OpenTable(str(path), names, rows)
+
+
+@contextmanager
+def _parquet_file(path: Path) -> Iterator[Any]:
     import pyarrow.parquet
 
-    def checked(action: Callable[..., Any], *arguments: Any) -> Any:
-        try:
-            return action(*arguments)
-        except (pyarrow.ArrowException, OSError) as error:
-            raise UserError(f"Can't read {path} as Parquet ({brief(error)}). Copy the file again.") from error
-
-    file = checked(pyarrow.parquet.ParquetFile, path)
-    groups = [file.metadata.row_group(i) for i in range(file.num_row_groups)]
-    refuse_over(path, sum(group.total_byte_size for group in groups), limits.FILE_BYTES)
-    if file.metadata.num_rows > limits.ROWS:
-        raise limits.too_many_rows(path)
-    names = file.schema_arrow.names
-
-    def rows(wanted: dict[str, int]) -> Rows:
-        batches, number = file.iter_batches(256, columns=[names[i] for i in wanted.values()]), 0
-        while (batch := checked(next, batches, None)) is not None:
-            for row in batch.to_pylist():
-                yield (number := number + 1), {column: _plain(row[names[i]]) for column, i in wanted.items()}
-
-    return Opened(str(path), names, rows)
+    try:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            yield file
+    except (pyarrow.ArrowException, OSError) as error:
+        raise UserError(f"Can't read {path} as Parquet ({brief(error)}). Copy the file again.") from error
 
 
-def _plain(value: Any) -> Any:
+def _parquet_value(value: Any) -> Any:
     if isinstance(value, bytes):
         return value.decode(errors="replace")
     return None if value != value else value  # NaN
 
 
-def find_sheet(path: Path, wanted: str | None, needed: Sequence[str]) -> tuple[str, list[Header]]:
-    """Returns the sheet with the table, and its first rows. Short sheets of notes beside it are ignored."""
-    found, ranks = {}, {}
+def _find_sheet(path: Path, wanted: str | None, needed: Sequence[str]) -> tuple[str, list[Header]]:
+    """Returns the name and first rows of the sheet that has the table. Short sheets of notes are ignored."""
+    top_rows, ranks = {}, {}
     with _workbook(path) as book:
         if wanted and wanted not in (titles := [sheet.title for sheet in book.worksheets]):
             raise unknown(f"sheet of {path}:", wanted, titles)
         for sheet in book.worksheets:
             is_chosen = sheet.title == wanted if wanted else sheet.sheet_state == "visible"
-            if is_chosen and (opening := list(islice(_cells(sheet), 2 * HEADER_LINES))):
+            if is_chosen and (opening := list(islice(_sheet_rows(sheet), 2 * HEADER_LINES))):
                 width = max(len(cells) for _, cells in opening)
                 rows = [Header(n, [*map(str.strip, cells), *[""] * (width - len(cells))], n) for n, cells in opening]
-                header, is_long = find_header(rows, needed), len(rows) > LONG_ROWS
+                header, is_long = find_header(rows, needed), len(rows) > MAX_NOTES_ROWS
                 # Two long sheets are both tables, whichever has the better names.
-                looks = () if is_long else (count_usual(header.names, []), header.named > 1)
-                found[sheet.title], ranks[sheet.title] = rows, (count_needed(header, needed), is_long, looks)
+                header_quality = () if is_long else (count_usual(header.names, []), header.named > 1)
+                top_rows[sheet.title] = rows
+                ranks[sheet.title] = count_needed(header, needed), is_long, header_quality
     if len(names := [name for name, rank in ranks.items() if rank == max(ranks.values())]) > 1:
         raise UserError(f"{path} has tables on several sheets: {listed(names)}. Name one with --sheet.")
-    return (names[0], found[names[0]]) if names else ("", [])
+    return (names[0], top_rows[names[0]]) if names else ("", [])
 
 
-def read_sheet(path: Path, name: str, header: Header) -> Cells:
+def _read_sheet(path: Path, name: str, header: Header) -> Cells:
     with _workbook(path) as book:
-        for number, cells in _cells(book[name]):
-            if number > header.line:
-                yield number, cells + [""] * (len(header.names) - len(cells))
+        yield from ((number, cells) for number, cells in _sheet_rows(book[name]) if number > header.line)
 
 
 @contextmanager
@@ -235,11 +240,10 @@ def _workbook(path: Path) -> Iterator[Any]:
 
     try:
         with path.open("rb") as file:
-            unpacked = sum(
-                part.file_size for part in zipfile.ZipFile(file).infolist() if part.filename.endswith(".xml")
-            )
+            parts = zipfile.ZipFile(file).infolist()
+            unpacked = sum(part.file_size for part in parts if part.filename.endswith(".xml"))
             refuse_over(path, unpacked, limits.WHOLE_FILE_BYTES, "Save the sheet as CSV UTF-8.")
-            with warnings.catch_warnings(action="ignore"):  # of styles and extensions that it would not keep
+            with warnings.catch_warnings(action="ignore"):  # openpyxl warns about styles and extensions that it drops
                 book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
             yield book
     except UserError:
@@ -250,14 +254,15 @@ def _workbook(path: Path) -> Iterator[Any]:
         ) from error
 
 
-def _cells(sheet: Any) -> Cells:
-    sheet.reset_dimensions()  # many programs state a wrong size
+def _sheet_rows(sheet: Any) -> Cells:
+    sheet.reset_dimensions()  # many programs record a wrong sheet size
     for number, row in enumerate(sheet.iter_rows(), start=1):
-        if not is_blank(cells := list(map(_shown, row))):
+        if not is_blank(cells := list(map(_cell_text, row))):
             yield number, cells
 
 
-def _shown(cell: Any) -> str:
+def _cell_text(cell: Any) -> str:
+    """Returns a cell's value as text. Integers keep their displayed leading zeros, and dates drop a midnight time."""
     if isinstance(value := cell.value, str):
         return re.sub("_x000[dD]_", "\r", value)
     if isinstance(value, int | float) and not isinstance(value, bool) and value == int(value):

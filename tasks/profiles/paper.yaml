@@ -5,7 +5,7 @@ predictor:
   model: google/gemma-2b-it
   parameters: 2.5e+9
   prompt: plain
-# Decoding is constrained, as everywhere. The paper's own is --strategy pythia-1.4b:decoding=free
+# Decoding is constrained by default. Kamahi and Yaghoobzadeh 2024 decode freely: --strategy pythia-1.4b:decoding=free
 editors:
   pythia-1.4b:
     kind: causal

@@ -1,3 +1,5 @@
+"""Turning rows into examples, and the order of the sample."""
+
 import gzip
 import json
 from pathlib import Path
@@ -8,7 +10,7 @@ import tiny
 
 from cfbench.config.task import TaskIndex
 from cfbench.core.errors import UserError
-from cfbench.data.examples import in_seeded_order, load_split, training_examples
+from cfbench.data.examples import in_seeded_order, load_sample, load_split, training_examples
 
 SST2, IMDB = TaskIndex().load(["sst2", "imdb"])
 ROWS = [{"sentence": f"text {i}", "label": i % 2} for i in range(30)]
@@ -39,6 +41,13 @@ def test_the_sample_depends_on_the_seed_and_not_on_the_files_order():
     first = in_seeded_order(examples(), 0)
     write(rows[::-1])
     assert in_seeded_order(examples(), 0) == first != in_seeded_order(examples(), 1)
+
+
+@pytest.mark.parametrize("name", ["demo", "demo+single"])
+def test_the_sample_is_in_the_seeded_order(name):
+    (task,) = TaskIndex().load([name])
+    in_file_order = load_split(task, "test").examples
+    assert load_sample(task, 3, 10).examples == in_seeded_order(in_file_order, 3) != in_file_order
 
 
 @pytest.mark.parametrize("form", [{"encoding": "utf-8-sig"}, {"encoding": "utf-16"}, {"newline": "\r\n\r\n"}])

@@ -172,6 +172,12 @@ def test_a_given_encoding_overrides_the_guess(capsys):
             list(read_table(path, ["content"], TableOptions(encoding=encoding)))
 
 
+def test_a_given_encoding_reads_a_text_that_starts_like_an_image():
+    path = put("a.txt", "GIF89a is a café's format\nSo it is\n")
+    rows = read_table(path, ["1"], TableOptions(encoding="utf-8", header=False))
+    assert [row["1"] for _, row in rows] == ["GIF89a is a café's format", "So it is"]
+
+
 MEALS = [[f"Meal number {i} was as expected", ("negative", "positive")[i % 2]] for i in range(12)]
 LIST = [row[:1] for row in MEALS]
 SHORT = ["no comment", "neutral"]
@@ -401,6 +407,7 @@ BROKEN = {
     "renamed.csv": (b"PK\x03\x04", "as an xlsx workbook"),
     "old.csv": (b"\xd0\xcf\x11\xe0", "is a workbook"),
     "cut.parquet": (b"PAR1", "as Parquet"),
+    "damaged.parquet": (SAVED["rows.parquet"][:4] + b"\xff" * 40 + SAVED["rows.parquet"][44:], "as Parquet"),
     "cut.json": ('[{"content": "a",\n"sentiment"', "line 2: not valid JSON"),
     "deep.json": ("[" * 100_000, "holds no table"),
     "corpus.xml": ("<corpus/>", "is none of .csv"),
