@@ -1,1 +1,1 @@
-"""Language models that rewrite the selected spans of a text."""
+"""Editors: language models that rewrite the selected spans of a text toward another label. Start at base.py."""

@@ -1,4 +1,15 @@
-"""What all editors share: cutting a request into windows, and putting the rewritten windows back."""
+"""The base class of editors, which splits each request into windows and splices the rewritten windows back.
+
+To add a kind of editor:
+- Subclass `Editor` and implement `rewrite`, which returns the new text of each `Draft`. masked.py is the shortest
+  example. The editor reads its input through a `Format` from formats.py.
+- Add the kind's name to `EditorSpec.kind` in config/profile.py, and check `family` and the validator beside it.
+  Describe the kind in cli/ls.py.
+- Choose its class and format in loading.py, and its cues in `cues_for` in formats.py. If it is fine-tuned, build its
+  training examples in training.py.
+
+An entry under a profile's `editors` then makes it available as a strategy.
+"""
 
 from abc import ABC, abstractmethod
 from bisect import bisect_right
@@ -19,6 +30,8 @@ from cfbench.models.tokens import Token
 
 @dataclass(frozen=True)
 class EditRequest:
+    """A request to rewrite the `selected` units of a text toward one label and away from another (by label index)."""
+
     fields: Fields
     selected: Sequence[Unit]
     toward: int
@@ -27,29 +40,35 @@ class EditRequest:
 
 @dataclass(frozen=True)
 class Draft:
-    """One window of one field."""
+    """One window of one field, ready to be rewritten. The spans of `tokens` and `slots` are relative to `text`.
+
+    A window is a part of a field that is short enough for the editor to read at once. `context` holds the other fields.
+    The editor reads the draft once under each of `labels`, and each such input is called a "view".
+    """
 
     text: str
     tokens: list[Token]
     slots: list[Slot]
     context: Context
-    labels: tuple[int, ...]  # a view for each: the wanted label, then under guidance the one to move away from
+    labels: tuple[int, ...]  # the target label, followed under guidance by the label to move away from
 
 
 @dataclass
-class Piece:
-    """A slot's tokens, or a stretch of tokens between slots."""
+class Segment:
+    """A run of a draft's tokens: either those of one slot, or the unchanged ones between slots (`slot` is None)."""
 
     ids: list[int]
     slot: Slot | None = None
 
     @property
     def length(self) -> int:
-        """At least one: a slot has no token of its own where a neighbour's token covers it too."""
+        """Return the number of tokens, but at least 1: a slot has none if a neighbour's token covers it too."""
         return max(1, len(self.ids))
 
 
 class Editor(ABC):
+    """A language model that rewrites selected spans. Callers use `edit`, and subclasses implement `rewrite`."""
+
     def __init__(self, model: Any, form: Format, spec: EditorSpec, hardware: Hardware) -> None:
         self.model = model
         self.form = form
@@ -59,70 +78,78 @@ class Editor(ABC):
 
     @abstractmethod
     def rewrite(self, drafts: list[Draft]) -> list[str]:
-        """Each draft's new text."""
+        """Return the new text of each draft."""
 
     @torch.no_grad()
     def edit(self, requests: Sequence[EditRequest]) -> list[Fields]:
-        """One field after another, each in sight of the others as they then are. Fixed fields are not shown."""
+        """Return each request's fields with the selected units rewritten.
+
+        Fields are edited one after another, and the editor sees the other fields as they are at that point. It never
+        sees fixed fields.
+        """
         edits = [editable(request.fields) for request in requests]
         for field in dict.fromkeys(field for edit in edits for field in edit):
             drafted = [self._drafts(request, edit, field) for request, edit in zip(requests, edits, strict=True)]
-            rewritten = iter(self.rewrite([draft for own in drafted for draft in own.values()]))
-            for edit, own in zip(edits, drafted, strict=True):
-                if own:
-                    text = splice(edit[field], list(own), [next(rewritten) for _ in own])
-                    edit[field] = text if field == next(iter(edit)) else _with_capital(text, edit[field], own)
+            rewritten = iter(self.rewrite([draft for by_span in drafted for draft in by_span.values()]))
+            for edit, by_span in zip(edits, drafted, strict=True):
+                if by_span:
+                    text = splice(edit[field], list(by_span), [next(rewritten) for _ in by_span])
+                    edit[field] = text if field == next(iter(edit)) else _with_capital(text, edit[field], by_span)
         return [request.fields | edit for request, edit in zip(requests, edits, strict=True)]
 
     def _drafts(self, request: EditRequest, fields: Fields, field: str) -> dict[tuple[int, int], Draft]:
-        """By the window's span."""
+        """Return a draft for each of the field's windows that contains a slot, keyed by the window's span."""
         if not (spans := spans_in(field, request.selected)):
             return {}
         labels = (request.toward, request.away_from) if self.spec.guidance else (request.toward,)
         text, context = fields[field], self.form.context(fields, field)
         drafts = {}
         for start, end in windows(text, self._tokens(text, spans), self.form.window):
-            window, own = text[start:end], [(a - start, b - start) for a, b in spans]
-            tokens = self._tokens(window, own)
-            if slots := find_slots(window, own, {token.start for token in tokens}):
+            window, window_spans = text[start:end], [(a - start, b - start) for a, b in spans]
+            tokens = self._tokens(window, window_spans)
+            if slots := find_slots(window, window_spans, {token.start for token in tokens}):
                 drafts[start, end] = Draft(window, tokens, slots, context, labels)
         return drafts
 
     def _tokens(self, text: str, spans: Sequence[tuple[int, int]]) -> list[Token]:
+        """Tokenize the text. In a script without spaces, also split the tokens at the edges of the selected spans."""
         cuts = {edge for span in spans for edge in span if is_inside_unspaced(text, edge)}
         return self.vocabulary.parted(text, self.form.tokens(text), cuts)
 
-    def lay_out(self, tokens: Sequence[Token], slots: Sequence[Slot]) -> list[Piece]:
-        """The tokens, parted at the slots. A slot that no word of the vocabulary can fill is left as text."""
-        pieces = [Piece([])]
+    def split_at_slots(self, tokens: Sequence[Token], slots: Sequence[Slot]) -> list[Segment]:
+        """Split the tokens into segments at the slots. A slot that no token can fill stays as text."""
+        segments = [Segment([])]
         i = 0
         for slot in slots:
-            own: list[int] = []
+            slot_ids: list[int] = []
             while i < len(tokens) and tokens[i].start < slot.end:
-                (own if tokens[i].end > slot.start else pieces[-1].ids).append(tokens[i].id)
+                (slot_ids if tokens[i].end > slot.start else segments[-1].ids).append(tokens[i].id)
                 i += 1
-            if self.vocabulary.openers(slot, own).any():
-                pieces += [Piece(own, slot), Piece([])]
+            if self.vocabulary.first_tokens(slot, slot_ids).any():
+                segments += [Segment(slot_ids, slot), Segment([])]
             else:
-                pieces[-1].ids += own
-        pieces[-1].ids += [token.id for token in tokens[i:]]
-        return [piece for piece in pieces if piece.ids or piece.slot]
+                segments[-1].ids += slot_ids
+        segments[-1].ids += [token.id for token in tokens[i:]]
+        return [segment for segment in segments if segment.ids or segment.slot]
 
 
 def _with_capital(text: str, original: str, drafts: dict[tuple[int, int], Draft]) -> str:
-    """After its cue, a pair's second text seems to the editor to go on with a sentence."""
+    """Capitalise the edited text if its first word was replaced and the original began with a capital.
+
+    The second text of a pair follows a cue such as "No,", so the editor tends to begin it in lower case.
+    """
     (start, _), draft = next(iter(drafts.items()))
-    is_own = start == draft.slots[0].start == 0 and not draft.slots[0].kept
-    return text[:1].upper() + text[1:] if is_own and original[0].isupper() else text
+    first_word_is_new = start == draft.slots[0].start == 0 and not draft.slots[0].kept
+    return text[:1].upper() + text[1:] if first_word_is_new and original[0].isupper() else text
 
 
 def windows(text: str, tokens: Sequence[Token], size: int) -> list[tuple[int, int]]:
-    """Spans of at most `size` tokens that cover the text's words, cut at a sentence's end where there is one."""
+    """Split the text into spans of at most `size` tokens, cutting at the end of a sentence where possible."""
     starts = word_starts(text) if len(tokens) > size else []
     ends = [token.end for token in tokens]
     cuts = [0]
     while (first := bisect_right(ends, cuts[-1])) + size < len(tokens):
-        # The last character that may begin the next window: where the first token that doesn't fit begins.
+        # The next window must begin no later than the first token that doesn't fit into this one.
         limit = max(tokens[first + size].start, cuts[-1] + 1)
         limit += len(text[limit:]) - len(text[limit:].lstrip())
         words = starts[bisect_right(starts, cuts[-1]) : bisect_right(starts, limit)]

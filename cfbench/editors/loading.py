@@ -1,4 +1,4 @@
-"""From a profile's settings to an editor or a generator that is ready to use."""
+"""Loading the editor or generator that a profile describes."""
 
 from typing import Any
 
@@ -16,31 +16,38 @@ from cfbench.models.placement import for_inference
 
 
 def load_editor(spec: EditorSpec, name: str, task: Task, hardware: Hardware) -> tuple[Editor, str]:
-    """The editor with its weights' digest. `name` is the settings' model, or the folder that it was trained into."""
+    """Return the editor and the digest of its weights.
+
+    `name` is the model in `spec` or, for a fine-tuned editor, the folder of the trained model.
+    """
     model, form, weights = load_with_format(spec, name, task, hardware)
     if spec.kind != "causal":
         return MaskedEditor(model, form, spec, hardware), weights
-    return (FreeEditor if spec.decoding == "free" else CausalEditor)(model, form, spec, hardware), weights
+    editor_class = FreeEditor if spec.decoding == "free" else CausalEditor
+    return editor_class(model, form, spec, hardware), weights
 
 
 def load_with_format(
     spec: EditorSpec | GeneratorSpec, name: str, task: Task, hardware: Hardware
 ) -> tuple[Any, Any, str]:
+    """Return an editor's or generator's model, ready for inference, with its input format and its weights' digest."""
     tokenizer = load_tokenizer(name)
     model = load_model(name, spec.family, hardware.dtype)
     weights = weights_digest(model)
-    form = (CausalFormat if spec.kind == "causal" else MaskedFormat)(
-        model, tokenizer, cues_for(spec, task), spec.window
-    )
+    format_class = CausalFormat if spec.kind == "causal" else MaskedFormat
+    form = format_class(model, tokenizer, cues_for(spec, task), spec.window)
     return for_inference(model, hardware, packs=isinstance(spec, GeneratorSpec)), form, weights
 
 
 def check_editor(spec: EditorSpec | GeneratorSpec) -> None:
-    """Refuse a model that can't be this kind of editor, from its small files alone."""
+    """Raise a UserError if the model can't be this kind of editor. Only its configuration and tokenizer are read."""
     config, tokenizer = model_config(spec.model), load_tokenizer(spec.model)
     if spec.family == "causal":
         fits = is_causal(config) and tokenizer.eos_token is not None
     else:
         fits = tokenizer.mask_token is not None and not is_causal(config) and not is_classifier(config)
     if not fits:
-        raise UserError(f"A {spec.kind} {spec.role} needs a {spec.family} language model, and {spec.model} is none.")
+        raise UserError(
+            f"A {spec.kind} {spec.role} needs a {spec.family} language model, and {spec.model} is not one. "
+            f"Choose another model for the {spec.role}."
+        )

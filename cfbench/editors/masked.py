@@ -1,4 +1,7 @@
-"""The `cmlm` and `prompted` editors: a masked language model puts one word in each slot."""
+"""The `cmlm` and `prompted` editors: a masked language model puts one token in each slot.
+
+Slots are filled over several rounds, the most confident first, so that later choices can see the earlier ones.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from cfbench.config.profile import EditorSpec
-from cfbench.editors.base import Draft, Editor, Piece
+from cfbench.editors.base import Draft, Editor, Segment
 from cfbench.editors.formats import MaskedFormat
 from cfbench.editors.guidance import Candidates, best_tokens, to_host
 from cfbench.editors.slots import Slot, fill_slots
@@ -21,12 +24,14 @@ from cfbench.models.readers import checked_reader
 
 T = TypeVar("T")
 R = TypeVar("R")
-ROUNDS = 3
+ROUNDS = 3  # more follow if slots are still open, because neighbouring slots are never filled in the same round
 
 
 class MaskedModel:
+    """Runs a masked language model with the optimisations that pass a probe. Generators use it too."""
+
     def __init__(self, model: Any, form: MaskedFormat, hardware: Hardware) -> None:
-        self._model, self._budget = model, hardware.budget("forward")
+        self._model, self._batch_limit = model, hardware.budget("forward")
         words = [token.id for token in form.tokens(probing.PROBE_TEXT)][: min(16, form.window - 1)]
         rows = [form.row(text, 0)[0] for text in ([*words, form.mask], [form.mask, *words], [form.mask] * 2)]
         with probing.refusing_failures(model):
@@ -34,11 +39,12 @@ class MaskedModel:
         one_trimmed_pass = self._reader.optimisations >= {probing.BATCHING, probing.PADDING, probing.TRIMMING}
         self._projections = trimmable_projections(model, rows[-1], 1) if one_trimmed_pass else []
 
-    def in_batches(self, run: Callable[[list[T]], Sequence[R]], work: Sequence[T], tokens: Sequence[int]) -> list[R]:
-        return map_by_length(run, work, tokens, self._budget)
+    def in_batches(self, run: Callable[[list[T]], Sequence[R]], items: Sequence[T], lengths: Sequence[int]) -> list[R]:
+        """Call `run` on batches of items of similar length, and return one result for each item, in order."""
+        return map_by_length(run, items, lengths, self._batch_limit)
 
     def logits(self, rows: Sequence[Sequence[int]], places: Sequence[Place]) -> torch.Tensor:
-        """(places, vocabulary)"""
+        """Return the logits at `places`, with shape (places, vocabulary)."""
         with ExitStack() as stack:
             for part in self._projections:
                 stack.enter_context(trimmed(self._model, places, part=part))
@@ -46,22 +52,25 @@ class MaskedModel:
 
 
 class Proposal(NamedTuple):
-    sureness: float
-    piece: int
-    token: int | None  # None leaves the word as it is
+    """The model's best token for one open slot in one round."""
+
+    confidence: float  # the token's log-probability under the target label, or 0 if there is no token
+    segment: int  # the index of the slot's segment
+    token: int | None  # None leaves the word unchanged
 
 
 @dataclass
-class Filling:
-    """A draft on its way to being filled."""
+class FillState:
+    """The state of one draft between rounds: which slots are still open, and the new text of the others."""
 
     draft: Draft
-    pieces: list[Piece]
-    open: dict[int, Slot]  # by the number of the piece
+    segments: list[Segment]
+    open: dict[int, Slot]  # by the index of the slot's segment
     fills: dict[Slot, str] = field(default_factory=dict)
 
     def tokens(self) -> int:
-        return len(self.draft.labels) * (self.draft.context.length + sum(len(piece.ids) for piece in self.pieces))
+        """Return roughly how many tokens the draft's views add to a batch."""
+        return len(self.draft.labels) * (self.draft.context.length + sum(len(segment.ids) for segment in self.segments))
 
 
 class MaskedEditor(Editor):
@@ -72,63 +81,76 @@ class MaskedEditor(Editor):
         self.masked = MaskedModel(model, form, hardware)
 
     def rewrite(self, drafts: list[Draft]) -> list[str]:
-        fillings = []
+        states = []
         for draft in drafts:
-            pieces = self.lay_out(draft.tokens, draft.slots)
-            fillings.append(Filling(draft, pieces, {i: piece.slot for i, piece in enumerate(pieces) if piece.slot}))
+            segments = self.split_at_slots(draft.tokens, draft.slots)
+            states.append(
+                FillState(draft, segments, {i: segment.slot for i, segment in enumerate(segments) if segment.slot})
+            )
         rounds_left = ROUNDS
-        while unfinished := [filling for filling in fillings if filling.open]:
-            proposed = self.masked.in_batches(self._propose, unfinished, [one.tokens() for one in unfinished])
+        while unfinished := [state for state in states if state.open]:
+            proposed = self.masked.in_batches(self._propose, unfinished, [state.tokens() for state in unfinished])
             best = iter(to_host(torch.cat(proposed)))
-            for filling in unfinished:
-                proposals = [_proposal(i, *next(best)) for i in filling.open]
-                self._accept(filling, proposals, math.ceil(len(proposals) / rounds_left))
+            for state in unfinished:
+                proposals = [_proposal(i, *next(best)) for i in state.open]
+                self._accept(state, proposals, math.ceil(len(proposals) / rounds_left))
             rounds_left = max(1, rounds_left - 1)
         return [
-            fill_slots(draft.text, draft.slots, [filling.fills.get(slot, slot.text) for slot in draft.slots])
-            for draft, filling in zip(drafts, fillings, strict=True)
+            fill_slots(draft.text, draft.slots, [state.fills.get(slot, slot.text) for slot in draft.slots])
+            for draft, state in zip(drafts, states, strict=True)
         ]
 
-    def _propose(self, fillings: list[Filling]) -> Sequence[torch.Tensor]:
-        """For each filling (open slots, 3): the best token, its score and its log q."""
+    def _propose(self, states: list[FillState]) -> Sequence[torch.Tensor]:
+        """Return a tensor of shape (open slots, 3) for each draft: the best token, its guided score and its log q."""
         rows: list[list[int]] = []
         places = []
-        for filling in fillings:
+        for state in states:
             masked: list[int] = []
             positions = []
-            for i, piece in enumerate(filling.pieces):
-                positions += [len(masked)] if i in filling.open else []
-                masked += [self.form.mask] if i in filling.open else piece.ids
-            views = [self.form.row(masked, label, filling.draft.context) for label in filling.draft.labels]
-            places += [(len(rows) + v, offset + at) for at in positions for v, (_, offset) in enumerate(views)]
+            for i, segment in enumerate(state.segments):
+                if i in state.open:
+                    positions.append(len(masked))
+                    masked.append(self.form.mask)
+                else:
+                    masked += segment.ids
+            views = [self.form.row(masked, label, state.draft.context) for label in state.draft.labels]
+            places += [
+                (len(rows) + view, offset + position)
+                for position in positions
+                for view, (_, offset) in enumerate(views)
+            ]
             rows += [row for row, _ in views]
-        log_q = self.masked.logits(rows, places).log_softmax(-1).unflatten(0, (-1, len(fillings[0].draft.labels)))
-        choices = [self._choice(filling, i) for filling in fillings for i in filling.open]
+        log_q = self.masked.logits(rows, places).log_softmax(-1).unflatten(0, (-1, len(states[0].draft.labels)))
+        choices = [self._choice(state, i) for state in states for i in state.open]
         best = best_tokens(log_q[:, 0], log_q[:, -1], choices, self.spec.guidance, 1)[:, 0]
-        return best.split([len(filling.open) for filling in fillings])
+        return best.split([len(state.open) for state in states])
 
-    def _choice(self, filling: Filling, i: int) -> Candidates:
-        slot, pieces = filling.open[i], filling.pieces
-        allowed = self.vocabulary.openers(slot, pieces[i].ids)
-        before = pieces[i - 1].ids[-1:] if i > 0 and i - 1 not in filling.open else []
-        after = pieces[i + 1].ids[:1] if i + 1 < len(pieces) and i + 1 not in filling.open else []
-        allowed[before + after] = False  # no "very very"
-        if slot.script == "ARABIC":  # most of its words have several tokens, and the first is seldom a word
+    def _choice(self, state: FillState, i: int) -> Candidates:
+        """Return the tokens that may fill the slot of segment `i`."""
+        slot, segments = state.open[i], state.segments
+        allowed = self.vocabulary.first_tokens(slot, segments[i].ids)
+        before = segments[i - 1].ids[-1:] if i > 0 and i - 1 not in state.open else []
+        after = segments[i + 1].ids[:1] if i + 1 < len(segments) and i + 1 not in state.open else []
+        allowed[before + after] = False  # don't repeat a neighbour, as in "very very"
+        if slot.script == "ARABIC":  # most Arabic words have several tokens, and the first is rarely a whole word
             allowed &= ~self.vocabulary.prefixes
-            allowed[pieces[i].ids[:-1]] = False
+            allowed[segments[i].ids[:-1]] = False
         return Candidates(allowed, slot.is_narrow)
 
-    def _accept(self, filling: Filling, proposals: list[Proposal], count: int) -> None:
-        """Take the surest proposals, but never two side by side: neither was made knowing the other."""
+    def _accept(self, state: FillState, proposals: list[Proposal], count: int) -> None:
+        """Accept up to `count` proposals, the most confident first.
+
+        Two neighbouring slots are never filled in one round, because neither proposal took the other into account.
+        """
         taken: set[int] = set()
-        for _, i, token in sorted(proposals, key=lambda proposal: -proposal.sureness):
+        for _, i, token in sorted(proposals, key=lambda proposal: -proposal.confidence):
             if len(taken) < count and not taken & {i - 1, i + 1}:
                 taken.add(i)
-                slot = filling.open.pop(i)
+                slot = state.open.pop(i)
                 if token is not None:
-                    filling.pieces[i].ids = [token]
-                    filling.fills[slot] = self.vocabulary.spell(slot, [token])
+                    state.segments[i].ids = [token]
+                    state.fills[slot] = self.vocabulary.spell(slot, [token])
 
 
-def _proposal(piece: int, token: float, score: float, log_q: float) -> Proposal:
-    return Proposal(log_q, piece, int(token)) if score > -math.inf else Proposal(0.0, piece, None)
+def _proposal(segment: int, token: float, score: float, log_q: float) -> Proposal:
+    return Proposal(log_q, segment, int(token)) if score > -math.inf else Proposal(0.0, segment, None)

@@ -1,4 +1,7 @@
-"""What an editor must know of writing systems to leave well-formed text."""
+"""The rules of writing systems (scripts) that an editor needs in order to write well-formed text.
+
+A script is named by the first word of its letters' Unicode names, such as "LATIN", "THAI" or "CJK".
+"""
 
 import unicodedata
 from collections import Counter
@@ -10,10 +13,10 @@ import regex
 NO_SCRIPT, MIXED = "", "mixed"
 UNSPACED_SCRIPTS = frozenset({"CJK", "THAI", "LAO", "KHMER", "MYANMAR"})
 _SAME_AS = dict.fromkeys(("HIRAGANA", "KATAKANA", "KATAKANA-HIRAGANA", "IDEOGRAPHIC"), "CJK")
-# Marks, and the Thai and Lao vowels that are letters of their own, lean on the consonant before or after them.
-_LEANS_BACK = regex.compile(r"[\p{M}ะาำๅະາຳ]")
-_LEANS_FORWARD = regex.compile(r"[เ-ไເ-ໄ\p{Canonical_Combining_Class=Virama}]")
-# Arabic joins these to the next word: a lone letter other than "and", or the article with at most one letter more.
+# These characters can't stand without a consonant before or after them: combining marks, and some Thai and Lao vowels.
+_NEEDS_PREVIOUS = regex.compile(r"[\p{M}ะาำๅະາຳ]")
+_NEEDS_NEXT = regex.compile(r"[เ-ไເ-ໄ\p{Canonical_Combining_Class=Virama}]")
+# Arabic joins these to the next word: a single letter other than "and", or the article plus at most one letter.
 _ARABIC_PREFIX = regex.compile(r"(?![وآ])\p{Arabic}|([وبفك]?ال|لل)\p{Arabic}?")
 _FULL_WIDTH = str.maketrans(",;:!?.", "，；：！？。")
 
@@ -30,7 +33,7 @@ def _scripts(text: str) -> Iterator[str]:
 
 
 def script_of(text: str) -> str:
-    """That of all its letters, or NO_SCRIPT, or MIXED."""
+    """Return the script of the text's letters: NO_SCRIPT if it has no letters, and MIXED if they differ."""
     scripts = set(_scripts(text)) or {NO_SCRIPT}
     return scripts.pop() if len(scripts) == 1 else MIXED
 
@@ -41,29 +44,35 @@ def commonest_script(text: str) -> str:
 
 
 def can_begin(text: str) -> bool:
-    return not _LEANS_BACK.match(text)
+    """Return whether the text is well-formed without a character before it."""
+    return not _NEEDS_PREVIOUS.match(text)
 
 
 def can_end(text: str) -> bool:
-    return not _LEANS_FORWARD.match(text[-1:])
+    """Return whether the text is well-formed without a character after it."""
+    return not _NEEDS_NEXT.match(text[-1:])
 
 
 def is_prefix(text: str) -> bool:
+    """Return whether the text is an Arabic prefix, which can't stand as a word."""
     return bool(_ARABIC_PREFIX.fullmatch(text)) and text.isalpha()
 
 
 def folded(text: str) -> str:
-    """Equal for spellings that a tokenizer may not tell apart."""
+    """Normalise case and Unicode form, so that spellings that a tokenizer may not tell apart compare equal."""
     return unicodedata.normalize("NFKC", text).casefold()
 
 
 def as_typed(text: str) -> str:
-    """With the narrow punctuation that `as_written` widens."""
+    """Replace full-width punctuation with ASCII, which undoes what `as_written` does to Chinese and Japanese."""
     return text.translate({wide: narrow for narrow, wide in _FULL_WIDTH.items()})
 
 
 def as_written(text: str, script: str) -> str:
-    """A token's spelling as people write it. SentencePiece narrows Chinese punctuation and splits a Thai vowel."""
+    """Convert a token's spelling to the way in which people write it.
+
+    SentencePiece's normalisation turns full-width punctuation into ASCII, and splits the Thai vowel SARA AM in two.
+    """
     if script == "CJK":
         return regex.sub(r"(?<!\d)\p{P}|\p{P}(?!\d)", lambda mark: mark[0].translate(_FULL_WIDTH), text)
     return regex.sub("\u0e4d([\u0e48-\u0e4b]?)\u0e32", "\\1\u0e33", text) if script == "THAI" else text

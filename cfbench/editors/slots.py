@@ -1,4 +1,4 @@
-"""From selected spans to slots: the words and punctuation marks that an editor may change."""
+"""Turning selected spans into slots, the words and punctuation marks that an editor may change, and filling them."""
 
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, replace
@@ -8,14 +8,15 @@ import regex
 from cfbench.core.text import UNSPACED, splice
 from cfbench.editors.scripts import UNSPACED_SCRIPTS, can_begin, can_end, commonest_script
 
-# What an editor may write. Brackets and quotes come in pairs, which the filler of one slot can't close.
+# The punctuation that an editor may write. Brackets and quotes are left out, because they come in pairs and the
+# editor fills one slot at a time.
 SENTENCE_ENDS = frozenset(".!?。！？؟।۔")
 PAUSES = frozenset(",;:，；：、،؛")
 _LETTER = rf"[[\p{{L}}\p{{N}}\p{{M}}]--[{UNSPACED}]]"
-# In scripts without spaces it matches each character.
+# Matches a word or a single other character. In scripts without spaces, each character is a separate match.
 _WORD = regex.compile(
     rf"(?V1){_LETTER}+(?:['’]{_LETTER}+)*"  # film, isn't
-    rf"|(?<= )['’]{_LETTER}{{1,2}}(?!{_LETTER})"  # 's, as tokenised corpora set it off
+    rf"|(?<= )['’]{_LETTER}{{1,2}}(?!{_LETTER})"  # a detached 's, as in tokenised corpora
     r"|(?!\s)\X"
 )
 _RUN_TOGETHER = regex.compile(rf"(?V1){_LETTER}{{2}}")
@@ -24,22 +25,25 @@ _INSIDE_UNSPACED = regex.compile(rf"(?<=[{UNSPACED}])[{UNSPACED}]")
 
 @dataclass(frozen=True)
 class Slot:
-    """A word that is selected in whole or part.
+    """A word or punctuation mark that is wholly or partly selected, and which the editor may replace.
 
-    A predictor's token is often part of a word, and new letters glued to the rest rarely spell anything. So a word
-    is replaced by a word, and `kept` says which letters the new one must still have.
+    A predictor's token is often only part of a word, and new letters attached to the rest rarely form a real word. So
+    the editor replaces the whole word, and `kept` lists the letters that the new word must still have.
     """
 
     start: int
     end: int
     text: str
     kept: tuple[str, ...] = ()  # the letters before, between and after the selected parts; () if all is selected
-    script: str = "LATIN"  # its own, or for a mark or number the text's
+    script: str = "LATIN"  # the word's script; for punctuation or a number, the text's commonest script
     is_subword: bool = False  # one token of a longer word, which only a generator replaces
 
     @property
     def is_narrow(self) -> bool:
-        """Takes exactly one token, of few: a word with the kept letters, or another mark that ends a sentence."""
+        """Return whether the slot takes exactly one token from a small set.
+
+        That is so for a word that must keep some of its letters, and for a mark that ends a sentence.
+        """
         return bool(self.kept) or self.text in SENTENCE_ENDS
 
     @property
@@ -48,7 +52,10 @@ class Slot:
 
 
 def find_slots(text: str, spans: Sequence[tuple[int, int]], token_starts: Set[int] = frozenset()) -> list[Slot]:
-    """In a script without spaces, the editor's tokens are the words."""
+    """Return a slot for each word or punctuation mark that overlaps one of the selected spans.
+
+    In a script without spaces, the editor's tokens, which begin at `token_starts`, serve as the words.
+    """
     script = commonest_script(text)
     slots = []
     for start, end in _words(text, token_starts | {edge for span in spans for edge in span}):
@@ -60,14 +67,17 @@ def find_slots(text: str, spans: Sequence[tuple[int, int]], token_starts: Set[in
 
 
 def is_inside_unspaced(text: str, position: int) -> bool:
+    """Return whether the position lies between two characters of a script that is written without spaces."""
     return 0 < position < len(text) and bool(_INSIDE_UNSPACED.match(text, position))
 
 
 def is_inside_word(text: str, position: int) -> bool:
+    """Return whether the position lies between two letters or digits of a script that is written with spaces."""
     return position > 0 and bool(_RUN_TOGETHER.match(text, position - 1))
 
 
 def _words(text: str, cuts: Set[int]) -> Iterator[tuple[int, int]]:
+    """Yield the span of each word. In a script without spaces, a word ends only at one of `cuts`."""
     first = None
     for word in _WORD.finditer(text):
         first, end = word.start() if first is None else first, word.end()
@@ -77,7 +87,7 @@ def _words(text: str, cuts: Set[int]) -> Iterator[tuple[int, int]]:
 
 
 def join_adjacent(text: str, slots: Sequence[Slot]) -> list[Slot]:
-    """Slots of one script with at most one space between them become one, unless either is narrow."""
+    """Merge neighbouring slots that have the same script and at most one space between them, unless one is narrow."""
     joined: list[Slot] = []
     for slot in slots:
         last = joined[-1] if joined and joined[-1].script == slot.script else None
@@ -88,7 +98,10 @@ def join_adjacent(text: str, slots: Sequence[Slot]) -> list[Slot]:
 
 
 def fill_slots(text: str, slots: Sequence[Slot], fills: Sequence[str]) -> str:
-    """A word that takes a punctuation mark's place gets the spaces that keep it apart from its neighbours."""
+    """Return the text with each slot replaced by its fill.
+
+    A word that replaces a punctuation mark gets the spaces that it needs to stay apart from its neighbours.
+    """
     spaced: list[str] = []
     for i, (slot, fill) in enumerate(zip(slots, fills, strict=True)):
         if fill != slot.text and not (slot.kept or slot.is_subword):
@@ -103,6 +116,7 @@ def fill_slots(text: str, slots: Sequence[Slot], fills: Sequence[str]) -> str:
 
 
 def _new_word(slot: Slot, fill: str) -> bool:
+    """Return whether the fill puts a word in the place of punctuation, in a script that is written with spaces."""
     return fill[:1].isalnum() and not (slot.text[0].isalnum() or slot.is_unspaced)
 
 

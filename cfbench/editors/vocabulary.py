@@ -1,4 +1,4 @@
-"""What each of an editor's tokens spells, and so which tokens may go in a slot."""
+"""The text of each token in an editor's vocabulary, and which tokens may go in a slot."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence, Set
@@ -19,7 +19,11 @@ _CLITIC = regex.compile(r"['’]\p{L}{1,2}")
 
 
 class Vocabulary:
-    """Every mask here is a boolean array over the model's outputs."""
+    """Classifies a tokenizer's tokens as words, word endings, punctuation and so on.
+
+    `spellings[id]` is a token's text, with its leading space, or "" for a special token. A "mask" here is a boolean
+    array with one entry for each of the model's `size` outputs.
+    """
 
     def __init__(self, tokenizer: Any, size: int) -> None:
         # A token shows its leading space, or that it continues a word, only when decoded after another.
@@ -31,7 +35,7 @@ class Vocabulary:
         self.spellings = ["" if id_ in special else text for id_, text in enumerate(decoded)]
         self.spellings += [""] * (size - len(decoded))
         self.is_uncased = tokenizer.encode("A", add_special_tokens=False) == anchor
-        self.ordinary = self._where(bool)
+        self.ordinary = self._where(bool)  # all but the special tokens
         self.words = self._where(lambda text: text[:1] == " " and _LETTERS.fullmatch(text[1:]))
         self.endings = self._where(_LETTERS.fullmatch)  # these continue a word, or follow a bracket or hyphen
         self._finishing = self.endings | self._where(_CLITIC.fullmatch)
@@ -42,8 +46,8 @@ class Vocabulary:
         self._completing = lru_cache(maxsize=1024)(self._find_completing)
         self.in_script = lru_cache(maxsize=None)(self._find_in_script)
 
-    def openers(self, slot: Slot, original: list[int]) -> np.ndarray:
-        """A fresh mask of the tokens that may come first in the slot, whose own tokens are `original`."""
+    def first_tokens(self, slot: Slot, original: list[int]) -> np.ndarray:
+        """Return a new mask of the tokens that may come first in the slot. `original` holds its current tokens."""
         if slot.text in SENTENCE_ENDS:
             allowed = self.sentence_ends.copy()
         elif not slot.text[0].isalnum():
@@ -57,7 +61,11 @@ class Vocabulary:
         return allowed
 
     def words_for(self, slot: Slot, original: Sequence[int] = ()) -> np.ndarray:
-        """A fresh mask of the tokens of the slot's script that begin a word, or go on with one where its own did."""
+        """Return a new mask of the tokens in the slot's script that begin a word.
+
+        If the slot's `original` tokens continue a word, the mask holds word endings instead. In a script without spaces
+        it holds both.
+        """
         if slot.is_unspaced:
             kind = self.words | self.endings
         else:
@@ -65,36 +73,41 @@ class Vocabulary:
         return kind & self.in_script(slot.script)
 
     def finishes_word(self, slot: Slot, token: int) -> bool:
-        """Without spaces every token would seem to, and no fill would end."""
+        """Return whether the token continues the word before it.
+
+        This is never so in a script without spaces, where every token would seem to, and no fill would ever end.
+        """
         return not slot.is_unspaced and self._finishing[token] and self._scripts[token] in (slot.script, NO_SCRIPT)
 
     @cached_property
     def marks(self) -> np.ndarray:
+        """Return a mask of the tokens that consist of punctuation or symbols."""
         return self._where(_MARKS.fullmatch)
 
     @cached_property
     def prefixes(self) -> np.ndarray:
+        """Return a mask of the Arabic prefixes."""
         return self._where(lambda text: is_prefix(text.lstrip()))
 
     def spelling(self, text: str) -> list[int]:
-        """The tokens that spell this, in any case and with or without a leading space."""
+        """Return the ids of the tokens that spell this text, in any case and with or without a leading space."""
         return self._by_spelling.get(folded(text), [])
 
     def parted(self, text: str, tokens: Sequence[Token], cuts: Set[int]) -> list[Token]:
-        """The text's tokens, but a token that reaches across a cut is spelled again as smaller ones."""
-        parted: list[Token] = []
+        """Return the text's tokens, with each token that spans one of the offsets in `cuts` split into smaller ones."""
+        result: list[Token] = []
         for token in tokens:
-            piece = text[max(0, token.start) : token.end]
-            first = token.end - len(piece.lstrip())  # some tokenizers count the space before a word as the token's
-            edges = [first, *(i for i in range(first + 1, first + len(piece.strip())) if i in cuts), token.end]
+            token_text = text[max(0, token.start) : token.end]
+            first = token.end - len(token_text.lstrip())  # some tokenizers count the space before a word as the token's
+            edges = [first, *(i for i in range(first + 1, first + len(token_text.strip())) if i in cuts), token.end]
             if len(edges) == 2:
-                parted.append(token)
+                result.append(token)
             else:
-                parted += [part for start, end in pairwise(edges) for part in self._longest_first(text, start, end)]
-        return parted
+                result += [part for start, end in pairwise(edges) for part in self._longest_first(text, start, end)]
+        return result
 
     def spell(self, slot: Slot, ids: list[int]) -> str:
-        """The slot's new text, with its kept letters exactly as they were."""
+        """Return the text that these tokens put in the slot. The slot's kept letters stay exactly as they were."""
         word = "".join(self.spellings[id_] for id_ in ids).strip()
         if slot.is_unspaced and " " not in slot.text:
             word = word.replace(" ", "")
@@ -109,21 +122,27 @@ class Vocabulary:
 
     @cached_property
     def _by_spelling(self) -> dict[str, list[int]]:
-        found: dict[str, list[int]] = {}
+        ids: dict[str, list[int]] = {}
         for id_, text in enumerate(self.spellings):
-            found.setdefault(folded(text.strip()), []).append(id_)
-        return found
+            ids.setdefault(folded(text.strip()), []).append(id_)
+        return ids
 
     @cached_property
     def _scripts(self) -> list[str]:
         return list(map(script_of, self.spellings))
 
     def _find_in_script(self, script: str) -> np.ndarray:
-        """Tokens without letters count as in every script. A token that can't stand by itself is in none."""
-        own = [id_ for id_, other in enumerate(self._scripts) if script == NO_SCRIPT or other in (script, NO_SCRIPT)]
-        return self._where(lambda text: can_begin(text.lstrip()) and can_end(text), own)
+        """Return a mask of the script's tokens.
+
+        A token without letters belongs to every script, and a token that can't stand by itself to none.
+        """
+        in_script = [
+            id_ for id_, other in enumerate(self._scripts) if script == NO_SCRIPT or other in (script, NO_SCRIPT)
+        ]
+        return self._where(lambda text: can_begin(text.lstrip()) and can_end(text), in_script)
 
     def _longest_first(self, text: str, start: int, end: int) -> Iterator[Token]:
+        """Tokenize `text[start:end]` greedily, always taking the longest token that matches."""
         while start < end:
             if text[start].isspace():
                 start += 1
@@ -131,19 +150,21 @@ class Vocabulary:
             stop = next((i for i in range(end, start, -1) if self.spelling(text[start:i])), start + 1)
             wanted = (" " if start == 0 or text[start - 1].isspace() else "") + text[start:stop]
             ids = self.spelling(text[start:stop]) or [self._unknown]
-            fit = [(self.spellings[id_] == wanted, self._folded[id_] == wanted.casefold()) for id_ in ids]
-            yield Token(ids[fit.index(max(fit))], start, stop)
+            matches = [(self.spellings[id_] == wanted, self._folded[id_] == wanted.casefold()) for id_ in ids]
+            yield Token(ids[matches.index(max(matches))], start, stop)
             start = stop
 
     def _find_completing(self, word: str, kept: tuple[str, ...]) -> np.ndarray:
+        """Return a mask of the tokens that contain the `kept` letters of `word` in the right places."""
         pattern = _pattern(kept, re.IGNORECASE if self.is_uncased else re.NOFLAG)
         # Vocabularies list the "isn" of "isn't" as if it were a word.
         stem = re.split("['’]", word.lower())[0] if re.search("n['’]t$", word.lower()) else None
-        part = max(kept, key=len).casefold()  # to pass over nearly all tokens without the pattern
-        near = [id_ for id_, text in enumerate(self._folded) if part in text]
-        return self._where(lambda text: pattern.fullmatch(text.lstrip()) and text.lstrip().lower() != stem, near)
+        longest_kept = max(kept, key=len).casefold()  # a cheap test that spares most tokens the regular expression
+        candidates = [id_ for id_, text in enumerate(self._folded) if longest_kept in text]
+        return self._where(lambda text: pattern.fullmatch(text.lstrip()) and text.lstrip().lower() != stem, candidates)
 
     def _where(self, test: Callable[[str], object], among: list[int] | None = None) -> np.ndarray:
+        """Return a mask of the tokens whose spelling passes `test`, looking only at the ids in `among` if given."""
         mask = np.zeros(len(self.spellings), dtype=bool)
         mask[[id_ for id_ in (range(len(mask)) if among is None else among) if test(self.spellings[id_])]] = True
         return mask
@@ -154,6 +175,7 @@ def _pattern(kept: tuple[str, ...], flags: re.RegexFlag) -> re.Pattern[str]:
 
 
 def _in_case_of(original: str, word: str) -> str:
+    """Give the word the capitalisation of the original."""
     if len(original) > 1 and original.isupper():
         return word.upper()
     return word.capitalize() if original[0].isupper() else word

@@ -1,4 +1,7 @@
-"""Where each known architecture keeps the parts that rules apply to. Parts go by the ends of their dotted names."""
+"""The architectures that support backward rules (as in AttnLRP and DecompX), and the layers that the rules patch.
+
+To support another architecture, add its `model_type` to ARCHITECTURES. Other methods need no entry here.
+"""
 
 from typing import Any, NamedTuple
 
@@ -6,10 +9,12 @@ from cfbench.core.errors import UserError
 
 
 class Architecture(NamedTuple):
-    activation: str  # one in each block
-    gated: str = ""  # the layer that takes a gated feed-forward part's product
-    gain_offset: float = 0.0  # added to a norm's weight
-    pooling: tuple[str, str, str] | None = None  # a head's layer, its activation in torch, and the layer after that
+    """Names an architecture's layers by the ends of their dotted module names, such as "mlp.act_fn"."""
+
+    activation: str  # the feed-forward activation, of which each block has one
+    gated: str = ""  # in a gated feed-forward network, the layer that receives gate * value
+    gain_offset: float = 0.0  # what the model adds to a normalisation layer's weight before it scales by it
+    pooling: tuple[str, str, str] | None = None  # the head's hidden layer, torch activation and output layer
     matching: tuple[str, ...] = ()  # an encoder's query and key layers
 
     @property
@@ -47,20 +52,26 @@ ENCODERS = tuple(name for name, architecture in ARCHITECTURES.items() if archite
 
 
 def architecture_of(model: Any) -> Architecture:
-    """Refuses a model that the table doesn't describe in full, before anything is patched."""
+    """Return the model's entry in ARCHITECTURES, or raise a UserError if the entry doesn't describe it in full.
+
+    Call this before patching anything, so that a model is never left half patched.
+    """
     name = model.config.model_type
     if name not in ARCHITECTURES:
-        raise UserError(f"There are no rules for the architecture '{name}', only for: {', '.join(KNOWN)}.")
+        raise UserError(f"This method has no rules for the architecture '{name}', only for: {', '.join(KNOWN)}.")
     architecture, layers = ARCHITECTURES[name], model.config.num_hidden_layers
-    own_class = type(model.get_base_model() if hasattr(model, "get_base_model") else model)  # inside a PEFT wrapper
-    each_block = filter(None, [architecture.activation, architecture.gated, *architecture.matching])
-    if not own_class.__module__.startswith("transformers.models.") or any(
-        len(parts(model, ending)) != layers for ending in each_block
+    model_class = type(model.get_base_model() if hasattr(model, "get_base_model") else model)  # inside a PEFT wrapper
+    per_block = filter(None, [architecture.activation, architecture.gated, *architecture.matching])
+    if not model_class.__module__.startswith("transformers.models.") or any(
+        len(parts(model, ending)) != layers for ending in per_block
     ):
-        raise UserError(f"{own_class.__name__} is not built like transformers' own '{name}', so its rules don't apply.")
+        raise UserError(
+            f"{model_class.__name__} is not built like transformers' own '{name}', so its rules don't apply."
+        )
     return architecture
 
 
 def parts(model: Any, *endings: str) -> list[Any]:
+    """Return the model's modules whose dotted names end with any of `endings`."""
     dotted = tuple(f".{ending}" for ending in endings)
-    return [part for name, part in model.named_modules() if f".{name}".endswith(dotted)]
+    return [module for name, module in model.named_modules() if f".{name}".endswith(dotted)]

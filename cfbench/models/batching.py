@@ -1,4 +1,7 @@
-"""Cutting work into passes that fit, and getting their inputs to the device."""
+"""Splitting inputs into batches that fit in memory, padding them, and moving them to the device.
+
+Throughout this package, a "row" is one sequence of token ids in a batch, and a "pass" is one call of the model.
+"""
 
 import re
 from collections.abc import Callable, Sequence
@@ -16,15 +19,16 @@ R = TypeVar("R")
 
 @dataclass
 class BatchLimit:
-    """How much one pass may take. It halves when memory runs out, and stays halved."""
+    """The largest batch that one pass may take. It is halved when memory runs out, and stays halved."""
 
     tokens: int
-    rows: int | None = None  # where set, it alone counts
-    # A pass's fixed cost is about that of this share of its tokens, so more padding is worth a new one.
+    rows: int | None = None  # a fixed batch size; if set, `tokens` and `padding_share` are ignored
+    # The most padding in a batch, as a fraction of `tokens`. More than this costs more than starting another pass.
     padding_share: float = 1 / 16
-    allows_padding: bool = True  # false for a model whose answers change with it
+    allows_padding: bool = True  # False for a model whose outputs change when its input is padded
 
     def fits(self, rows: int, tokens: int, padding: int = 0) -> bool:
+        """Return whether a batch with this many rows, real tokens and padding tokens is within the limit."""
         if padding and not self.allows_padding:
             return False
         if self.rows:
@@ -32,9 +36,11 @@ class BatchLimit:
         return tokens + padding <= self.tokens and padding <= self.padding_share * self.tokens
 
     def halve(self, rows: int, tokens: int) -> None:
-        """After a pass of this size ran out of memory."""
-        warn(f"Out of memory on {rows} rows; going on with half as many.")
-        self.rows, self.tokens = self.rows and rows // 2, tokens // 2
+        """Lower the limit to half of a batch that has just run out of memory."""
+        warn(f"Out of memory on {rows} rows; continuing with half as many.")
+        self.tokens = tokens // 2
+        if self.rows:
+            self.rows = rows // 2
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -43,51 +49,59 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def in_passes(
-    run: Callable[[list[T]], R], work: Sequence[T], lengths: Sequence[int], budget: BatchLimit, pads: bool
+    run: Callable[[list[T]], R], items: Sequence[T], lengths: Sequence[int], limit: BatchLimit, pads: bool
 ) -> list[R]:
-    """`run`'s answer for each of the consecutive batches. Where it `pads` its rows, `lengths` must be ascending."""
-    answers = []
+    """Call `run` on consecutive batches of `items`, and return one result for each batch.
+
+    `lengths` gives each item's token count. Set `pads` if `run` pads its rows; `lengths` must then be ascending. A
+    batch that runs out of memory is retried in smaller batches.
+    """
+    results = []
     start = 0
-    while start < len(work):
+    while start < len(items):
         end, tokens = start + 1, lengths[start]
-        while end < len(work):
-            rows, more = end + 1 - start, tokens + lengths[end]
-            if not budget.fits(rows, more, pads * (rows * lengths[end] - more)):
+        while end < len(items):
+            rows, tokens_with_next = end + 1 - start, tokens + lengths[end]
+            padding = rows * lengths[end] - tokens_with_next if pads else 0
+            if not limit.fits(rows, tokens_with_next, padding):
                 break
-            end, tokens = end + 1, more
+            end, tokens = end + 1, tokens_with_next
         try:
-            answers.append(run(list(work[start:end])))
+            results.append(run(list(items[start:end])))
             start = end
         except RuntimeError as error:
             if end - start == 1 or not is_out_of_memory(error):
                 raise
-            budget.halve(end - start, tokens)
-    return answers
+            limit.halve(end - start, tokens)
+    return results
 
 
 def map_by_length(
-    run: Callable[[list[T]], Sequence[R]], work: Sequence[T], lengths: Sequence[int], budget: BatchLimit
+    run: Callable[[list[T]], Sequence[R]], items: Sequence[T], lengths: Sequence[int], limit: BatchLimit
 ) -> list[R]:
-    """`run` over batches of similar length. The results are in the order of `work`."""
-    order = sorted(range(len(work)), key=lengths.__getitem__)
-    batches = in_passes(run, [work[i] for i in order], sorted(lengths), budget, pads=True)
+    """Call `run` on batches of similar length, and return one result for each item, in the original order."""
+    order = sorted(range(len(items)), key=lengths.__getitem__)
+    batches = in_passes(run, [items[i] for i in order], sorted(lengths), limit, pads=True)
     results = dict(zip(order, (result for batch in batches for result in batch), strict=True))
-    return [results[i] for i in range(len(work))]
+    return [results[i] for i in range(len(items))]
 
 
 def on_device(values: Any, device: torch.device) -> torch.Tensor:
-    """From pinned memory the copy is queued behind the device's work; a plain one would wait for that work."""
+    """Copy a tensor, or nested lists of integers, to the device.
+
+    On CUDA the copy goes through pinned memory, so it is queued behind the GPU's work instead of waiting for it.
+    """
     if not isinstance(values, torch.Tensor):
         values = torch.from_numpy(np.asarray(values, dtype=np.int64))
     return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values.to(device)
 
 
 def padded(rows: Sequence[Sequence[int] | np.ndarray], fill: int) -> np.ndarray:
-    """(rows, longest row), filled on the right."""
-    full = np.full((len(rows), max(map(len, rows))), fill, dtype=np.int64)
-    for target, row in zip(full, rows, strict=True):
+    """Return the rows as an array of shape (rows, longest row), padded on the right with `fill`."""
+    array = np.full((len(rows), max(map(len, rows))), fill, dtype=np.int64)
+    for target, row in zip(array, rows, strict=True):
         target[: len(row)] = row
-    return full
+    return array
 
 
 def padded_inputs(
@@ -97,7 +111,10 @@ def padded_inputs(
     attention: Sequence[Sequence[int]] = (),
     may_omit_mask: bool = True,
 ) -> dict[str, torch.Tensor]:
-    """A model's ids and attention mask. A mask that hides nothing is left out, so that faster kernels apply."""
+    """Return a model's `input_ids` and `attention_mask` for these rows.
+
+    With `may_omit_mask`, a mask of all ones is left out, which lets the model use faster attention kernels.
+    """
     inputs = {"input_ids": on_device(padded(rows, pad), device)}
     mask = padded(attention or [[1] * len(row) for row in rows], 0)
     return inputs if may_omit_mask and mask.all() else inputs | {"attention_mask": on_device(mask, device)}

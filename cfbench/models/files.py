@@ -1,4 +1,7 @@
-"""What a model's small files say about it. Reading them loads no model code."""
+"""Finding a model on the hub or on disk, and reading its configuration, revision and manifest.
+
+A model's `name` is a folder, a hub repository, or `repository@revision`. This module does not import torch.
+"""
 
 import hashlib
 import json
@@ -7,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from huggingface_hub import _CACHED_NO_EXIST, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import (
@@ -32,26 +35,25 @@ from cfbench.models.revisions import (
     split_revision,
 )
 
-if TYPE_CHECKING:
-    pass
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+MANIFEST = "cfbench.json"  # written beside each model that cfbench trains
+MANIFEST_VERSION = 1
+REMEMBERED_BYTES = 2**26  # the hash of a larger file is cached until the file's size or timestamps change
+SETTLED_SECONDS = 5  # a newer file's hash is not cached, because coarse timestamps could hide a second change
 
 _trusted: ContextVar[frozenset[str]] = ContextVar("trusted", default=frozenset())
-CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
-REMEMBERED_BYTES = 2**26  # a larger file's hash is kept for as long as the file system says that it is unchanged
-SETTLED_SECONDS = 5  # within one tick of a coarse clock, a file could change again unseen
-_substitutes: dict[str, str] = {}  # for a name whose commit the hub doesn't serve, a commit with the same files
-MANIFEST_VERSION = 1
-MANIFEST = "cfbench.json"
+_substitutes: dict[str, str] = {}  # for each name whose commit the hub doesn't serve, a commit with the same files
 
 
 @contextmanager
 def trusting(names: Iterable[str]) -> Iterator[None]:
-    earlier = _trusted.get()
+    """Allow the named models to run their own code (--trust-remote-code) inside this block."""
+    previous = _trusted.get()
     _trusted.set(frozenset(names))
     try:
         yield
     finally:
-        _trusted.set(earlier)
+        _trusted.set(previous)
 
 
 def is_trusted(name: str) -> bool:
@@ -60,7 +62,7 @@ def is_trusted(name: str) -> bool:
 
 @contextmanager
 def reading(name: str) -> Iterator[None]:
-    """Turns each way in which a model can't be had into a clear message."""
+    """Turn any failure to read the model inside this block into a UserError that names the cause and the fix."""
     try:
         yield
     except UserError:
@@ -70,19 +72,22 @@ def reading(name: str) -> Iterator[None]:
 
 
 def _why_not_loaded(name: str, error: Exception) -> str:
-    chain, (repository, wanted) = causes(error), split_revision(name)
+    chain, (repository, requested) = causes(error), split_revision(name)
     if any(isinstance(cause, GatedRepoError) for cause in chain):
         return (
             f"The model {name} is gated. Accept its terms at https://huggingface.co/{repository}, "
             "then run 'hf auth login' or set HF_TOKEN."
         )
     if "trust_remote_code" in str(error):
-        return f"{name} brings code of its own. Read it, and give --trust-remote-code; only a predictor's is ever run."
+        return (
+            f"{name} needs to run code of its own. Read that code, then pass --trust-remote-code. "
+            "The option applies only to the predictor, never to editors or generators."
+        )
     if Path(name).is_dir():
         return f"Can't load the model in {name} ({brief(error)}). Save model and tokenizer there with save_pretrained."
-    if wanted and any(isinstance(cause, RevisionNotFoundError) for cause in chain):
+    if requested and any(isinstance(cause, RevisionNotFoundError) for cause in chain):
         return (
-            f"The hub has no revision '{wanted}' of {repository}. Check the revision; "
+            f"The hub has no revision '{requested}' of {repository}. Check the revision; "
             "if HF_ENDPOINT names a mirror, it may serve only the latest one."
         )
     if any(isinstance(cause, RepositoryNotFoundError | HFValidationError) for cause in chain):
@@ -91,58 +96,62 @@ def _why_not_loaded(name: str, error: Exception) -> str:
 
 
 def locate(name: str) -> tuple[str, str | None]:
-    """The folder or repository to load, and the revision to ask for.
+    """Return the folder or repository to load, and the revision to request.
 
-    Some mirrors serve only a model's latest commit. That one stands in for a pinned commit if it has the same files.
+    Some mirrors serve only a model's latest commit. That commit replaces a pinned one if it has the same model files.
     """
-    repository, wanted = split_revision(name)
-    if not (wanted and COMMIT.fullmatch(wanted) and (digests := known_digests(repository, wanted))):
-        return repository, wanted
+    repository, requested = split_revision(name)
+    if not (requested and COMMIT.fullmatch(requested) and (digests := known_digests(repository, requested))):
+        return repository, requested
     if name in _substitutes:
         return repository, _substitutes[name]
     try:
-        _commit(repository, wanted)
+        _commit(repository, requested)
     except (HfHubHTTPError, EntryNotFoundError):
         latest = _commit(repository, None)
         if content_digest(repository, latest) not in digests:
             raise UserError(
-                f"Can't get {repository} at the pinned commit {wanted}, and its latest commit has other model files. "
-                "Check the connection, or set HF_ENDPOINT to a hub that serves earlier commits."
+                f"Can't get {repository} at the pinned commit {requested}, and its latest commit has other model "
+                "files. Check the connection, or set HF_ENDPOINT to a hub that serves earlier commits."
             ) from None
-        note(f"Can't get {repository} at commit {wanted[:8]}. Using {latest[:8]}, which has the same model files.")
+        note(f"Can't get {repository} at commit {requested[:8]}. Using {latest[:8]}, which has the same model files.")
         _substitutes[name] = latest
-    return repository, _substitutes.get(name, wanted)
+    return repository, _substitutes.get(name, requested)
 
 
 def may_run_own_code(name: str) -> bool:
-    """Trust in a repository covers its revisions, such as the one that a trained adapter is put on."""
+    """Return whether the user trusts this model's code.
+
+    Trusting a repository covers all its revisions, such as the one that a trained adapter is applied to.
+    """
     return is_trusted(name) or is_trusted(split_revision(name)[0])
 
 
-def _commit(repository: str, wanted: str | None) -> str:
+def _commit(repository: str, requested: str | None) -> str:
+    """Resolve a revision to a commit hash by fetching the configuration file of the model or adapter."""
     try:
-        return Path(hf_hub_download(repository, CONFIG, revision=wanted)).parent.name
+        return Path(hf_hub_download(repository, CONFIG, revision=requested)).parent.name
     except EntryNotFoundError:
         with suppress(EntryNotFoundError):
-            return Path(hf_hub_download(repository, ADAPTER_CONFIG, revision=wanted)).parent.name
+            return Path(hf_hub_download(repository, ADAPTER_CONFIG, revision=requested)).parent.name
         raise
 
 
 def _file(name: str, file_name: str) -> Path:
     if Path(name).is_dir():
         return Path(name, file_name)
-    repository, wanted = locate(name)
-    return Path(hf_hub_download(repository, file_name, revision=wanted))
+    repository, requested = locate(name)
+    return Path(hf_hub_download(repository, file_name, revision=requested))
 
 
 def cached_file(name: str, file_name: str) -> Any:
-    """What the hub's cache knows of a file: its path, a mark that it doesn't exist, or None."""
-    repository, wanted = locate(name)
-    return try_to_load_from_cache(repository, file_name, revision=wanted)
+    """Look a file up in the hub's local cache. Return its path, the hub's marker for a missing file, or None."""
+    repository, requested = locate(name)
+    return try_to_load_from_cache(repository, file_name, revision=requested)
 
 
 def adapter_config(name: str) -> dict[str, Any] | None:
-    """A PEFT adapter's settings, or None where `name` is no adapter."""
+    """Return a PEFT adapter's configuration, or None if `name` is not an adapter."""
     with reading(name):
         try:
             # Without a network, the hub's client would try for half a minute to fetch a file that it knows is absent.
@@ -167,40 +176,45 @@ def is_classifier(config: dict[str, Any]) -> bool:
 
 
 def revision(name: str) -> str:
-    """The hub's commit, or a folder's hash. It needs no download of weights."""
+    """Return the model's commit on the hub, or a hash of its folder. No weights are downloaded."""
     with reading(name):
         if Path(name).is_dir():
             return folder_digest(Path(name))
-        repository, wanted = split_revision(name)
-        return wanted if wanted and COMMIT.fullmatch(wanted) else _commit(repository, wanted)
+        repository, requested = split_revision(name)
+        return requested if requested and COMMIT.fullmatch(requested) else _commit(repository, requested)
 
 
 def equivalent_revisions(name: str) -> list[str]:
-    """The model's revision, and then the others under which the cache may hold work on the very same model files."""
-    own = revision(name)
-    return [own] if Path(name).is_dir() else equivalent_commits(split_revision(name)[0], own)
+    """Return the model's revision, followed by other known revisions with identical model files.
+
+    The cache may hold usable results under any of them.
+    """
+    current = revision(name)
+    return [current] if Path(name).is_dir() else equivalent_commits(split_revision(name)[0], current)
 
 
 def folder_digest(folder: Path, without: str = "") -> str:
+    """Hash the model files in a folder, leaving out the file named `without`."""
     paths = (path for path in folder.iterdir() if path.suffix in MODEL_SUFFIXES and path.name != without)
     return digest({path.name: file_hash(path) for path in paths if path.is_file()})
 
 
 def file_hash(path: Path) -> str:
+    """Return a file's SHA-256. The hashes of large files are cached."""
     status = path.stat()
     key = digest("file", str(path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    remembers = status.st_size > REMEMBERED_BYTES and time.time() - status.st_ctime > SETTLED_SECONDS
-    if remembers and (known := Cache().get([key])):
-        return known[key]
+    is_cacheable = status.st_size > REMEMBERED_BYTES and time.time() - status.st_ctime > SETTLED_SECONDS
+    if is_cacheable and (cached := Cache().get([key])):
+        return cached[key]
     with path.open("rb") as file:
-        found = hashlib.file_digest(file, "sha256").hexdigest()
-    if remembers:
-        Cache().put([CacheEntry(key, "file hash", "", path.name, found)])
-    return found
+        sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+    if is_cacheable:
+        Cache().put([CacheEntry(key, "file hash", "", path.name, sha256)])
+    return sha256
 
 
 def read_manifest(folder: Path) -> dict[str, Any] | None:
-    """What cfbench wrote beside a model that it trained, or None."""
+    """Return the manifest (recipe, log and file hash) of a model that cfbench trained, or None if there is none."""
     path = folder / MANIFEST
     try:
         manifest = json.loads(path.read_text(encoding="utf-8"))

@@ -13,7 +13,10 @@ from cfbench.models.loading import untie_output_layer
 
 
 def with_lora(model: Any, lora: Lora, embeddings: bool = False) -> Any:
-    """Adapters on the linear layers of the model's body; with `embeddings`, on its input and output layers too."""
+    """Add LoRA adapters to the linear layers of the model's body.
+
+    With `embeddings`, the input embeddings and the output layer get adapters too.
+    """
     import peft
 
     layers = {layer for layer in model.base_model.modules() if isinstance(layer, torch.nn.Linear | Conv1D)}
@@ -26,13 +29,13 @@ def with_lora(model: Any, lora: Lora, embeddings: bool = False) -> Any:
         target_modules=[name for name, layer in model.named_modules() if layer in layers],
     )
     with warnings.catch_warnings():
-        # peft sets this flag right for each layer by itself, and warns that it did.
+        # peft corrects fan_in_fan_out for each layer by itself, and warns that it did.
         warnings.filterwarnings("ignore", message=".*fan_in_fan_out")
         return peft.get_peft_model(model, config)
 
 
-def make_room(model: Any, tokenizer: Any) -> torch.Tensor:
-    """The input embeddings, with a row for each of the tokenizer's tokens."""
+def grow_embeddings(model: Any, tokenizer: Any) -> torch.Tensor:
+    """Grow the input embeddings to the tokenizer's size if necessary, and return their weights."""
     if len(tokenizer) > len(model.get_input_embeddings().weight):
         model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     return model.get_input_embeddings().weight
@@ -40,15 +43,19 @@ def make_room(model: Any, tokenizer: Any) -> torch.Tensor:
 
 @torch.no_grad()
 def add_words(model: Any, tokenizer: Any, words: Sequence[str]) -> None:
-    """Each is drawn with the embeddings' mean and spread, so that they differ even where embeddings stay frozen."""
+    """Add each word to the tokenizer and the model as one new token.
+
+    Its embedding is drawn at random with the mean and standard deviation of the existing ones, so that the new words
+    differ from each other even if the embeddings stay frozen.
+    """
     if not words:
         return
-    # WordPiece puts the spaces between words back by itself; the other kinds keep them in their tokens.
+    # WordPiece inserts the spaces between words when it decodes. Other tokenizers make the space part of the token.
     space = "" if tokenizer.convert_tokens_to_string(["a", "b"]) == "a b" else " "
-    known = model.get_input_embeddings().weight[: len(tokenizer)].float()
-    mean, spread = known.mean(0), known.std(0)
+    existing = model.get_input_embeddings().weight[: len(tokenizer)].float()
+    mean, std = existing.mean(0), existing.std(0)
     tokenizer.add_tokens([space + word for word in words])
-    embeddings = make_room(model, tokenizer)
+    embeddings = grow_embeddings(model, tokenizer)
     for word in words:
-        drawn = torch.from_numpy(keyed_rng("new word", word).standard_normal(len(mean)))
-        embeddings[tokenizer.convert_tokens_to_ids(space + word)] = (mean + spread * drawn).to(embeddings)
+        noise = torch.from_numpy(keyed_rng("new word", word).standard_normal(len(mean)))
+        embeddings[tokenizer.convert_tokens_to_ids(space + word)] = (mean + std * noise).to(embeddings)

@@ -1,4 +1,8 @@
-"""Running a model's last layers only where its answer is read."""
+"""Computing a model's last layers only at the positions whose logits are needed.
+
+There are two savings. "Narrowing" runs the output layer only at those positions, and optionally only for some tokens of
+the vocabulary. "Trimming" does the same for the last block's feed-forward network.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -11,13 +15,16 @@ from torch.overrides import TorchFunctionMode
 
 from cfbench.models.batching import on_device
 
-Place = tuple[int, int]  # row, position
+Place = tuple[int, int]  # one token of a batch: (row, position in that row)
 HALF_PRECISION: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float16)
 WEIGHTS_AT_ONCE = 2**22  # how many weights of an output layer are converted to float32 at a time: 16 MiB
 
 
 def linear_in_float32(layer: Any, hidden: torch.Tensor, outputs: torch.Tensor | slice = slice(None)) -> torch.Tensor:
-    """In bfloat16 a logit near 20 moves in steps of 0.125, which would round small effects on the margin to zero."""
+    """Apply a linear layer in float32, computing only the given `outputs`.
+
+    In bfloat16 a logit near 20 moves in steps of 0.125, which would round small effects on the margin to zero.
+    """
     bias = None if layer.bias is None else layer.bias[outputs].float()
     return F.linear(hidden.float(), layer.weight[outputs].float(), bias)
 
@@ -30,16 +37,18 @@ def logits_at(
     in_float32: bool = True,
     **inputs: Any,
 ) -> torch.Tensor:
-    """(places, vocabulary): a language model's logits at these places, in float32.
+    """Return a language model's float32 logits at `places`, with shape (places, vocabulary).
 
-    The output layer is narrowed for the length of one ordinary forward pass, so whatever an architecture does
-    before or after that layer (Gemma 2 caps its logits, Cohere scales them) still happens.
+    `vocabulary` selects token ids to score; by default all are scored. `trim` also trims the last block.
+
+    The output layer is patched during one ordinary forward pass, so whatever an architecture does before or after that
+    layer still happens (Gemma 2 caps its logits, and Cohere scales them).
 
     A half-precision output layer is computed in float32, because GPT-2's logits lie near -70, where bfloat16 moves in
-    steps of 0.5. Training turns that off with `in_float32`, and leaves the precision to autocast.
+    steps of 0.5. Training passes `in_float32=False` and leaves the precision to autocast.
     """
     head = model.get_output_embeddings()
-    whole = head.forward
+    full_forward = head.forward
     rows, positions = on_device(places, inputs["input_ids"].device).T
     was_called = False
 
@@ -51,7 +60,7 @@ def logits_at(
             return linear_in_float32(head, hidden, vocabulary)
         # The layer's own code runs, so that an adapter on it, or a hook that fetches its weights, still applies.
         with _Float32Logits(head) if in_float32 and hidden.dtype in HALF_PRECISION else nullcontext():
-            logits = whole(hidden)
+            logits = full_forward(hidden)
         return logits if vocabulary is None else logits[..., vocabulary]
 
     with ExitStack() as stack:
@@ -66,7 +75,7 @@ def logits_at(
 
 
 class _Float32Logits(TorchFunctionMode):
-    """Inside this block, a linear layer with as many outputs as `head` returns float32."""
+    """A context in which any linear layer with as many outputs as `head` returns float32."""
 
     def __init__(self, head: Any) -> None:
         super().__init__()
@@ -86,7 +95,7 @@ class _Float32Logits(TorchFunctionMode):
 
 
 class _Float32Product(torch.autograd.Function):
-    """`hidden @ weight.T` of half-precision matrices, without rounding the result.
+    """Computes `hidden @ weight.T` for half-precision matrices, with a float32 result.
 
     It never holds a float32 copy of all the weights, which would take 2 GiB for Gemma-2b.
     """
@@ -112,9 +121,9 @@ class _Float32Product(torch.autograd.Function):
 
 
 def blocks(model: Any) -> Sequence[Any]:
-    """The transformer's blocks in order, or none where it has another shape."""
+    """Return the transformer's blocks in order, or an empty list if the model doesn't keep them in a ModuleList."""
     count = getattr(model.config, "num_hidden_layers", None)
-    lists = (part for part in model.modules() if isinstance(part, torch.nn.ModuleList) and len(part) == count)
+    lists = (module for module in model.modules() if isinstance(module, torch.nn.ModuleList) and len(module) == count)
     return list(next(lists, ()))
 
 
@@ -122,14 +131,18 @@ def blocks(model: Any) -> Sequence[Any]:
 def trimmed(
     model: Any, places: Sequence[Place], elsewhere: float = 0.0, part: tuple[Any, str] | None = None
 ) -> Iterator[None]:
-    """The last feed-forward part, or the given one, runs only at these places. `can_trim` says if that is safe."""
+    """Inside this block, run the last feed-forward network only at `places`. Check with `can_trim` that this is safe.
+
+    `part` names another function to trim instead, as (module, attribute). All other positions get the value
+    `elsewhere`.
+    """
     owner, name = part or feed_forward(blocks(model)[-1])
-    whole = getattr(owner, name)
-    distinct = np.unique(places, axis=0)  # a place written twice would get its gradient twice
+    full_forward = getattr(owner, name)
+    distinct = np.unique(places, axis=0)  # a repeated place would receive its gradient twice
 
     def at_places(hidden: torch.Tensor) -> torch.Tensor:
         rows, positions = on_device(distinct, hidden.device).T
-        computed = whole(hidden[rows, positions].unsqueeze(0))[0]
+        computed = full_forward(hidden[rows, positions].unsqueeze(0))[0]
         return hidden.new_full((*hidden.shape[:2], computed.shape[-1]), elsewhere).index_put(
             (rows, positions), computed
         )
@@ -140,37 +153,41 @@ def trimmed(
 
 @torch.no_grad()
 def can_trim(model: Any, ids: Sequence[int], position: int, part: tuple[Any, str] | None = None) -> bool:
-    """Whether the answer at one position needs no other. They are filled with NaN, which shows wherever it is read."""
+    """Return whether trimming leaves the logits at `position` intact.
+
+    The trimmed positions are filled with NaN, which reaches the logits if the model reads any of them.
+    """
     try:
         with trimmed(model, [(0, position)], torch.nan, part):
             logits = model(input_ids=on_device([ids], model.device)).logits[0]
-    except Exception:  # a block of another shape can fail in any way
+    except Exception:  # a block with an unexpected structure can fail in any way
         return False
     return bool((logits[position] if logits.ndim == 2 else logits).isfinite().all())
 
 
 def trimmable_projections(model: Any, ids: Sequence[int], position: int) -> list[tuple[Any, str]]:
-    """Those of the last attention that the answer needs at its own place alone: the queries' and the output's."""
+    """Return the linear layers of the last block's attention that can be trimmed: the query and output projections."""
     attention = getattr(blocks(model)[-1], "attention", None) if blocks(model) else None
-    parts = [(one, "forward") for one in attention.modules() if type(one) is torch.nn.Linear] if attention else []
+    parts = [(layer, "forward") for layer in attention.modules() if type(layer) is torch.nn.Linear] if attention else []
     return [part for part in parts if can_trim(model, ids, position, part)]
 
 
 def feed_forward(block: Any) -> tuple[Any, str]:
-    """The owner and the name of the function that is the block's feed-forward part."""
-    if hasattr(block, "feed_forward_chunk"):  # BERT and its kin
+    """Return the function that computes the block's feed-forward network, as (module, attribute)."""
+    if hasattr(block, "feed_forward_chunk"):  # BERT and similar models
         return block, "feed_forward_chunk"
     return block.mlp if hasattr(block, "mlp") else block.ffn, "forward"
 
 
 @contextmanager
 def replaced(owner: Any, name: str, function: Callable[..., Any]) -> Iterator[None]:
-    earlier = vars(owner).get(name)  # a method's patch, or accelerate's hook
+    """Replace `owner.name` with `function` inside this block, and restore what was there afterwards."""
+    previous = vars(owner).get(name)  # an attribution method's patch or accelerate's hook, if there is one
     setattr(owner, name, function)
     try:
         yield
     finally:
-        if earlier is not None:
-            setattr(owner, name, earlier)
+        if previous is not None:
+            setattr(owner, name, previous)
         else:
             delattr(owner, name)

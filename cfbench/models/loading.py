@@ -1,4 +1,4 @@
-"""Loading models, tokenizers and adapters, with a clear message for each way that can fail."""
+"""Loading models, tokenizers and adapters, with a clear error for each way in which that can fail."""
 
 import hashlib
 import os
@@ -18,27 +18,30 @@ AUTO_CLASSES = {
     "classifier": "AutoModelForSequenceClassification",
     "masked": "AutoModelForMaskedLM",
 }
-# Without it, transformers follows a .bin checkpoint with a converted copy, downloaded in a background thread.
+# Unless this variable is set, loading a .bin checkpoint also downloads a safetensors copy in a background thread.
 NO_CONVERSION = "DISABLE_SAFETENSORS_CONVERSION"
 
 
 @contextmanager
 def _loading(name: str) -> Iterator[Any]:
-    """Yields transformers, whose import a run with nothing to compute does without."""
+    """Yield the transformers module, silenced, and turn loading errors into UserErrors.
+
+    The import is slow, so it happens here: a run that finds everything in the cache never needs it.
+    """
     import transformers
 
-    # The library's load reports are replaced by the checks here.
+    # This module's checks replace the warnings that transformers prints while loading.
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    earlier = os.environ.get(NO_CONVERSION)
+    previous = os.environ.get(NO_CONVERSION)
     os.environ[NO_CONVERSION] = "1"
     try:
         with reading(name):
             yield transformers
     finally:
         os.environ.pop(NO_CONVERSION, None)
-        if earlier is not None:
-            os.environ[NO_CONVERSION] = earlier
+        if previous is not None:
+            os.environ[NO_CONVERSION] = previous
 
 
 def _from_pretrained(auto_class: Any, name: str, **options: Any) -> Any:
@@ -54,6 +57,7 @@ def load_config(name: str) -> Any:
 
 
 def load_tokenizer(name: str) -> Any:
+    """Load a fast tokenizer. Slow ones are refused, because they give no character offsets."""
     with _loading(name) as transformers:
         tokenizer = _from_pretrained(transformers.AutoTokenizer, name)
     # Given a folder without tokenizer files, transformers builds a tokenizer with no words.
@@ -65,7 +69,10 @@ def load_tokenizer(name: str) -> Any:
 
 
 def load_model(name: str, family: Family, dtype: torch.dtype, new_head: bool = False, **config: Any) -> Any:
-    """On the CPU. Only with `new_head`, for a head that is about to be trained, may any weights be missing."""
+    """Load a model on the CPU, and raise a UserError if the checkpoint lacks any of its weights.
+
+    With `new_head`, the head's weights may be missing, because it is about to be trained.
+    """
     model, missing = _load_checkpoint(name, family, dtype, config)
     if new_head:
         missing = [key for key in missing if key.startswith(f"{model.base_model_prefix}.") and "pooler" not in key]
@@ -78,9 +85,9 @@ def load_model(name: str, family: Family, dtype: torch.dtype, new_head: bool = F
 
 
 def load_with_adapter(name: str, adapter: str, family: Family, dtype: torch.dtype, **config: Any) -> Any:
-    """The model with the adapter merged in. The adapter must bring every weight that the checkpoint lacks."""
+    """Load a model and merge an adapter into it. The adapter must supply every weight that the checkpoint lacks."""
     model, missing = _load_checkpoint(name, family, dtype, config)
-    # A weight that starts as NaN stays so under a LoRA update. Only a whole copy from the adapter replaces it.
+    # Mark the missing weights with NaN. A LoRA update leaves them NaN; only a full copy in the adapter replaces them.
     weights = model.state_dict()
     for key in missing:
         if weights[key].is_floating_point():
@@ -98,14 +105,14 @@ def load_with_adapter(name: str, adapter: str, family: Family, dtype: torch.dtyp
 
 
 def _load_checkpoint(name: str, family: Family, dtype: torch.dtype, config: dict[str, Any]) -> tuple[Any, list[str]]:
-    """The model, and the names of the weights that transformers initialised at random."""
+    """Return the model, and the names of the weights that transformers had to initialise at random."""
     with _loading(name) as transformers:
         model, report = _from_pretrained(
             getattr(transformers, AUTO_CLASSES[family]),
             name,
             dtype=dtype,
             output_loading_info=True,
-            use_kernels=False,  # or a GPU would fetch code from the hub, and results would depend on which it got
+            use_kernels=False,  # otherwise a GPU run fetches kernels from the hub, and results depend on them
             ignore_mismatched_sizes=True,
             **config,
         )
@@ -113,14 +120,17 @@ def _load_checkpoint(name: str, family: Family, dtype: torch.dtype, config: dict
 
 
 def empty_model(name: str, family: Family) -> Any:
-    """The model's shape, without any weights."""
+    """Build the model on the meta device, which gives its structure without loading any weights."""
     config = load_config(name)
     with _loading(name) as transformers, torch.device("meta"):
         return getattr(transformers, AUTO_CLASSES[family]).from_config(config, trust_remote_code=may_run_own_code(name))
 
 
 def untie_output_layer(model: Any) -> None:
-    """An adapter changes input and output embeddings separately; merged into one shared matrix it is another model."""
+    """Give the output layer its own copy of the weights, if it shares them with the input embeddings.
+
+    An adapter updates the two separately. Merging both updates into one shared matrix would give a different model.
+    """
     head = model.get_output_embeddings()
     if head is not None and head.weight is model.get_input_embeddings().weight:
         head.weight = torch.nn.Parameter(head.weight.detach().clone())
@@ -128,7 +138,7 @@ def untie_output_layer(model: Any) -> None:
 
 
 def merge_adapter(model: Any, adapter: str) -> Any:
-    """The model with a LoRA adapter folded into its weights. Every weight of the adapter must find its place."""
+    """Return the model with a LoRA adapter merged into its weights. Every adapter weight must match a layer."""
     import peft
 
     with _loading(adapter):
@@ -139,20 +149,20 @@ def merge_adapter(model: Any, adapter: str) -> Any:
         raise UserError(f"{adapter} is not a LoRA adapter. Merge it into its model, and give that model instead.")
     if any(word in key for key in stored for word in ("embed", "lm_head", "wte")):
         untie_output_layer(model)
-    misfit = f"The adapter {adapter} doesn't fit {model.name_or_path}"
+    problem = f"The adapter {adapter} doesn't fit {model.name_or_path}"
     fix = "Give the model that it was trained on."
     try:
         wrapped = peft.get_peft_model(model, config)
         report = peft.set_peft_model_state_dict(wrapped, stored)
     except (RuntimeError, ValueError, KeyError) as error:
-        raise UserError(f"{misfit} ({brief(error)}). {fix}") from error
-    if astray := [*report.unexpected_keys, *(key for key in report.missing_keys if "lora_" in key)]:
-        raise UserError(f"{misfit}: {astray[0]} was not loaded. {fix}")
+        raise UserError(f"{problem} ({brief(error)}). {fix}") from error
+    if unmatched := [*report.unexpected_keys, *(key for key in report.missing_keys if "lora_" in key)]:
+        raise UserError(f"{problem}: {unmatched[0]} was not loaded. {fix}")
     return wrapped.merge_and_unload()
 
 
 def adapter_outputs(adapter: str) -> int:
-    """How many labels the head that it brings has."""
+    """Return the number of labels of the classification head that is saved in the adapter."""
     import peft
 
     with _loading(adapter):
@@ -164,7 +174,7 @@ def adapter_outputs(adapter: str) -> int:
 
 
 def context_window(model: Any, tokenizer: Any) -> int:
-    """The most tokens that the model takes at once."""
+    """Return the most tokens that the model accepts in one input."""
     stated = getattr(model.config, "max_position_embeddings", None) or 0  # XLNet, which has no limit, states -1
     positions = stated if stated > 0 else tokenizer.model_max_length
     # RoBERTa numbers its positions from just after the pad token's id.
@@ -177,6 +187,7 @@ def takes_token_types(model: Any, tokenizer: Any) -> bool:
 
 
 def weights_digest(model: Any) -> str:
+    """Hash the names and values of the model's parameters."""
     hasher = hashlib.sha256()
     for name, weights in sorted(model.named_parameters()):
         hasher.update(name.encode())

@@ -1,4 +1,4 @@
-"""Faster linear layers on AMD processors with AVX-512, where MKL, which torch multiplies with, stays below oneDNN."""
+"""Faster linear layers on AMD processors with AVX-512, where oneDNN is faster than torch's default, MKL."""
 
 from contextlib import suppress
 from functools import cache, partial
@@ -9,11 +9,15 @@ import torch
 from torch import Tensor
 
 FEWEST_WEIGHTS = 2**16  # in a smaller layer, oneDNN takes longer to set up than it saves
-TYPICAL_ROWS = 768  # a hint for the layout of packed weights, which serve any number
+TYPICAL_ROWS = 768  # a hint for the layout of packed weights, which still work for any number of rows
 
 
 def prefers_onednn(device: torch.device, dtype: torch.dtype) -> bool:
-    """By the processor's kind, since a timing could choose two ways on one machine, and with them other last digits."""
+    """Return whether to multiply matrices with oneDNN.
+
+    This is decided from the processor's type and not by timing. A timing could come out differently in two runs on one
+    machine, which would change the last digits of their results.
+    """
     return device.type == "cpu" and dtype == torch.float32 and _is_amd_with_avx512() and _operators_agree()
 
 
@@ -28,14 +32,14 @@ def _is_amd_with_avx512() -> bool:
 @cache
 @torch.no_grad()
 def _operators_agree() -> bool:
-    """The oneDNN operators are private to torch, so they are used only if they exist and give `F.linear`'s result."""
+    """Return whether torch's private oneDNN operators exist and give the same result as `F.linear`."""
     numbers = torch.randn(33, 17, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
     values, weight, bias = numbers[:6].view(2, 3, 17), numbers[6:23], numbers[-1]
     try:
         with torch.autocast("cpu", enabled=False):
             expected = torch.nn.functional.linear(values, weight, bias)
             layouts = (weight, weight.T.contiguous().T, _packed(weight))
-            return all(torch.allclose(_multiply(values, one, bias), expected, atol=1e-4) for one in layouts)
+            return all(torch.allclose(_multiply(values, layout, bias), expected, atol=1e-4) for layout in layouts)
     except (AttributeError, RuntimeError, TypeError):  # an operator is gone, or takes other arguments
         return False
 
@@ -49,15 +53,16 @@ def _packed(weight: Tensor) -> Tensor:
 
 
 def onednn_linear(values: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """As `F.linear`, without a gradient."""
+    """Compute `F.linear` with oneDNN. The result has no gradient."""
     return _multiply(values, weight, bias)
 
 
 def use_onednn(model: Any, packs: bool = False) -> None:
-    """In the model's large linear layers, for passes without a gradient. Those with one gain little.
+    """Make the model's large linear layers use oneDNN in passes without gradients. Passes with gradients gain little.
 
-    With `packs`, a copy of the weights is laid out for oneDNN beforehand. That is a little faster, but doubles the
-    memory and misses any later change to them, so it is only for generators, which are small and which nobody patches.
+    With `packs`, each layer keeps a copy of its weights in oneDNN's own layout. That is a little faster, but it doubles
+    the memory and ignores later changes to the weights. It is therefore used only for generators, which are small and
+    never patched.
     """
     from transformers.pytorch_utils import Conv1D
 
@@ -68,12 +73,12 @@ def use_onednn(model: Any, packs: bool = False) -> None:
 
 
 def _weight(layer: Any) -> Tensor:
-    return layer.weight if isinstance(layer, torch.nn.Linear) else layer.weight.T  # GPT-2 keeps its own transposed
+    return layer.weight if isinstance(layer, torch.nn.Linear) else layer.weight.T  # GPT-2's Conv1D is transposed
 
 
 def _forward(layer: Any, packed: Tensor | None, values: Tensor) -> Tensor:
-    # A method may have moved or cast the model since.
-    is_plain = prefers_onednn(values.device, values.dtype) and not torch.is_autocast_enabled("cpu")
-    if torch.is_grad_enabled() or not is_plain or not values.numel():
+    # Check again, because an attribution method may have moved or cast the model since `use_onednn`.
+    is_supported = prefers_onednn(values.device, values.dtype) and not torch.is_autocast_enabled("cpu")
+    if torch.is_grad_enabled() or not is_supported or not values.numel():
         return type(layer).forward(layer, values)
     return onednn_linear(values, _weight(layer) if packed is None else packed, layer.bias)

@@ -1,7 +1,7 @@
-"""Revisions of hub models: names that ask for one, and which commits hold the same model.
+"""Revisions of hub models: parsing `repository@revision`, and finding the commits that hold the same model.
 
-A commit that only edits the README is a new commit of the same model. Cached work stays filed under the commit that it
-was done with, and is found from every commit whose model files have the same content.
+A commit that only edits the README is a new commit of the same model. Cached results stay stored under the commit that
+produced them, and are found from every commit whose model files have the same content.
 """
 
 import json
@@ -17,7 +17,7 @@ from cfbench.core.files import OTHER_CACHE, cache_dir, ensure_writable, file_nam
 
 MODEL_SUFFIXES = (".safetensors", ".bin", ".json", ".txt", ".model", ".jinja", ".py")
 COMMIT = re.compile("[0-9a-f]{40}")
-# Beside those suffixes, the vocabulary files of some tokenizers.
+# On the hub, the vocabulary files of some tokenizers count as model files too.
 _HUB_SUFFIXES = (*MODEL_SUFFIXES, ".codes", ".spm", ".tiktoken", ".tokenizer")
 _NEVER_LOADED = ("training_args.bin", "trainer_state.json", "openvino_model.bin", "requirements.txt")
 _unlisted: set[tuple[str, str]] = set()  # the commits that the hub could not list in this process
@@ -25,30 +25,39 @@ _pinned: dict[tuple[str, str], str] = {}  # the digests that suites state, by re
 
 
 def split_revision(name: str) -> tuple[str, str | None]:
-    """The repository and the revision in `owner/model@revision`. A folder's name is never split."""
+    """Split `owner/model@revision` into the repository and the revision (or None). A folder's name is never split."""
     repository, _, revision = name.partition("@")
     return (repository, revision) if revision and not Path(name).is_dir() else (name, None)
 
 
 def content_digest(repository: str, commit: str) -> str | None:
-    """A hash of the commit's model files: from the hub's listing, else as a suite states it, else None."""
+    """Return a hash of the commit's model files.
+
+    It comes from the hub's file listing or, failing that, from `pin_digest`. Without either, the result is None.
+    """
     return _listed_digest(repository, commit) or _pinned.get((repository, commit))
 
 
 def pin_digest(repository: str, commit: str, content: str) -> None:
-    """State the digest of a commit, for a hub that can't list it."""
+    """Record the digest that a suite states for a commit, in case the hub can't list that commit."""
     _pinned[repository, commit] = content
 
 
 def known_digests(repository: str, commit: str) -> set[str]:
-    """Without asking the hub. There may be two, since a mirror may leave out some of a repository's files."""
+    """Return the commit's stored and pinned digests, without contacting the hub.
+
+    The two may differ, because a mirror may leave out some of a repository's files.
+    """
     return set(filter(None, [_stored_digests(repository).get(commit), _pinned.get((repository, commit))]))
 
 
 def _listed_digest(repository: str, commit: str) -> str | None:
-    """The listing has each file's hash, so no weights are downloaded. It is asked for once, and then stored."""
-    if known := _stored_digests(repository).get(commit):
-        return known
+    """Compute the digest from the hub's file listing, and store it so that the hub is asked only once.
+
+    The listing includes each file's hash, so no weights are downloaded.
+    """
+    if stored := _stored_digests(repository).get(commit):
+        return stored
     if (repository, commit) in _unlisted:
         return None
     try:
@@ -59,12 +68,12 @@ def _listed_digest(repository: str, commit: str) -> str | None:
         return None
     if not (used := _model_files(hashes)) or not all(used.values()):
         return None
-    _store_digest(repository, commit, found := digest(used))
-    return found
+    _store_digest(repository, commit, content := digest(used))
+    return content
 
 
 def _model_files(hashes: dict[str, str]) -> dict[str, str]:
-    """Those that loading can read: transformers ignores .bin weights where there are safetensors."""
+    """Keep only the files that loading can read. transformers ignores .bin weights if there are safetensors."""
     has_safetensors = bool(hashes.keys() & {"model.safetensors", "model.safetensors.index.json"})
     return {
         name: blob
@@ -76,12 +85,12 @@ def _model_files(hashes: dict[str, str]) -> dict[str, str]:
 
 
 def equivalent_commits(repository: str, commit: str) -> list[str]:
-    """The commit, and then the others that were used on this machine and are known to have the same model files."""
-    if not (own := content_digest(repository, commit)):
+    """Return the commit, followed by the others used on this machine that are known to have the same model files."""
+    if not (content := content_digest(repository, commit)):
         return [commit]
     snapshots = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}", "snapshots")
     used = {*_stored_digests(repository), *(path.name for path in snapshots.glob("*") if COMMIT.fullmatch(path.name))}
-    return [commit, *(other for other in sorted(used - {commit}) if content_digest(repository, other) == own)]
+    return [commit, *(other for other in sorted(used - {commit}) if content_digest(repository, other) == content)]
 
 
 def _store_digest(repository: str, commit: str, content: str) -> None:
@@ -92,7 +101,7 @@ def _store_digest(repository: str, commit: str, content: str) -> None:
 
 
 def _stored_digests(repository: str) -> dict[str, str]:
-    with suppress(OSError, ValueError, TypeError):  # what a damaged file held is asked for again
+    with suppress(OSError, ValueError, TypeError):  # if the file is damaged, its digests are fetched again
         return dict(json.loads(_digests_path(repository).read_bytes()))
     return {}
 

@@ -1,4 +1,4 @@
-"""Tiny random models and tokenizers of real architectures, for `cfbench validate` and the tests."""
+"""Tiny randomly initialised models of real architectures, with tokenizers, for `cfbench validate` and the tests."""
 
 import json
 from collections import Counter
@@ -27,24 +27,25 @@ CHAT = (
 
 @cache
 def _byte_pairs() -> str:
-    core = Tokenizer(models.BPE())
-    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    """Train a small byte-level BPE tokenizer on CORPUS, and return it as JSON."""
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<bos>"]
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    core.train_from_iterator(
+    backend.train_from_iterator(
         CORPUS,
         trainers.BpeTrainer(vocab_size=900, special_tokens=special, initial_alphabet=alphabet, show_progress=False),
     )
-    return core.to_str()
+    return backend.to_str()
 
 
 def byte_tokenizer(bos: bool = False) -> Any:
-    """Like GPT-2's and SmolLM2's: no mask token, and control tokens for pad and unknown."""
-    core = Tokenizer.from_str(_byte_pairs())
+    """Build a tokenizer like GPT-2's or SmolLM2's: it has no mask token, and reuses control tokens for pad and unk."""
+    backend = Tokenizer.from_str(_byte_pairs())
     if bos:
-        core.post_processor = processors.TemplateProcessing(single="<bos> $A", special_tokens=[("<bos>", 3)])
+        backend.post_processor = processors.TemplateProcessing(single="<bos> $A", special_tokens=[("<bos>", 3)])
     tokenizer = hf.PreTrainedTokenizerFast(
-        tokenizer_object=core,
+        tokenizer_object=backend,
         bos_token="<bos>",
         eos_token="<|im_end|>",
         pad_token="<|im_end|>",
@@ -61,6 +62,7 @@ def _words_and_letters() -> tuple[list[str], list[str]]:
 
 
 def wordpiece_tokenizer() -> Any:
+    """Build an uncased tokenizer like BERT's."""
     words, letters = _words_and_letters()
     letters = [letter for letter in letters if letter == letter.lower()]
     endings = [f"##{ending}" for ending in [*letters, "ing", "ed", "ly"]]
@@ -69,19 +71,19 @@ def wordpiece_tokenizer() -> Any:
 
 
 def unigram_tokenizer(more: Sequence[str] = ()) -> Any:
-    """Like XLM-R's, whose special tokens are ordinary pieces too."""
+    """Build a tokenizer like XLM-R's, whose special tokens are also ordinary pieces. `more` adds pieces to it."""
     words, letters = _words_and_letters()
     pieces = [(token, 0.0) for token in ("<s>", "<pad>", "</s>", "<unk>", "<mask>")]
     pieces += [(f"▁{word}", -3.0) for word in words] + [(letter, -6.0) for letter in ["▁", *letters]]
     pieces += [(piece, -4.0) for piece in more]
-    core = Tokenizer(models.Unigram(pieces, unk_id=3))
-    core.normalizer, core.pre_tokenizer = normalizers.NFKC(), pre_tokenizers.Metaspace()
-    core.decoder = decoders.Metaspace()
-    core.post_processor = processors.TemplateProcessing(
+    backend = Tokenizer(models.Unigram(pieces, unk_id=3))
+    backend.normalizer, backend.pre_tokenizer = normalizers.NFKC(), pre_tokenizers.Metaspace()
+    backend.decoder = decoders.Metaspace()
+    backend.post_processor = processors.TemplateProcessing(
         single="<s> $A </s>", pair="<s> $A </s> </s> $B </s>", special_tokens=[("<s>", 0), ("</s>", 2)]
     )
     roles = {"bos": "<s>", "cls": "<s>", "eos": "</s>", "sep": "</s>", "pad": "<pad>", "unk": "<unk>", "mask": "<mask>"}
-    return hf.PreTrainedTokenizerFast(tokenizer_object=core, **{f"{role}_token": t for role, t in roles.items()})
+    return hf.PreTrainedTokenizerFast(tokenizer_object=backend, **{f"{role}_token": t for role, t in roles.items()})
 
 
 def tokenizer_for(architecture: str) -> Any:
@@ -98,11 +100,14 @@ def tiny_model(
     seed: int = 0,
     **changes: Any,
 ) -> tuple[Any, Any]:
-    """(model, tokenizer). The weights are large enough for every token to matter to the logits."""
+    """Return a two-layer model and its tokenizer. `changes` override the model's configuration.
+
+    The random weights are large enough for every token to affect the logits.
+    """
     tokenizer = tokenizer_for(architecture)
     family = family or ("causal" if architecture not in ENCODERS else "classifier")
     grouped = {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8}
-    specials: dict[str, dict[str, Any]] = {
+    by_architecture: dict[str, dict[str, Any]] = {
         "gpt2": {},
         "gptj": {"rotary_dim": 4},
         "llama": grouped,
@@ -113,7 +118,7 @@ def tiny_model(
         "gemma2": grouped | {"sliding_window": 12, "final_logit_softcapping": 2.0, "attn_logit_softcapping": 5.0},
         "distilbert": {"hidden_dim": 48},
     }
-    special = specials.get(architecture, {"intermediate_size": 48})
+    specific = by_architecture.get(architecture, {"intermediate_size": 48})
     settings = {
         "vocab_size": len(tokenizer),
         "hidden_size": 32,
@@ -127,7 +132,7 @@ def tiny_model(
         "id2label": dict(enumerate(labels)),
     }
     torch.manual_seed(seed)
-    config = hf.AutoConfig.for_model(architecture, **(settings | special | changes))
+    config = hf.AutoConfig.for_model(architecture, **(settings | specific | changes))
     model = getattr(hf, AUTO_CLASSES[family]).from_config(config)
     if getattr(head := model.get_output_embeddings(), "bias", None) is not None:
         torch.nn.init.normal_(head.bias)

@@ -1,4 +1,4 @@
-"""Splitting a text into tokens, and into the units, words and sentences that those tokens make up."""
+"""Splitting a text into tokens with character offsets, and into units, words and sentences."""
 
 from collections.abc import Iterable
 from itertools import accumulate
@@ -8,12 +8,15 @@ import regex
 
 from cfbench.core.text import Unit
 
-_CHARACTER = regex.compile(r"\X")  # as a reader sees it: a letter with its accents, a whole emoji
-# Unicode's rules miss the full stop of lower-cased corpora, which stands apart, and Thai, where a space is the mark.
+_CHARACTER = regex.compile(r"\X")  # a grapheme cluster, such as a letter with its accents or a whole emoji
+# Unicode's sentence rules miss two cases: the detached full stop of lower-cased corpora ("it ends . then"), and Thai,
+# where a space ends a sentence.
 _OTHER_SENTENCE_ENDS = regex.compile(r"""(?<=\s[.!?]+)\s+(?=\w)|(?<=\p{Thai})\s+(?=\p{Thai})(?![ๆฯ])""")
 
 
 class Token(NamedTuple):
+    """A token's id and its span of characters in the text."""
+
     id: int
     start: int
     end: int
@@ -25,19 +28,24 @@ def special_ids(tokenizer: Any) -> frozenset[int]:
 
 
 class TextTokenizer:
+    """Wraps a tokenizer so that a text that contains the name of a special token, such as "</s>", stays plain text."""
+
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
         self.special = special_ids(tokenizer)
 
     def tokens(self, text: str, offset: int = 0) -> list[Token]:
-        """The text's own tokens. None is special, except the unknown token for what the vocabulary lacks."""
+        """Tokenize the text, adding `offset` to every span.
+
+        No special token is returned, except the unknown token for characters that the vocabulary lacks.
+        """
         encoding = self.tokenizer(
             text, add_special_tokens=False, split_special_tokens=True, return_offsets_mapping=True, verbose=False
         )
         tokens = []
         for id_, (start, end) in zip(encoding["input_ids"], encoding["offset_mapping"], strict=True):
-            spelled = id_ in self.special and self.tokenizer.convert_ids_to_tokens(id_) in text[start:end]
-            if spelled and end - start > 1:
+            spells_special = id_ in self.special and self.tokenizer.convert_ids_to_tokens(id_) in text[start:end]
+            if spells_special and end - start > 1:
                 # SentencePiece has "</s>" among its ordinary pieces too; single characters can't match it.
                 tokens += [token for i in range(start, end) for token in self.tokens(text[i], offset + i)]
             else:
@@ -48,7 +56,7 @@ class TextTokenizer:
         return [token.id for token in self.tokens(text)]
 
     def frame(self) -> tuple[list[int], list[int]]:
-        """The special tokens that the tokenizer puts before and after a text."""
+        """Return the ids of the special tokens that the tokenizer puts before and after a text."""
         encoding = self.tokenizer("a")
         inside = [i for i, sequence in enumerate(encoding.sequence_ids()) if sequence is not None]
         return encoding["input_ids"][: inside[0]], encoding["input_ids"][inside[-1] + 1 :]
@@ -64,9 +72,9 @@ def common_prefix_length(first: Iterable[Any], second: Iterable[Any]) -> int:
 
 
 def token_units(field: str, text: str, tokens: Iterable[tuple[int, int, int]]) -> list[tuple[Unit, list[int]]]:
-    """Each unit with its tokens' positions, from (position, start, end) of each token.
+    """Group tokens, given as (position, start, end), into units. Return each unit with its tokens' positions.
 
-    A unit is one token, joined with its neighbours where it holds only space or part of a character.
+    A unit is normally one token. A token that holds only whitespace or part of a character joins its neighbour.
     """
     character_at = [match.span() for match in _CHARACTER.finditer(text) for _ in match[0]]
     groups: list[tuple[int, int, list[int]]] = []
@@ -89,11 +97,14 @@ def token_units(field: str, text: str, tokens: Iterable[tuple[int, int, int]]) -
 
 
 def segment_starts(text: str, unit: str) -> list[int]:
-    """ICU has dictionaries for the scripts without spaces."""
+    """Return the offsets at which each word (for `unit` "word") or sentence starts, and the length of the text.
+
+    This uses ICU, which has dictionaries for the scripts that are written without spaces.
+    """
     from icu4py.breakers import SentenceBreaker, WordBreaker
 
     breaker = WordBreaker(text, "en") if unit == "word" else SentenceBreaker(text, "en@ss=standard")
-    starts = set(accumulate(map(len, breaker), initial=0))  # its own offsets count UTF-16 code units
+    starts = set(accumulate(map(len, breaker), initial=0))  # ICU's own offsets count UTF-16 code units
     if unit == "sentence":
         starts |= {match.end() for match in _OTHER_SENTENCE_ENDS.finditer(text)}
     return sorted(starts)

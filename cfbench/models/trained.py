@@ -1,4 +1,8 @@
-"""Trained models in the cache. Each is stored under a digest of the recipe that made it."""
+"""The cache of trained models.
+
+A "recipe" is a dict of everything that determines a trained model: base model, revision, training settings, data and
+precision. Each model is stored in a folder named after its recipe's digest, so it is trained only once.
+"""
 
 import json
 import math
@@ -29,14 +33,16 @@ from cfbench.models.files import (
 )
 from cfbench.models.revisions import split_revision
 
-# Raise this with any change to the loop, the lessons or the editors' formats that would train another model.
+# Increase this whenever a change to the training loop, the training examples or the editors' input formats would
+# produce a different model.
 PROCEDURE_VERSION = 1
-NAMED_WHERE_SET = ("freeze_embeddings", "early_stopping")  # so that a recipe without them keeps its key
+# These settings enter a recipe only when they are set, so that models trained without them keep their keys.
+OMITTED_WHEN_UNSET = ("freeze_embeddings", "early_stopping")
 
 
 @dataclass(frozen=True)
 class TrainingJob:
-    """A model to train, with all that it takes."""
+    """A model to train: its settings, its training data and the recipe that identifies the result."""
 
     name: str
     spec: EditorSpec | GeneratorSpec | PredictorSpec
@@ -46,7 +52,10 @@ class TrainingJob:
 
     @property
     def stored_recipe(self) -> dict[str, Any]:
-        """The recipe as it is filed: the same whether its revision was asked for by name or was the latest."""
+        """Return the recipe without `@revision` in the model's name.
+
+        The recipe has the commit anyway, so the key is the same whether that commit was requested or was the latest.
+        """
         return self.recipe | {"model": split_revision(self.recipe["model"])[0]}
 
     @property
@@ -59,20 +68,25 @@ class TrainingJob:
 
 
 def as_cached(job: TrainingJob) -> TrainingJob:
-    """The job under the revision that the cache has it for, trained or begun, among those with the same files."""
+    """Return the job under the revision for which the cache has a trained model or, failing that, a checkpoint.
+
+    Only revisions with identical model files count. If the cache has neither, the job is returned unchanged.
+    """
     if Path(job.recipe["model"]).is_dir():
         return job
     revisions = equivalent_revisions(job.recipe["model"])
-    variants = [replace(job, recipe=job.recipe | {"revision": one}) for one in revisions]
-    trained = [one for one in variants if one.folder.is_dir()]
-    return next(iter(trained or [one for one in variants if one.checkpoint.exists()]), job)
+    variants = [replace(job, recipe=job.recipe | {"revision": commit}) for commit in revisions]
+    trained = [variant for variant in variants if variant.folder.is_dir()]
+    return next(iter(trained or [variant for variant in variants if variant.checkpoint.exists()]), job)
 
 
 def step_count(training: Training, examples: int) -> int:
+    """Return the number of optimizer steps for a training set of this size."""
     return training.steps or (training.epochs or 1) * math.ceil(examples / training.batch_size)
 
 
 def require_labels(examples: list[Example], learner: str) -> None:
+    """Raise a UserError if an example has no label. `learner` names the model in the message."""
     if any(example.label is None for example in examples):
         raise UserError(
             f"{learner} learns from labels, and these rows have none. Add them, or use one that is not trained."
@@ -80,19 +94,24 @@ def require_labels(examples: list[Example], learner: str) -> None:
 
 
 def make_recipe(model: str, training: Training, task: Task, examples: list[Example], dtype: str) -> dict[str, Any]:
+    """Return the part of a recipe that predictors, editors and generators have in common."""
     return {
         "procedure": PROCEDURE_VERSION,
         "model": model,
         "revision": revision(model),
-        "training": training.model_dump(exclude={key for key in NAMED_WHERE_SET if not getattr(training, key)}),
+        "training": training.model_dump(exclude={key for key in OMITTED_WHEN_UNSET if not getattr(training, key)}),
         "precision": "bfloat16" if dtype == "bfloat16" else "float32",
         "labels": task.labels,
         "examples": examples_digest(examples),
     } | ({"new_words": made_up_words(task)} if task.shortcut else {})
 
 
-def find_or_train(job: "TrainingJob", train: Callable[[Path], dict[str, Any]]) -> Path:
-    """The job's folder. `train` saves a missing model into a folder, and returns its log."""
+def find_or_train(job: TrainingJob, train: Callable[[Path], dict[str, Any]]) -> Path:
+    """Return the folder of the job's model, training it first if the cache lacks it.
+
+    `train` saves the model into the folder that it is given, and returns the training log. A file lock keeps two runs
+    from training the same model.
+    """
     folder = job.folder
     ensure_writable(folder.parent, OTHER_CACHE)
     lock = FileLock(folder.with_suffix(".lock"))
@@ -110,11 +129,13 @@ def find_or_train(job: "TrainingJob", train: Callable[[Path], dict[str, Any]]) -
 
 
 def is_complete(folder: Path) -> bool:
+    """Return whether the folder holds a trained model whose files still match its manifest."""
     manifest = read_manifest(folder)
     return manifest is not None and manifest.get("files") == folder_digest(folder, without=MANIFEST)
 
 
-def _train_into(job: "TrainingJob", train: Callable[[Path], dict[str, Any]]) -> None:
+def _train_into(job: TrainingJob, train: Callable[[Path], dict[str, Any]]) -> None:
+    """Train into a temporary folder and then rename it, so that the job's folder never holds a partial model."""
     folder, recipe = job.folder, job.stored_recipe
     if folder.exists():
         warn(f"The trained model in {folder} is damaged, and is replaced.")

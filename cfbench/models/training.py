@@ -1,4 +1,8 @@
-"""The training loop that editors, generators and predictors share."""
+"""The training loop that editors, generators and predictors share.
+
+Up to rounding, the trained model does not depend on the number of processes: they split each batch between them, and
+draw the dropout masks that a single process would draw.
+"""
 
 import math
 import time
@@ -27,13 +31,17 @@ from cfbench.models.heads import logits_at
 from cfbench.models.placement import place
 from cfbench.models.trained import TrainingJob, step_count
 
-STEPS_BETWEEN_LOOKS = 10  # reading a loss waits for the device
+STEPS_BETWEEN_LOSS_READS = 10  # reading a loss waits for the GPU, so losses are read several at a time
 WARM_UP_SHARE = 0.05
 BATCHES_SORTED_TOGETHER = 16
 
 
 class TrainingExample(NamedTuple):
-    """At `positions` of `ids` the model should give `targets`. A classifier has one target and no positions."""
+    """One tokenized example: at `positions` of `ids`, the model should predict `targets`.
+
+    For a classifier there is one target, the label, and no positions. `types` holds token type ids, if the model takes
+    them.
+    """
 
     ids: Sequence[int]
     targets: Sequence[int]
@@ -41,80 +49,96 @@ class TrainingExample(NamedTuple):
     types: Sequence[int] = ()
 
 
-def continuation(opening: Sequence[int], answer: Sequence[int]) -> TrainingExample:
-    """Teaches a causal model to write `answer` after `opening`, with no loss on the opening."""
-    return TrainingExample([*opening, *answer[:-1]], answer, range(len(opening) - 1, len(opening) + len(answer) - 1))
+def continuation(prompt: Sequence[int], answer: Sequence[int]) -> TrainingExample:
+    """Build an example that teaches a causal model to write `answer` after `prompt`, with no loss on the prompt."""
+    return TrainingExample([*prompt, *answer[:-1]], answer, range(len(prompt) - 1, len(prompt) + len(answer) - 1))
 
 
 def logits_and_targets(
-    model: Any, part: Sequence[TrainingExample], device: torch.device, own: slice = slice(None)
+    model: Any, micro_batch: Sequence[TrainingExample], device: torch.device, local_rows: slice = slice(None)
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The logits (targets, outputs) and the targets of the `own` lessons, which are padded as the whole part is."""
-    lessons = part[own]
+    """Run the model on `micro_batch[local_rows]`. Return the logits, shape (targets, outputs), and the targets.
+
+    The rows are padded to the length of the whole micro-batch, so that their shapes are the same in every process.
+    """
+    examples = micro_batch[local_rows]
     pad = getattr(model.config, "pad_token_id", None) or 0
     columns = {
-        "input_ids": padded([one.ids for one in part], pad),
-        "attention_mask": padded([[1] * len(one.ids) for one in part], 0),
+        "input_ids": padded([example.ids for example in micro_batch], pad),
+        "attention_mask": padded([[1] * len(example.ids) for example in micro_batch], 0),
     }
-    if part[0].types:
-        columns["token_type_ids"] = padded([one.types for one in part], 0)
-    inputs: dict[str, Any] = {name: on_device(rows[own], device) for name, rows in columns.items()}
-    places = [(row, position) for row, lesson in enumerate(lessons) for position in lesson.positions]
+    if micro_batch[0].types:
+        columns["token_type_ids"] = padded([example.types for example in micro_batch], 0)
+    inputs: dict[str, Any] = {name: on_device(rows[local_rows], device) for name, rows in columns.items()}
+    places = [(row, position) for row, example in enumerate(examples) for position in example.positions]
     logits = logits_at(model, places, in_float32=False, **inputs) if places else model(**inputs).logits.float()
-    return logits, on_device([target for lesson in lessons for target in lesson.targets], device)
+    return logits, on_device([target for example in examples for target in example.targets], device)
 
 
-def weights_dtype(recipe: Training, hardware: Hardware) -> torch.dtype:
-    """Weights that learn need float32; under LoRA the model's own are frozen."""
-    return hardware.dtype if recipe.lora and hardware.dtype == torch.bfloat16 else torch.float32
+def weights_dtype(training: Training, hardware: Hardware) -> torch.dtype:
+    """Return the dtype to load a model in for training.
+
+    Trainable weights need float32. Under LoRA the model's own weights are frozen, so they may be bfloat16.
+    """
+    return hardware.dtype if training.lora and hardware.dtype == torch.bfloat16 else torch.float32
 
 
 def fit(
     model: Any,
     job: TrainingJob,
-    lesson: Callable[[Example, np.random.Generator], TrainingExample],
+    encode: Callable[[Example, np.random.Generator], TrainingExample],
     hardware: Hardware,
     processes: ProcessGroup,
 ) -> dict[str, Any]:
-    """Train the model in place, and return a log. The processes shares each batch, whose size doesn't depend on it."""
-    recipe, rule = job.training, job.training.early_stopping
+    """Train the model in place, resuming from the job's checkpoint if there is one, and return a summary of the log.
+
+    `encode` turns an example into a TrainingExample, drawing any random masks from the generator that it is given. The
+    processes split each batch between them, so the batch size doesn't depend on their number.
+    """
+    training, stopping = job.training, job.training.early_stopping
     examples, held_out = hold_out(job)
-    tests = [lesson(example, keyed_rng(recipe.seed, example.id, "validation")) for example in held_out]
-    steps = step_count(recipe, len(examples))
+    validation_set = [encode(example, keyed_rng(training.seed, example.id, "validation")) for example in held_out]
+    steps = step_count(training, len(examples))
     place(model, hardware, may_offload=False).train()
     if processes.size > 1:
         expose_dropout(model)
-    if recipe.freeze_embeddings:
+    if training.freeze_embeddings:
         model.get_input_embeddings().requires_grad_(False)
-    learning = [weights for weights in model.parameters() if weights.requires_grad]
-    optimizer = torch.optim.Adam(learning, lr=recipe.learning_rate, fused=True)
+    trainable = [weights for weights in model.parameters() if weights.requires_grad]
+    optimizer = torch.optim.Adam(trainable, lr=training.learning_rate, fused=True)
     checkpoints = Checkpoints(job.checkpoint, optimizer, processes)
     log = checkpoints.restore()
-    budget = replace(hardware.budget("backward"), padding_share=1)
-    budget.rows = budget.rows and budget.rows * processes.size
-    unread: list[torch.Tensor] = []
-    first, started = len(log.losses), time.monotonic() - log.seconds
+    limit = replace(hardware.budget("backward"), padding_share=1)
+    if limit.rows:
+        limit.rows *= processes.size
+    pending_losses: list[torch.Tensor] = []
+    first_step, started = len(log.losses), time.monotonic() - log.seconds
     with progress(f"Training the {job.name}") as advance:
-        for step, batch in islice(enumerate(_batches(examples, lesson, recipe)), first, steps):
-            if has_stalled(rule, log.validations):
-                note(f"Stopped after {step} steps: the last {since_best(log.validations)} validations were no better.")
+        for step, batch in islice(enumerate(_batches(examples, encode, training)), first_step, steps):
+            if has_stalled(stopping, log.validations):
+                note(f"Stopped after {step} steps: the last {since_best(log.validations)} validations didn't improve.")
                 break
-            unread.append(_accumulate_gradients(model, batch, hardware, budget, processes))
-            processes.add_up([unread[-1], *(weights.grad for weights in learning if weights.grad is not None)])
-            torch.nn.utils.clip_grad_norm_(learning, 1.0)
-            optimizer.param_groups[0]["lr"] = recipe.learning_rate * rate_factor(recipe.schedule, steps, step)
+            pending_losses.append(_accumulate_gradients(model, batch, hardware, limit, processes))
+            processes.add_up([pending_losses[-1], *(weights.grad for weights in trainable if weights.grad is not None)])
+            torch.nn.utils.clip_grad_norm_(trainable, 1.0)
+            optimizer.param_groups[0]["lr"] = training.learning_rate * rate_factor(training.schedule, steps, step)
             optimizer.step()
             optimizer.zero_grad()
-            log.tokens += sum(len(lesson.ids) for lesson in batch)
-            advance(1 / (steps - first))
-            validates = rule is not None and ((step + 1) % rule.every == 0 or step + 1 == steps)
-            if validates or hardware.device.type == "cpu" or len(unread) == STEPS_BETWEEN_LOOKS or step + 1 == steps:
-                log.losses += torch.stack(unread).tolist()
-                log.seconds, unread = time.monotonic() - started, []
-                if not math.isfinite(sum(log.losses[-STEPS_BETWEEN_LOOKS:])):
+            log.tokens += sum(len(example.ids) for example in batch)
+            advance(1 / (steps - first_step))
+            validates = stopping is not None and ((step + 1) % stopping.every == 0 or step + 1 == steps)
+            if (
+                validates
+                or hardware.device.type == "cpu"
+                or len(pending_losses) == STEPS_BETWEEN_LOSS_READS
+                or step + 1 == steps
+            ):
+                log.losses += torch.stack(pending_losses).tolist()
+                log.seconds, pending_losses = time.monotonic() - started, []
+                if not math.isfinite(sum(log.losses[-STEPS_BETWEEN_LOSS_READS:])):
                     raise UserError(f"Training diverged by step {step + 1}. Lower its learning rate.")
                 if validates:
-                    log.validations.append(processes.share(validate(model, job, tests, hardware)))
+                    log.validations.append(processes.share(validate(model, job, validation_set, hardware)))
                     if not since_best(log.validations):
                         checkpoints.keep_as_best()
                 checkpoints.save_if_due(log)
@@ -124,7 +148,8 @@ def fit(
 
 
 def rate_factor(schedule: str, steps: int, step: int) -> float:
-    if schedule == "halving":  # three times, evenly spaced
+    """Return the factor by which the schedule multiplies the learning rate at this step."""
+    if schedule == "halving":  # halves the rate three times, at even intervals
         return 0.5 ** (4 * step // steps)
     if schedule == "linear":
         return min((step + 1) / max(1.0, WARM_UP_SHARE * steps), 1 - step / steps)
@@ -132,96 +157,112 @@ def rate_factor(schedule: str, steps: int, step: int) -> float:
 
 
 def _batches(
-    examples: Sequence[Example], lesson: Callable[[Example, np.random.Generator], TrainingExample], recipe: Training
+    examples: Sequence[Example], encode: Callable[[Example, np.random.Generator], TrainingExample], training: Training
 ) -> Iterator[list[TrainingExample]]:
-    """Endless batches of like length. Each epoch has its own order and draws each example's masks anew."""
-    size = recipe.batch_size
+    """Yield batches of examples of similar length, without end. Each epoch has a new order and new random masks."""
+    size = training.batch_size
     for epoch in count():
-        rng = keyed_rng(recipe.seed, "order", epoch)
+        rng = keyed_rng(training.seed, "order", epoch)
         shuffled = [examples[i] for i in rng.permutation(len(examples))]
         for pool in chunked(shuffled, lambda _: 1, size * BATCHES_SORTED_TOGETHER):
-            lessons = [lesson(example, keyed_rng(recipe.seed, example.id, "lesson", epoch)) for example in pool]
-            lessons.sort(key=lambda lesson: len(lesson.ids))
-            for start in rng.permutation(range(0, len(lessons), size)):
-                yield lessons[start : start + size]
+            # The key "lesson" seeds the masks. Changing it would change every trained editor.
+            encoded = [encode(example, keyed_rng(training.seed, example.id, "lesson", epoch)) for example in pool]
+            encoded.sort(key=lambda example: len(example.ids))
+            for start in rng.permutation(range(0, len(encoded), size)):
+                yield encoded[start : start + size]
 
 
 def _accumulate_gradients(
-    model: Any, batch: list[TrainingExample], hardware: Hardware, budget: BatchLimit, processes: ProcessGroup
+    model: Any, batch: list[TrainingExample], hardware: Hardware, limit: BatchLimit, processes: ProcessGroup
 ) -> torch.Tensor:
-    """This process's share of the batch's mean loss, taken in as many passes as the device needs."""
-    targets = sum(len(lesson.targets) for lesson in batch)
+    """Compute this process's share of the gradient of the batch's mean loss, and return its share of that loss.
+
+    The batch is split into as many micro-batches as memory requires.
+    """
+    target_count = sum(len(example.targets) for example in batch)
     while True:
         total, done = torch.zeros((), device=hardware.device), 0
         try:
-            for part in in_passes(list, batch, [len(lesson.ids) for lesson in batch], budget, pads=True):
-                # A row's owner goes by its place in the batch: a process that ran out of memory cuts other parts.
+            for micro_batch in in_passes(list, batch, [len(example.ids) for example in batch], limit, pads=True):
+                # Rows are assigned to processes by their index in the whole batch, because a process that ran out of
+                # memory splits the batch into different micro-batches than the others.
                 first = (processes.rank - done) % processes.size
-                done += len(part)
+                done += len(micro_batch)
                 with torch.autocast(hardware.device.type, torch.bfloat16, enabled=hardware.dtype == torch.bfloat16):
-                    loss = _own_loss(model, part, hardware.device, first, processes.size) / targets
+                    loss = _local_loss(model, micro_batch, hardware.device, first, processes.size) / target_count
                 loss.backward()
                 total += loss.detach()
             return total
         except RuntimeError as error:
-            if len(part) <= processes.size or not is_out_of_memory(error):
+            if len(micro_batch) <= processes.size or not is_out_of_memory(error):
                 raise
-            budget.halve(len(part), len(part) * len(part[-1].ids))
+            limit.halve(len(micro_batch), len(micro_batch) * len(micro_batch[-1].ids))
             model.zero_grad()  # the failed pass may have added some of its gradients
 
 
-def _own_loss(
-    model: Any, part: list[TrainingExample], device: torch.device, first: int, processes: int
+def _local_loss(
+    model: Any, micro_batch: list[TrainingExample], device: torch.device, first: int, process_count: int
 ) -> torch.Tensor:
-    """Summed over this process's rows. One without any repeats the last for nothing, to draw the same dropout."""
-    own = slice(min(first, len(part) - 1), None, processes)
-    with SharedDropout(len(part), own) if processes > 1 else nullcontext():
-        logits, targets = logits_and_targets(model, part, device, own)
-    return F.cross_entropy(logits, targets, reduction="sum") * (first < len(part))
+    """Return the summed loss of this process's rows: row `first`, and every `process_count`-th row after it.
+
+    A process that has no rows still runs the last row, with zero weight, so that it draws the same dropout masks as the
+    others.
+    """
+    local_rows = slice(min(first, len(micro_batch) - 1), None, process_count)
+    with SharedDropout(len(micro_batch), local_rows) if process_count > 1 else nullcontext():
+        logits, targets = logits_and_targets(model, micro_batch, device, local_rows)
+    loss = F.cross_entropy(logits, targets, reduction="sum")
+    return loss if first < len(micro_batch) else loss * 0
 
 
 def hold_out(job: TrainingJob) -> tuple[list[Example], list[Example]]:
-    """The examples to learn from, and those to validate on."""
-    if not (rule := job.training.early_stopping):
+    """Split the job's examples into a training set and a validation set, which is empty without early stopping."""
+    if not (stopping := job.training.early_stopping):
         return job.examples, []
-    if not (count := min(rule.texts, len(job.examples) // 10)):
+    if not (held_out := min(stopping.texts, len(job.examples) // 10)):
         raise UserError("Early stopping needs at least 10 training texts. Add more, or leave out 'early_stopping'.")
-    return job.examples[count:], job.examples[:count]
+    return job.examples[held_out:], job.examples[:held_out]
 
 
 @torch.no_grad()
-def validate(model: Any, job: TrainingJob, lessons: Sequence[TrainingExample], hardware: Hardware) -> float:
-    """Higher is better: the accuracy, or minus the mean loss."""
+def validate(model: Any, job: TrainingJob, examples: Sequence[TrainingExample], hardware: Hardware) -> float:
+    """Return a validation score, where higher is better: a predictor's accuracy, or otherwise minus the mean loss."""
 
-    def scores(part: list[TrainingExample]) -> torch.Tensor:
+    def scores(batch: list[TrainingExample]) -> torch.Tensor:
         with torch.autocast(hardware.device.type, torch.bfloat16, enabled=hardware.dtype == torch.bfloat16):
-            logits, targets = logits_and_targets(model, part, hardware.device)
+            logits, targets = logits_and_targets(model, batch, hardware.device)
         if isinstance(job.spec, PredictorSpec):
             return (logits.argmax(-1) == targets).float()
         return -F.cross_entropy(logits, targets, reduction="none")
 
     model.eval()
-    in_order = sorted(lessons, key=lambda lesson: len(lesson.ids))
-    found = in_passes(scores, in_order, [len(one.ids) for one in in_order], hardware.budget("forward"), pads=True)
+    by_length = sorted(examples, key=lambda example: len(example.ids))
+    batch_scores = in_passes(
+        scores, by_length, [len(example.ids) for example in by_length], hardware.budget("forward"), pads=True
+    )
     model.train()
-    return torch.cat(found).mean().item()
+    return torch.cat(batch_scores).mean().item()
 
 
 def since_best(validations: Sequence[float]) -> int:
-    """How many have followed the best. An equal one is no improvement."""
+    """Return how many validations have followed the best one. A tie does not count as an improvement."""
     return len(validations) - 1 - int(np.argmax(validations)) if validations else 0
 
 
-def has_stalled(rule: EarlyStopping | None, validations: Sequence[float]) -> bool:
-    return rule is not None and since_best(validations) >= rule.patience
+def has_stalled(stopping: EarlyStopping | None, validations: Sequence[float]) -> bool:
+    """Return whether early stopping should end the training."""
+    return stopping is not None and since_best(validations) >= stopping.patience
 
 
 class SharedDropout(TorchFunctionMode):
-    """Draws the masks of all the pass's `rows`, as one process would, and applies those of its `own`."""
+    """A context in which dropout draws masks for all `rows` of a micro-batch, and applies those of `local_rows`.
 
-    def __init__(self, rows: int, own: slice) -> None:
+    Each row thus gets the mask that it would get in a single process.
+    """
+
+    def __init__(self, rows: int, local_rows: slice) -> None:
         super().__init__()
-        self._rows, self._own = rows, own
+        self._rows, self._local_rows = rows, local_rows
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, arguments: tuple[Any, ...] = (), named: Any = None
@@ -229,13 +270,16 @@ class SharedDropout(TorchFunctionMode):
         named = named or {}
         if function is F.dropout and named["training"] and named["p"]:
             (values,) = arguments
-            if len(values) == len(range(self._rows)[self._own]):
-                return values * F.dropout(values.new_ones(self._rows, *values.shape[1:]), named["p"])[self._own]
+            if len(values) == len(range(self._rows)[self._local_rows]):
+                return values * F.dropout(values.new_ones(self._rows, *values.shape[1:]), named["p"])[self._local_rows]
         return function(*arguments, **named)
 
 
 def expose_dropout(model: Any) -> None:
-    """A fused attention kernel draws its masks inside, where `SharedDropout` can't reach."""
+    """Switch a model with attention dropout to eager attention.
+
+    A fused attention kernel draws its masks internally, where `SharedDropout` can't replace them.
+    """
     rates = (rate for name, rate in model.config.to_dict().items() if "att" in name and "drop" in name)
     if any(isinstance(rate, float) and rate > 0 for rate in rates):
         model.set_attn_implementation("eager")

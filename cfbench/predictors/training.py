@@ -1,4 +1,4 @@
-"""Fine-tuning a predictor: a causal model on the label's tokens alone, or a classifier's head and body."""
+"""Fine-tuning a predictor. A causal model is trained on the label's tokens only, and a classifier with its head."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -27,72 +27,88 @@ from cfbench.predictors.source import resolve_source
 def train_predictor(
     job: TrainingJob, task: Task, hardware: Hardware, processes: ProcessGroup, folder: Path
 ) -> dict[str, Any]:
-    """A causal model under LoRA with no new words is saved as an adapter, and any other whole."""
+    """Train the job's predictor, save it in `folder`, and return the training log.
+
+    A causal model that is trained with LoRA and has no new words is saved as an adapter. Any other model is saved
+    whole.
+    """
     training, base, is_causal = job.training, job.recipe["model"], job.recipe["family"] == "causal"
     torch.manual_seed(training.seed)
     tokenizer = load_tokenizer(base)
     if is_causal:
         encoder = PromptEncoder(tokenizer, build_prompt(task, job.recipe["prompt_style"], tokenizer))
-        model, lesson = _causal(base, encoder, task, training, hardware)
+        model, encode = _load_causal(base, encoder, task, training, hardware)
     else:
-        model, lesson = _classifier(base, tokenizer, task)
-    add_words(model, tokenizer, new_words := job.recipe.get("new_words", ()))
-    lessons = _that_fit({e.id: lesson(e) for e in job.examples}, context_window(model, tokenizer))
+        model, encode = _load_classifier(base, tokenizer, task)
+    new_words = job.recipe.get("new_words", ())
+    add_words(model, tokenizer, new_words)
+    encoded = _within_window(
+        {example.id: encode(example) for example in job.examples}, context_window(model, tokenizer)
+    )
     if training.lora:
         head = set(model.parameters()) - set(model.base_model.parameters())
         model = with_lora(model, training.lora)
-        for weights in () if is_causal else head:
-            weights.requires_grad_()
-    job = replace(job, examples=[example for example in job.examples if example.id in lessons])
-    log = fit(model, job, lambda example, _: lessons[example.id], hardware, processes)
+        if not is_causal:  # LoRA freezes everything but the adapters, and a classifier's new head must learn too
+            for weights in head:
+                weights.requires_grad_()
+    job = replace(job, examples=[example for example in job.examples if example.id in encoded])
+    log = fit(model, job, lambda example, _: encoded[example.id], hardware, processes)
     if processes.is_leader:
-        # A classifier's adapter alone would lose the new head, and any adapter the new words.
-        (model.merge_and_unload() if training.lora and (new_words or not is_causal) else model).save_pretrained(folder)
+        # An adapter saved by itself would lose a classifier's new head and the embeddings of new words.
+        if training.lora and (new_words or not is_causal):
+            model = model.merge_and_unload()
+        model.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
     return log
 
 
-def _causal(
+def _load_causal(
     name: str, encoder: PromptEncoder, task: Task, training: Training, hardware: Hardware
 ) -> tuple[Any, Callable[[Example], TrainingExample]]:
+    """Load a causal model. Return it with a function that encodes an example as its prompt followed by its label."""
     label_ids = encoder.label_ids(task.labels, task.columns)
     model = load_model(name, "causal", weights_dtype(training, hardware))
 
-    def lesson(example: Example) -> TrainingExample:
+    def encode(example: Example) -> TrainingExample:
         return continuation(encoder.encode(example.fields).row.ids, label_ids[example.label or 0])
 
-    return model, lesson
+    return model, encode
 
 
-def _classifier(name: str, tokenizer: Any, task: Task) -> tuple[Any, Callable[[Example], TrainingExample]]:
+def _load_classifier(name: str, tokenizer: Any, task: Task) -> tuple[Any, Callable[[Example], TrainingExample]]:
+    """Load a classifier whose head may be new. Return it with a function that encodes an example."""
     labels = {"id2label": dict(enumerate(task.labels)), "label2id": {label: i for i, label in enumerate(task.labels)}}
     model = load_model(name, "classifier", torch.float32, new_head=True, **labels)
     ensure_pad_id(model, tokenizer)
     encoder, has_types = ClassifierEncoder(tokenizer), takes_token_types(model, tokenizer)
 
-    def lesson(example: Example) -> TrainingExample:
+    def encode(example: Example) -> TrainingExample:
         row = encoder.encode(example.fields).row
         return TrainingExample(row.ids, [example.label or 0], types=row.types if has_types else ())
 
-    return model, lesson
+    return model, encode
 
 
-def _that_fit(lessons: dict[str, TrainingExample], window: int) -> dict[str, TrainingExample]:
-    fitting = {id_: lesson for id_, lesson in lessons.items() if 0 < len(lesson.ids) <= window}
+def _within_window(examples: dict[str, TrainingExample], window: int) -> dict[str, TrainingExample]:
+    """Drop the examples that are empty or longer than the model's context window, and tell the user how many."""
+    fitting = {id_: example for id_, example in examples.items() if 0 < len(example.ids) <= window}
     if not fitting:
         raise UserError(f"No training text fits the model's {window} tokens. Use a model with a longer window.")
-    if len(fitting) < len(lessons):
-        note(f"Left out of training: {len(lessons) - len(fitting):,} texts that don't fit the model's {window} tokens.")
+    if len(fitting) < len(examples):
+        note(
+            f"Left out of training: {len(examples) - len(fitting):,} texts that don't fit the model's {window} tokens."
+        )
     return fitting
 
 
 def predictor_training_job(spec: PredictorSpec, task: Task, examples: list[Example], dtype: str) -> TrainingJob:
+    """Return the job that fine-tunes this predictor on `examples`. Nothing is trained yet."""
     assert spec.training is not None
     source = resolve_source(spec)
     require_labels(examples, "A predictor")
     if source.adapter:
         raise UserError(f"{source.adapter} is an adapter. Fine-tune from a whole model, such as {source.model}.")
-    # An adapter stores its model's name, which must still lead there from another working directory.
+    # An adapter stores its base model's path, which must be absolute to work from another directory.
     base = str(Path(source.model).resolve()) if Path(source.model).is_dir() else source.model
     recipe = make_recipe(base, spec.training, task, examples, dtype) | {"family": source.family}
     if source.family == "causal":

@@ -169,7 +169,7 @@ def test_free_decoding_with_one_beam_is_greedy_generation():
     free = editor("gpt2", decoding="free", guidance=0, beams=1)
     form, text = free.form, "A film is a story"
     ids = [token.id for token in form.tokens(text)]
-    opening = form.opening([form.mask if form.tokenizer.decode(i) == " film" else i for i in ids], 1)
+    opening = form.prompt([form.mask if form.tokenizer.decode(i) == " film" else i for i in ids], 1)
     banned = [i for i in (~free.vocabulary.ordinary).nonzero()[0].tolist() if i != form.end]
     written = free.model.generate(
         torch.tensor([opening]), max_new_tokens=len(ids) + 3, min_new_tokens=1, do_sample=False, suppress_tokens=banned

@@ -40,7 +40,7 @@ def test_an_uncased_editor_keeps_the_texts_case():
     spelled = [vocabulary.spell(Slot(0, 4, word), [story]) for word in ("Film", "FILM", "film", "sToRy")]
     assert spelled == ["Story", "STORY", "story", "sToRy"]
     partial = Slot(0, 5, "STill", ("ST", ""))
-    allowed = {vocabulary.spellings[i] for i in vocabulary.openers(partial, [story]).nonzero()[0]}
+    allowed = {vocabulary.spellings[i] for i in vocabulary.first_tokens(partial, [story]).nonzero()[0]}
     assert " story" in allowed and all(word.startswith(" st") for word in allowed)
     assert vocabulary.spell(partial, [story]) == "STory"
 

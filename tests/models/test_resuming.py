@@ -33,7 +33,7 @@ def test_an_interrupted_training_ends_with_the_same_weights(lora, damaged, devic
     factor = training.rate_factor
     with monkeypatch.context() as patch:
         patch.setattr(checkpoints, "INTERVAL_SECONDS", 0)
-        patch.setattr(checkpoints, "LONGEST_SHARE", np.inf)
+        patch.setattr(checkpoints, "MAX_SAVING_SHARE", np.inf)
         patch.setattr(loop, "rate_factor", lambda *given: factor(*given) / (given[-1] != 10))
         with pytest.raises(ZeroDivisionError):
             weights(spec, device)
@@ -50,7 +50,7 @@ def test_an_interrupted_training_ends_with_the_same_weights(lora, damaged, devic
 
 def test_a_step_that_runs_out_of_memory_is_taken_again_in_smaller_passes(saved, monkeypatch, capsys):
     spec = EditorSpec(kind="causal", model=saved("llama"), training={"steps": 3, "batch_size": 6})  # it has no dropout
-    expected, loss = weights(spec), training._own_loss
+    expected, loss = weights(spec), training._local_loss
 
     def cramped(model, part, *more):
         if len(part) > 2:
@@ -58,7 +58,7 @@ def test_a_step_that_runs_out_of_memory_is_taken_again_in_smaller_passes(saved, 
             raise torch.OutOfMemoryError
         return loss(model, part, *more)
 
-    monkeypatch.setattr(loop, "_own_loss", cramped)
+    monkeypatch.setattr(loop, "_local_loss", cramped)
     np.testing.assert_allclose(weights(spec), expected, atol=2e-6)
     assert "Out of memory" in capsys.readouterr().err
 

@@ -35,7 +35,7 @@ def test_it_stops_after_five_validations_without_improvement_and_keeps_the_best(
     if interrupted:
         with monkeypatch.context() as patch:
             patch.setattr(checkpoints, "INTERVAL_SECONDS", 0)
-            patch.setattr(checkpoints, "LONGEST_SHARE", np.inf)
+            patch.setattr(checkpoints, "MAX_SAVING_SHARE", np.inf)
             patch.setattr(loop, "rate_factor", lambda *given: 1 / (given[-1] != 11))
             with pytest.raises(ZeroDivisionError):
                 tiny.trained(spec, EXAMPLES)
@@ -55,15 +55,15 @@ def test_a_predictor_is_validated_by_its_accuracy_on_held_out_training_texts(sav
     assert model.get_input_embeddings().weight.equal(tiny.build("bert")[0].get_input_embeddings().weight)
 
 
-def test_a_generators_lesson_masks_15_percent_of_one_field_beside_the_other():
+def test_a_generators_training_example_masks_15_percent_of_one_field_beside_the_other():
     model, tokenizer = tiny.build("distilbert", "masked")
     form = MaskedFormat(model, tokenizer, Cues([""], [""]), 128)
     fields = {"premise": "the film is a story " * 4, "hypothesis": "a story of the film " * 4}
     for seed in range(4):
-        lesson = training.masked_example(
+        encoded = training.masked_example(
             form, Example(fields, 1), np.random.default_rng(seed), training.GENERATOR_SHARE
         )
-        ids = np.array(lesson.ids)
+        ids = np.array(encoded.ids)
         assert (ids == form.mask).sum() == 3
-        ids[lesson.positions] = lesson.targets
+        ids[encoded.positions] = encoded.targets
         assert ids.tolist() == tokenizer(*fields.values())["input_ids"]

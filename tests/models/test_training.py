@@ -30,17 +30,17 @@ PLAIN = [
 ]
 
 
-def test_a_causal_lesson_is_masked_text_label_separator_original():
+def test_a_causal_training_example_is_masked_text_label_separator_original():
     model, tokenizer = tiny.build("gpt2")
     training.add_editing_tokens(model, tokenizer)
     form, example = CausalFormat(model, tokenizer, Cues(["no:", "yes:"]), 60), Example({"text": tiny.TEXTS[0]}, 1)
     shares = []
     for seed in range(200):
-        lesson = training.causal_example(form, example, np.random.default_rng(seed))
-        masked, written = tokenizer.decode(lesson.ids).split("\nyes:<counterfactual>")
-        assert written == f" {tiny.TEXTS[0]}" and tokenizer.decode(lesson.targets) == f"{written}<|im_end|>"
-        assert [lesson.ids[i + 1] for i in lesson.positions[:-1]] == lesson.targets[:-1]
-        shares.append(masked.count("<mask>") / (len(lesson.targets) - 1))
+        encoded = training.causal_example(form, example, np.random.default_rng(seed))
+        masked, written = tokenizer.decode(encoded.ids).split("\nyes:<counterfactual>")
+        assert written == f" {tiny.TEXTS[0]}" and tokenizer.decode(encoded.targets) == f"{written}<|im_end|>"
+        assert [encoded.ids[i + 1] for i in encoded.positions[:-1]] == encoded.targets[:-1]
+        shares.append(masked.count("<mask>") / (len(encoded.targets) - 1))
     assert 0 < min(shares) < 0.1 and 0.45 < max(shares) < 0.55
 
 

@@ -148,12 +148,14 @@ def test_cost_counts_what_was_asked_for_before_sharing():
 
 @pytest.mark.parametrize("factor", [-1, torch.nan])
 def test_a_cache_that_changes_the_scores_is_not_used(factor, monkeypatch, capsys):
-    update = prefix_tree._States.update
+    update = prefix_tree._NodeCache.update
     monkeypatch.setattr(
-        prefix_tree._States, "update", lambda self, keys, values, *more, **_: update(self, keys, factor * values, *more)
+        prefix_tree._NodeCache,
+        "update",
+        lambda self, keys, values, *more, **_: update(self, keys, factor * values, *more),
     )
     predictor = tiny.predictor("gpt2")
-    assert "can't share the beginnings of texts (its scores differ)" in capsys.readouterr().err
+    assert "can't use prefix sharing (its scores differ)" in capsys.readouterr().err
     row = predictor.encode({"text": TEXTS[1]}).row
     np.testing.assert_allclose(predictor.scores([row])[0], plain(predictor, row), atol=1e-4)
 
