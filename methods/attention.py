@@ -1,4 +1,4 @@
-"""Methods that read attention weights, from the position where the answer is taken."""
+"""Methods based on the attention weights of the position where the model's answer is read."""
 
 from functools import partial
 from typing import TYPE_CHECKING
@@ -6,13 +6,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from cfbench import Item, Passes, UserError, method
-from cfbench.attribution.registry import MODELS
-from cfbench.models.architectures import KNOWN
+from cfbench.attribution import KNOWN_ARCHITECTURES, MODEL_PREDICTORS
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from cfbench.attribution.hooks import Reading
+    from cfbench.attribution import AttentionReader
 
 
 @method(
@@ -20,12 +19,13 @@ if TYPE_CHECKING:
     batched=True,
     passes=lambda units, layer: Passes(scores=2),
     citation="Bahdanau, Cho and Bengio 2015",
-    predictors=MODELS,
-    architectures=KNOWN,
+    predictors=MODEL_PREDICTORS,
+    architectures=KNOWN_ARCHITECTURES,
 )
 def attention(items: list[Item], layer: int = -1) -> list[np.ndarray]:
     """The attention that the answer's position pays the token in one layer, averaged over the heads."""
-    if not -(count := items[0].predictor.model.config.num_hidden_layers) <= layer < count:
+    count = items[0].predictor.model.config.num_hidden_layers  # type: ignore[attr-defined]  # a function has no model
+    if not -count <= layer < count:
         raise UserError(f"The model has no layer {layer}. Give one from 0 to {count - 1}.")
     return _read(items, lambda maps, position: maps[layer, position])
 
@@ -35,8 +35,8 @@ def attention(items: list[Item], layer: int = -1) -> list[np.ndarray]:
     batched=True,
     passes=lambda units: Passes(scores=2),
     citation="Abnar and Zuidema 2020",
-    predictors=MODELS,
-    architectures=KNOWN,
+    predictors=MODEL_PREDICTORS,
+    architectures=KNOWN_ARCHITECTURES,
 )
 def rollout(items: list[Item]) -> list[np.ndarray]:
     """The product over the layers of ½ (mean attention + I)."""
@@ -48,8 +48,8 @@ def rollout(items: list[Item]) -> list[np.ndarray]:
     batched=True,
     passes=lambda units: Passes(gradients=2),
     citation="Chefer, Gur and Wolf 2021",
-    predictors=MODELS,
-    architectures=KNOWN,
+    predictors=MODEL_PREDICTORS,
+    architectures=KNOWN_ARCHITECTURES,
 )
 def grad_rollout(items: list[Item]) -> list[np.ndarray]:
     """The product over the layers of I + the mean positive part of attention × its gradient."""
@@ -57,7 +57,7 @@ def grad_rollout(items: list[Item]) -> list[np.ndarray]:
 
 
 def rolled_out(maps: "Tensor", position: int, factor: float) -> "Tensor":
-    """One row of the product of factor × (map + I), with the last layer on the left."""
+    """Return the row `position` of the product of factor × (map + I) over the layers, with the last on the left."""
     row = maps.new_zeros(maps.shape[1])
     row[position] = 1
     for layer in maps.flip(0):
@@ -65,7 +65,7 @@ def rolled_out(maps: "Tensor", position: int, factor: float) -> "Tensor":
     return row
 
 
-def _read(items: list[Item], reading: "Reading", with_gradients: bool = False) -> list[np.ndarray]:
-    from cfbench.attribution.hooks import read_attention
+def _read(items: list[Item], reader: "AttentionReader", with_gradients: bool = False) -> list[np.ndarray]:
+    from cfbench.attribution import read_attention
 
-    return list(map(Item.to_units, items, read_attention(items, reading, with_gradients)))
+    return list(map(Item.to_units, items, read_attention(items, reader, with_gradients)))

@@ -1,4 +1,4 @@
-"""What a method has to beat."""
+"""Baselines that ignore the model. A useful method must beat them."""
 
 from typing import Literal
 

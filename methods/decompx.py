@@ -1,11 +1,9 @@
-"""DecompX: every hidden state kept as a sum of one vector for each input token."""
-
-from typing import cast
+"""DecompX, which keeps every hidden state as a sum of one vector for each input token."""
 
 import numpy as np
 
 from cfbench import Item, Passes, method
-from cfbench.models.architectures import ENCODERS
+from cfbench.attribution import ENCODER_ARCHITECTURES
 
 
 @method(
@@ -13,12 +11,10 @@ from cfbench.models.architectures import ENCODERS
     passes=lambda units: Passes(scores=units + 2),
     citation="Modarressi et al. 2023",
     predictors="classifier",
-    architectures=ENCODERS,
+    architectures=ENCODER_ARCHITECTURES,
 )
 def decompx(item: Item) -> np.ndarray:
     """The token's share of the margin, traced through every layer of an encoder."""
-    from cfbench.attribution.decomposition import score_shares
-    from cfbench.predictors.classifier import ClassifierPredictor
+    from cfbench.attribution import decompose_scores
 
-    shares = score_shares(cast(ClassifierPredictor, item.predictor), item.encoded)
-    return item.to_units(item.margin(shares)[item.encoded.text_tokens])
+    return item.to_units(item.margin(decompose_scores(item)))

@@ -3,8 +3,7 @@
 import numpy as np
 
 from cfbench import Item, Passes, method
-from cfbench.attribution.contrast import log_probabilities
-from cfbench.attribution.item import score_all
+from cfbench.attribution import log_probabilities, score_all
 
 
 @method(

@@ -6,17 +6,16 @@ import numpy as np
 from pydantic import Field
 
 from cfbench import Item, Passes, method
-from cfbench.attribution.item import Baseline
-from cfbench.attribution.registry import MODELS
+from cfbench.attribution import MODEL_PREDICTORS, Baseline
 
-SAMPLES_AT_ONCE = 4  # Captum puts all that it is asked for into one pass
+SAMPLES_AT_ONCE = 4  # Captum puts all samples of a call into one pass, so this bounds memory
 
 
 @method(
     "deeplift",
     passes=lambda units, baseline: Passes(gradients=3),
     citation="Shrikumar, Greenside and Kundaje 2017",
-    predictors=MODELS,
+    predictors=MODEL_PREDICTORS,
 )
 def deeplift(item: Item, baseline: Baseline = "pad") -> np.ndarray:
     """DeepLIFT of the margin, with the rescale rule at the activations."""
@@ -29,7 +28,7 @@ def deeplift(item: Item, baseline: Baseline = "pad") -> np.ndarray:
     "gradientshap",
     passes=lambda units, samples, baseline: Passes(gradients=samples),
     citation="Lundberg and Lee 2017",
-    predictors=MODELS,
+    predictors=MODEL_PREDICTORS,
 )
 def gradientshap(
     item: Item, samples: Annotated[int, Field(gt=0, le=10_000)] = 8, baseline: Baseline = "pad"

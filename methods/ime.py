@@ -1,4 +1,8 @@
-"""IME: sampled Shapley values. The three differ in what replaces a unit."""
+"""IME, which estimates Shapley values by sampling. Its three forms differ in what replaces a unit.
+
+Each sample estimates the value of one unit, called its subject. It replaces a random set of other units, and compares
+the text in which the subject is kept with the text in which the subject is replaced too.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,18 +12,15 @@ import numpy as np
 from pydantic import Field
 
 from cfbench import Item, Passes, method
-from cfbench.attribution.item import target_probabilities
-from cfbench.attribution.registry import MODELS
-from cfbench.methods.lime import TopP
+from cfbench.attribution import MODEL_PREDICTORS, TopP, target_probabilities
 
 if TYPE_CHECKING:
-    from cfbench.attribution.generator import Variant
-    from cfbench.predictors.encoding import Row
+    from cfbench.attribution import Row, Variant
 
-Samples = Annotated[int, Field(gt=1, le=10_000)]  # a deviation takes two
+Samples = Annotated[int, Field(gt=1, le=10_000)]  # a standard deviation needs at least two
 Extra = Annotated[int, Field(ge=0, le=10_000)]
-# Given the items, and for each its subjects (samples,) and their masks (samples, 2, units) of the units to replace:
-# for each item and sample, the row with the subject kept and the row with it replaced.
+# Takes the items, and each item's subjects (samples,) and their masks (samples, 2, units) of the units to replace.
+# Returns two rows for each item and sample: one with the subject kept, and one with it replaced.
 Replacer = Callable[[list[Item], list[np.ndarray], list[np.ndarray]], list[list[list["Row"]]]]
 
 
@@ -30,35 +31,44 @@ def _from_donors(items: list[Item], subjects: list[np.ndarray], masks: list[np.n
 def _from_generator(
     top_p: float, unique: bool, items: list[Item], subjects: list[np.ndarray], masks: list[np.ndarray]
 ) -> list[list[list["Row"]]]:
-    variants = items[0].generator.fill(items, [own[:, 1] for own in masks], top_p, unique, subjects)
+    variants = items[0].generator.fill(items, [mask[:, 1] for mask in masks], top_p, unique, subjects)
     return list(map(_spliced, items, variants, masks))
 
 
 def _from_variants(items: list[Item], count: int, top_p: float, unique: bool) -> Replacer:
+    """Generate `count` fully replaced variants of each text, and return a replacer that takes units from them."""
     pools = items[0].generator.fill(items, [np.ones((count, len(item.units)), bool) for item in items], top_p, unique)
 
     def replace(items: list[Item], _: list[np.ndarray], masks: list[np.ndarray]) -> list[list[list["Row"]]]:
         return [
-            _spliced(item, [pool[i] for i in item.rng.integers(count, size=len(own))], own)
-            for item, pool, own in zip(items, pools, masks, strict=True)
+            _spliced(item, [pool[i] for i in item.rng.integers(count, size=len(mask))], mask)
+            for item, pool, mask in zip(items, pools, masks, strict=True)
         ]
 
     return replace
 
 
 def _spliced(item: Item, variants: list["Variant"], masks: np.ndarray) -> list[list["Row"]]:
-    pairs = zip(variants, masks, strict=True)
-    return [[item.predictor.row_of(variant.fields(mask)) for mask in own] for variant, own in pairs]
+    """Build each sample's two rows, taking the masked units from the sample's variant."""
+    samples = zip(variants, masks, strict=True)
+    return [[item.predictor.row_of(variant.fields(mask)) for mask in pair] for variant, pair in samples]
 
 
 def _one_sample(items: list[Item], replacer: Replacer) -> list["Row"]:
+    """Draw one perturbed row for each item, for `cfbench detect`."""
     subjects = [item.rng.integers(len(item.units), size=1) for item in items]
     return [replaced for ((_, replaced),) in replacer(items, subjects, list(map(draw_masks, items, subjects)))]
 
 
 def _passes(units: int, samples: int, extra: int, generator: str = "", variants: int = 0, **_: object) -> Passes:
     drawn = (samples + extra) * units
-    return Passes(scores=2 * drawn, alike=0.25, fills=variants * units or drawn * units // 2 * bool(generator))
+    if variants:
+        fills = variants * units
+    elif generator:
+        fills = drawn * units // 2
+    else:
+        fills = 0
+    return Passes(scores=2 * drawn, alike=0.25, fills=fills)
 
 
 @method(
@@ -68,7 +78,7 @@ def _passes(units: int, samples: int, extra: int, generator: str = "", variants:
     uses="donors",
     perturbs=partial(_one_sample, replacer=_from_donors),
     citation="Štrumbelj and Kononenko 2010",
-    predictors=MODELS,
+    predictors=MODEL_PREDICTORS,
 )
 def ime(items: list[Item], samples: Samples = 10, extra: Extra = 10) -> list[np.ndarray]:
     """Sampled Shapley values of the target's probability, with tokens from training texts."""
@@ -81,7 +91,7 @@ def ime(items: list[Item], samples: Samples = 10, extra: Extra = 10) -> list[np.
     passes=_passes,
     uses="generator",
     citation="Klemen 2021",
-    predictors=MODELS,
+    predictors=MODEL_PREDICTORS,
     perturbs=partial(_one_sample, replacer=partial(_from_generator, 0, True)),
 )
 def ime_ilm(
@@ -102,7 +112,7 @@ def ime_ilm(
     passes=_passes,
     uses="generator",
     citation="Klemen 2021",
-    predictors=MODELS,
+    predictors=MODEL_PREDICTORS,
     perturbs=lambda items: _one_sample(items, _from_variants(items, 1, 0, True)),
 )
 def ime_elm(
@@ -119,10 +129,10 @@ def ime_elm(
 
 
 def estimate(items: list[Item], replacer: Replacer, samples: int, extra: int) -> list[np.ndarray]:
-    """`samples` for every unit, then `extra` for each on average, going where the estimates are least sure."""
+    """Draw `samples` for every unit, then `extra` more per unit on average, mostly for the least certain units."""
     first = _differences(items, replacer, [np.full(len(item.units), samples) for item in items])
-    counts = [allocate(np.std(own, axis=1, ddof=1), extra * len(own)) for own in first]
-    second = _differences(items, replacer, counts) if extra else [[np.zeros(0)] * len(own) for own in first]
+    counts = [allocate(np.std(by_unit, axis=1, ddof=1), extra * len(by_unit)) for by_unit in first]
+    second = _differences(items, replacer, counts) if extra else [[np.zeros(0)] * len(item.units) for item in items]
     return [
         np.array([np.concatenate(both).mean() for both in zip(*pair, strict=True)])
         for pair in zip(first, second, strict=True)
@@ -130,26 +140,27 @@ def estimate(items: list[Item], replacer: Replacer, samples: int, extra: int) ->
 
 
 def allocate(deviations: np.ndarray, budget: int) -> np.ndarray:
-    """In proportion to the standard deviations, which gives the least summed variance. It adds up to `budget`."""
+    """Divide `budget` samples in proportion to the standard deviations, which minimises the summed variance."""
     shares = np.cumsum(deviations if deviations.sum() > 0 else np.ones(len(deviations)))
     return np.diff(np.rint(budget * shares / shares[-1]).astype(int), prepend=0)
 
 
 def draw_masks(item: Item, subjects: np.ndarray) -> np.ndarray:
-    """(samples, 2, units): the units after the subject in a random order, then those and the subject itself."""
+    """Draw masks (samples, 2, units) of the units after the subject in a random order, without and with the subject."""
     ranks = item.rng.permuted(np.tile(np.arange(len(item.units)), (len(subjects), 1)), axis=1)
-    own = np.take_along_axis(ranks, subjects[:, None], axis=1)
-    return np.stack([ranks > own, ranks >= own], axis=1)
+    subject_rank = np.take_along_axis(ranks, subjects[:, None], axis=1)
+    return np.stack([ranks > subject_rank, ranks >= subject_rank], axis=1)
 
 
 def _differences(items: list[Item], replacer: Replacer, counts: list[np.ndarray]) -> list[list[np.ndarray]]:
-    """For each item and unit, so many samples of what keeping it adds to the target's probability."""
-    subjects = [np.repeat(np.arange(len(own)), own) for own in counts]
+    """Sample what keeping a unit adds to the target's probability, `counts` times for each item and unit."""
+    subjects = [np.repeat(np.arange(len(sizes)), sizes) for sizes in counts]
     pairs = replacer(items, subjects, list(map(draw_masks, items, subjects)))
-    values = target_probabilities(items, list(map(_worth_scoring, items, pairs)))
-    return [np.split(own[::2] - own[1::2], np.cumsum(sizes)[:-1]) for own, sizes in zip(values, counts, strict=True)]
+    values = target_probabilities(items, list(map(_rows_to_score, items, pairs)))
+    gains = [probabilities[::2] - probabilities[1::2] for probabilities in values]
+    return [np.split(gain, np.cumsum(sizes)[:-1]) for gain, sizes in zip(gains, counts, strict=True)]
 
 
-def _worth_scoring(item: Item, pairs: list[list["Row"]]) -> list["Row"]:
-    """Two equal rows differ by zero whatever they say, so the original stands for them all, and is computed once."""
+def _rows_to_score(item: Item, pairs: list[list["Row"]]) -> list["Row"]:
+    """Flatten the pairs. Equal rows always differ by zero, so they become the original row, which is scored once."""
     return [item.encoded.row if pair[0] == pair[1] else row for pair in pairs for row in pair]

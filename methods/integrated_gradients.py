@@ -7,10 +7,7 @@ import numpy as np
 from pydantic import Field
 
 from cfbench import Item, Passes, method
-from cfbench.attribution.contrast import target_minus_foil
-from cfbench.attribution.item import Baseline, gradients_in_turn
-from cfbench.attribution.registry import MODELS
-from cfbench.predictors.interface import Probe
+from cfbench.attribution import MODEL_PREDICTORS, Baseline, Probe, gradients_in_turn, target_minus_foil
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -23,7 +20,7 @@ Steps = Annotated[int, Field(gt=0, le=2000)]
     batched=True,
     passes=lambda units, steps, baseline: Passes(gradients=steps, objectives=2),
     citation="Sundararajan, Taly and Yan 2017",
-    predictors=MODELS,
+    predictors=MODEL_PREDICTORS,
 )
 def ig(items: list[Item], steps: Steps = 5, baseline: Baseline = "zero") -> list[np.ndarray]:
     """Integrated gradients of the target's minus the foil's log-probability."""
@@ -34,7 +31,7 @@ def ig(items: list[Item], steps: Steps = 5, baseline: Baseline = "zero") -> list
     "sig",
     passes=lambda units, steps, baseline: Passes(gradients=units * steps),
     citation="Enguehard 2023",
-    predictors=MODELS,
+    predictors=MODEL_PREDICTORS,
 )
 def sig(item: Item, steps: Steps = 5, baseline: Baseline = "mask") -> np.ndarray:
     """Sequential integrated gradients of the margin: one token moves at a time, and the others stay."""
@@ -49,11 +46,11 @@ def sig(item: Item, steps: Steps = 5, baseline: Baseline = "mask") -> np.ndarray
 
 
 def integrated_gradients(items: list[Item], steps: int, baseline: Baseline) -> list[np.ndarray]:
-    """For each item (2, units): the target's and the foil's attributions. Only the text moves; the prompt stays."""
+    """Return each item's attributions (2, units) for the target and the foil. The text moves, and the prompt stays."""
     origin = items[0].baseline(baseline)
     distances = [item.embeddings - origin for item in items]
     work = [(i, share, weight) for i in range(len(items)) for share, weight in _path(steps)]
-    probes = [_of_both_labels(items[i], origin, share) for i, share, _ in work]
+    probes = [_probe_both_labels(items[i], origin, share) for i, share, _ in work]
     totals = [np.zeros((2, len(item.units))) for item in items]
     for (i, _, weight), gradient in zip(work, gradients_in_turn(items[0].predictor, probes), strict=True):
         totals[i] += weight * items[i].to_units((gradient * distances[i]).sum(-1))
@@ -61,18 +58,19 @@ def integrated_gradients(items: list[Item], steps: int, baseline: Baseline) -> l
 
 
 def _path(steps: int) -> list[tuple[float, float]]:
-    """Gauss-Legendre's points and weights, moved from [-1, 1] to [0, 1]."""
+    """Return the Gauss-Legendre points and weights, scaled from [-1, 1] to [0, 1]."""
     nodes, weights = np.polynomial.legendre.leggauss(steps)
     return list(zip((nodes + 1) / 2, weights / 2, strict=True))
 
 
 def _moved(origin: "Tensor", share: float, tokens: int | slice, embeddings: "Tensor") -> "Tensor":
+    """Put the embeddings of `tokens` this `share` of the way from the origin to their own values."""
     points = embeddings.float().clone()
     points[tokens] = origin.to(points.device).lerp(points[tokens], share)
     return points
 
 
-def _of_both_labels(item: Item, origin: "Tensor", share: float) -> Probe:
+def _probe_both_labels(item: Item, origin: "Tensor", share: float) -> Probe:
     import torch
 
     return Probe(

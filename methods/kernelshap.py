@@ -7,12 +7,12 @@ import numpy as np
 from pydantic import Field
 
 from cfbench import Item, Passes, method
-from cfbench.attribution.contrast import coalitions, log_probabilities, target_minus_foil
-from cfbench.attribution.item import score_all
+from cfbench.attribution import coalitions, log_probabilities, score_all, target_minus_foil
 
 
 def _passes(units: int, samples: int | None) -> Passes:
-    # Many coalitions hold one unit or lack one. Fewer do in a long text, whose others part within a few tokens.
+    # Many coalitions hold just one unit or lack just one, so they share long prefixes. A long text has fewer of those,
+    # and its other coalitions differ within a few tokens.
     return Passes(scores=min(2**units, 2 + (samples or 2 * units + 32)), alike=1.5 / (4 + units**0.5 / 4))
 
 
@@ -23,18 +23,18 @@ def kernelshap(items: list[Item], samples: Annotated[int, Field(gt=0, le=100_000
 
 
 def shapley_values(items: list[Item], samples: int | None = None) -> list[np.ndarray]:
-    """For each item (2, units): the target's and the foil's values, from one set of forward passes."""
+    """Return each item's Shapley values (2, units) for the target and the foil, from one set of forward passes."""
     designs = [design(len(item.units), samples or 2 * len(item.units) + 32, item.rng) for item in items]
     keeps = [np.vstack([np.zeros(kept.shape[1], bool), np.ones(kept.shape[1], bool), kept]) for kept, _ in designs]
-    found = []
+    attributions = []
     for item, (kept, weights), scores in zip(items, designs, score_all(items, keeps, "pad"), strict=True):
         values = log_probabilities(scores)[:, [item.target, item.foil]]
-        found.append(regress(kept, weights, values[2:] - values[0], values[1] - values[0]))
-    return found
+        attributions.append(regress(kept, weights, values[2:] - values[0], values[1] - values[0]))
+    return attributions
 
 
 def design(units: int, samples: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """Coalitions (rows, units) and their weights. Where the budget covers every coalition, the result is exact."""
+    """Choose coalitions (rows, units) and their weights. If `samples` covers every coalition, the result is exact."""
     if 2**units - 2 > samples:
         return sampled_coalitions(units, samples, rng), np.ones(samples)
     kept = coalitions(units)[1:-1]
@@ -42,7 +42,7 @@ def design(units: int, samples: int, rng: np.random.Generator) -> tuple[np.ndarr
 
 
 def sampled_coalitions(units: int, samples: int, rng: np.random.Generator) -> np.ndarray:
-    """Complementary pairs, drawn from the Shapley kernel. They then weigh the same, so no weight can underflow."""
+    """Draw complementary pairs from the Shapley kernel. All then have the same weight, so no weight can underflow."""
     sizes = np.arange(1, units)
     chances = 1 / (sizes * (units - sizes))
     drawn = rng.choice(sizes, size=(samples + 1) // 2, p=chances / chances.sum())
@@ -51,10 +51,10 @@ def sampled_coalitions(units: int, samples: int, rng: np.random.Generator) -> np
 
 
 def regress(kept: np.ndarray, weights: np.ndarray, gains: np.ndarray, total: np.ndarray) -> np.ndarray:
-    """(outputs, units): least squares of `gains` (rows, outputs), with each output's values adding up to `total`.
+    """Fit values (outputs, units) to `gains` (rows, outputs) by least squares, so that they add up to `total`.
 
-    It fits each unit's departure from an even share. The centred design can't see a shift of all units, so the
-    least-norm solution has none: the sum holds exactly, also with fewer samples than units.
+    We fit each unit's departure from an even share. Shifting all units alike has no effect on the centred design, so
+    the least-norm solution has no such shift. The sum is therefore exact, even with fewer samples than units.
     """
     share = kept.mean(axis=1, keepdims=True)
     root = np.sqrt(weights)[:, None]

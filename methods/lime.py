@@ -1,4 +1,4 @@
-"""LIME, and the thesis's LIME whose removed units a generator fills."""
+"""LIME, and the form of LIME by Klemen (2021) in which a generator fills the removed units."""
 
 from typing import TYPE_CHECKING, Annotated
 
@@ -6,19 +6,18 @@ import numpy as np
 from pydantic import Field
 
 from cfbench import Item, Passes, method
-from cfbench.attribution.item import replaced_rows, target_probabilities
-from cfbench.attribution.registry import MODELS
+from cfbench.attribution import MODEL_PREDICTORS, TopP, replaced_rows, target_probabilities
 
 if TYPE_CHECKING:
-    from cfbench.predictors.encoding import Row
+    from cfbench.attribution import Row
 
 Samples = Annotated[int, Field(gt=1, le=100_000)]
-TopP = Annotated[float, Field(ge=0, le=1)]
 
 
 def _filled(items: list[Item], keeps: list[np.ndarray], top_p: float, unique: bool) -> list[list["Row"]]:
-    variants = items[0].generator.fill(items, [~own for own in keeps], top_p, unique)
-    return [[items[0].predictor.row_of(variant.fields()) for variant in own] for own in variants]
+    """Build a row for each keep-mask, in which the generator has filled the removed units."""
+    variants = items[0].generator.fill(items, [~keep for keep in keeps], top_p, unique)
+    return [[items[0].predictor.row_of(variant.fields()) for variant in group] for group in variants]
 
 
 def _one_padded(items: list[Item]) -> list["Row"]:
@@ -49,7 +48,7 @@ def lime(items: list[Item], samples: Samples = 100) -> list[np.ndarray]:
     uses="generator",
     perturbs=_one_filled,
     citation="Klemen 2021",
-    predictors=MODELS,
+    predictors=MODEL_PREDICTORS,
 )
 def lime_lm(
     items: list[Item], samples: Samples = 100, generator: str = "mlm", top_p: TopP = 0.95, unique: bool = True
@@ -60,13 +59,14 @@ def lime_lm(
 
 
 def draw_keeps(item: Item, samples: int) -> np.ndarray:
-    """(samples, units): each removes from one unit to all, the count being uniform."""
+    """Draw keep-masks (samples, units). The number of removed units is uniform from one to all."""
     units = len(item.units)
     removed = item.rng.integers(1, units, size=samples, endpoint=True)
     return item.rng.permuted(np.arange(units) >= removed[:, None], axis=1)
 
 
 def regress(keeps: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Fit a ridge regression that gives more weight to samples near the original, and return its coefficients."""
     from sklearn.linear_model import Ridge
 
     distances = 1 - np.sqrt(keeps.mean(axis=1))  # the cosine distance from all ones

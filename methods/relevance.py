@@ -6,9 +6,7 @@ import numpy as np
 from pydantic import Field
 
 from cfbench import Item, Passes, method
-from cfbench.attribution.item import Baseline, margin_gradients
-from cfbench.attribution.registry import MODELS
-from cfbench.models.architectures import KNOWN
+from cfbench.attribution import KNOWN_ARCHITECTURES, MODEL_PREDICTORS, Baseline, margin_gradients
 
 
 @method(
@@ -17,8 +15,8 @@ from cfbench.models.architectures import KNOWN
     passes=lambda units: Passes(gradients=1),
     citation="Achtibat et al. 2024",
     notice="Its authors say that LRP is patented, and free only for personal and scientific use.",
-    predictors=MODELS,
-    architectures=KNOWN,
+    predictors=MODEL_PREDICTORS,
+    architectures=KNOWN_ARCHITECTURES,
 )
 def attnlrp(items: list[Item]) -> list[np.ndarray]:
     """Layer-wise relevance propagation of the margin, through attention too."""
@@ -30,8 +28,8 @@ def attnlrp(items: list[Item]) -> list[np.ndarray]:
     batched=True,
     passes=lambda units, **_: Passes(gradients=1),
     citation="Edin et al. 2025",
-    predictors=MODELS,
-    architectures=KNOWN,
+    predictors=MODEL_PREDICTORS,
+    architectures=KNOWN_ARCHITECTURES,
 )
 def gim(
     items: list[Item], temperature: Annotated[float, Field(ge=1, le=1000)] = 2.0, baseline: Baseline = "space"
@@ -41,9 +39,10 @@ def gim(
 
 
 def relevance(items: list[Item], baseline: Baseline, slopes: bool = False, temperature: float = 1) -> list[np.ndarray]:
-    from cfbench.attribution.backward_rules import backward_rules
+    """Multiply each embedding's distance from the baseline by the margin's gradient under the modified rules."""
+    from cfbench.attribution import modified_backward
 
-    with backward_rules(items[0].predictor.model, slopes, temperature):
+    with modified_backward(items[0].predictor, slopes, temperature):
         gradients = margin_gradients(items)
     origin = items[0].baseline(baseline)
     pairs = zip(items, gradients, strict=True)

@@ -7,8 +7,7 @@ import numpy as np
 from pydantic import Field
 
 from cfbench import Item, Passes, method
-from cfbench.attribution.contrast import coalitions
-from cfbench.attribution.item import replaced_rows, target_probabilities
+from cfbench.attribution import coalitions, replaced_rows, target_probabilities
 
 
 def _passes(units: int, max_units: int, **_: object) -> Passes:
@@ -35,7 +34,7 @@ def shapley(
 
 
 def exact_values(kept: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """A coalition's value counts for each unit in it, and against each unit outside it."""
+    """Compute Shapley values. A coalition's value counts for each unit in it, and against each unit outside it."""
     units, sizes = kept.shape[1], kept.sum(axis=1, keepdims=True)
     chances = np.array([1 / (units * comb(units - 1, others)) for others in range(units)] + [0])
     return values @ np.where(kept, chances[sizes - 1], -chances[sizes])

@@ -7,9 +7,7 @@ import numpy as np
 from pydantic import Field
 
 from cfbench import Item, Passes, method
-from cfbench.attribution.item import gradients_in_turn
-from cfbench.attribution.registry import MODELS
-from cfbench.predictors.interface import Probe
+from cfbench.attribution import MODEL_PREDICTORS, Probe, gradients_in_turn
 
 
 @method(
@@ -17,7 +15,7 @@ from cfbench.predictors.interface import Probe
     batched=True,
     passes=lambda units, samples, noise: Passes(gradients=samples),
     citation="Smilkov et al. 2017",
-    predictors=MODELS,
+    predictors=MODEL_PREDICTORS,
 )
 def smoothgrad(
     items: list[Item],
@@ -31,7 +29,7 @@ def smoothgrad(
         drawn = torch.from_numpy(np.random.default_rng(seed).standard_normal(embeddings.shape, np.float32))
         return embeddings + noise * embeddings.float().std() * drawn.to(embeddings.device)
 
-    # A seed for each sample, so that a pass which is tried again with fewer rows draws the same.
+    # Each sample has its own seed, so that a pass which is retried with fewer rows gets the same noise.
     seeds = [(i, seed) for i, item in enumerate(items) for seed in item.rng.integers(2**62, size=samples).tolist()]
     probes = [Probe(items[i].encoded, items[i].margin, partial(noisy, seed)) for i, seed in seeds]
     totals = [torch.zeros(()) for _ in items]

@@ -1,7 +1,7 @@
-"""Backward rules: the model gives the same answers, and its gradient flows another way."""
+"""Backward rules for AttnLRP and GIM. They change how gradients flow through a model, and leave its outputs alone."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -10,18 +10,27 @@ from torch import Tensor
 
 from cfbench.attribution import hooks
 from cfbench.attribution.hooks import Map, Weigh
+from cfbench.attribution.item import transformer_with
 from cfbench.models.architectures import architecture_of, parts
+from cfbench.predictors.interface import Capability, Predictor
 
 # A product of two factors gives each half of its gradient. Queries and keys pass two products, and values one.
 HALF, QUARTER = 0.5, 0.25
 
 
-@contextmanager
-def backward_rules(model: Any, slopes: bool = False, temperature: float = 1.0) -> Iterator[None]:
-    """Norms' scales count as constants, and products share their gradient.
+def modified_backward(
+    predictor: Predictor, slopes: bool = False, temperature: float = 1.0
+) -> AbstractContextManager[None]:
+    """Open a `with` block in which norms' scales count as constants, and products share their gradient.
 
     With `slopes`, an activation's derivative is f(x) / x. The softmax is differentiated at this `temperature`.
     """
+    return backward_rules(transformer_with(predictor, Capability.GRADIENTS).model, slopes, temperature)
+
+
+@contextmanager
+def backward_rules(model: Any, slopes: bool = False, temperature: float = 1.0) -> Iterator[None]:
+    """Install the rules that `modified_backward` describes on a Hugging Face model."""
     architecture = architecture_of(model)
     with ExitStack() as stack:
         stack.enter_context(hooks.attention(model, partial(attend, temperature=temperature)))
@@ -35,17 +44,20 @@ def backward_rules(model: Any, slopes: bool = False, temperature: float = 1.0) -
 
 
 def attend(weigh: Weigh, query: Tensor, key: Tensor, value: Tensor, temperature: float = 1.0) -> Tensor:
+    """Compute attention as usual, but share its gradient among the queries, keys and values."""
     scores = weigh(scaled_gradient(query, QUARTER), scaled_gradient(key, QUARTER))
     weights = hooks.softmax(scores) if temperature == 1 else tempered_softmax(scores, temperature)
     return weights @ scaled_gradient(value, HALF)
 
 
 def scaled_gradient(values: Tensor, factor: float) -> Tensor:
+    """Return `values` unchanged, and multiply their gradient by `factor`."""
     return _Rule.apply(values, values.detach(), lambda gradient: gradient * factor)
 
 
 def frozen_norm(norm: Any, given: tuple[Tensor], output: Tensor, offset: float = 0.0) -> Tensor:
-    # Under a device map, a hook sees the input as it was before it moved to the norm's card.
+    """Treat a norm's scale as a constant in the backward pass. This is a forward hook."""
+    # Under a device map, a hook sees the input before it has been moved to the norm's device.
     values, weight = given[0].to(output.device), hooks.weight_and_bias(norm)[0]
     scale = hooks.norm_scale(norm, values.detach())
     return _Rule.apply(
@@ -54,12 +66,14 @@ def frozen_norm(norm: Any, given: tuple[Tensor], output: Tensor, offset: float =
 
 
 def with_slope(activation: Map, given: Tensor) -> Tensor:
+    """Apply the activation f, with f(x) / x as its derivative."""
     output = activation(given.detach())
     slope = hooks.slope(given.detach(), output)
     return _Rule.apply(given, output, lambda gradient: gradient * slope)
 
 
 def tempered_softmax(scores: Tensor, temperature: float) -> Tensor:
+    """Apply softmax, with the derivative of the softmax at `temperature`."""
     softer = hooks.softmax(scores.detach() / temperature)
     return _Rule.apply(
         scores,
@@ -69,7 +83,7 @@ def tempered_softmax(scores: Tensor, temperature: float) -> Tensor:
 
 
 class _Rule(torch.autograd.Function):
-    """Gives `output` as it is, and sends `rule(gradient)` back to `given`."""
+    """Returns `output` in the forward pass, and sends `rule(gradient)` to the input in the backward pass."""
 
     @staticmethod
     def forward(context: Any, _given: Tensor, output: Tensor, rule: Map) -> Tensor:

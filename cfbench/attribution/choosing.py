@@ -1,4 +1,8 @@
-"""From the methods that a user named to methods with their options set and their identity known."""
+"""Choosing a run's methods: setting their options, leaving out those that can't run, and identifying their code.
+
+A method's identity goes into results and cache keys. It includes a digest of the method's source, so that editing a
+method invalidates its stored scores.
+"""
 
 import ast
 import hashlib
@@ -26,9 +30,9 @@ from cfbench.config.task import Task
 from cfbench.core.console import note
 from cfbench.core.digests import digest
 from cfbench.core.errors import UserError, brief, unknown
-from cfbench.predictors.user_functions import is_function
+from cfbench.predictors.source import has_tokens, resolve_source
 
-# An editor's label never begins with a colon.
+# Labels of resources start with a colon, so that they can't clash with an editor's label.
 DONORS = ":donors"
 NO_MODEL = "A plain function has no tokens, gradients or layers."
 SLOW = "Sampling with a generator or donors takes hours, so ask for that by name."
@@ -40,24 +44,29 @@ def generator_label(name: str) -> str:
 
 @dataclass(frozen=True)
 class ChosenMethod:
-    label: str
+    """A method with its options set."""
+
+    label: str  # as the user wrote it, such as "ig:steps=20"
     method: Method
     options: dict[str, Any]
-    identity: dict[str, Any]  # taken at once, since the method's file may be edited while the run goes on
+    identity: dict[str, Any]  # computed at the start, because the method's file may be edited during the run
     depends_on: dict[str, str] = field(default_factory=dict)  # library versions, and hashes of files that options name
-    file: ScoreFile | None = None  # where its scores were computed elsewhere
-    is_built_in: bool = False  # and unedited, so that it is known to leave the model as it was
+    file: ScoreFile | None = None  # only if its scores were computed elsewhere
+    is_built_in: bool = False  # built in and unedited, so it is known to leave the model unchanged
 
     @property
     def resource(self) -> str | None:
-        """The label of what it uses besides the predictor."""
-        return generator_label(self.generator) if self.generator else self.method.uses and DONORS
+        """The label of the generator or the donors that it uses, if any."""
+        if self.generator:
+            return generator_label(self.generator)
+        return DONORS if self.method.uses else None
 
     @property
     def generator(self) -> str | None:
         return str(self.options["generator"]) if self.method.uses == "generator" else None
 
     def passes(self, units: int) -> Passes | None:
+        """Return the model calls that it declares for a text with this many units, if it declares any."""
         try:
             return Passes(*self.method.passes(units, **self.options)) if self.method.passes else None
         except (Exception, SystemExit) as error:
@@ -67,41 +76,42 @@ class ChosenMethod:
             ) from error
 
     def rows(self, units: int) -> int:
-        """Its cost in forward passes. A method that doesn't say is taken to be like erasure."""
+        """Estimate its cost in forward passes. A method without `passes` is assumed to cost as much as erasure."""
         passes = self.passes(units)
         return passes.scores + 3 * passes.gradients + passes.fills if passes else units
 
 
 def chosen_method(label: str, method: Method, options: dict[str, Any]) -> ChosenMethod:
-    if method.in_memory:  # so its stored scores are never used again
+    """Work out the identity of a method with these options."""
+    if method.in_memory:  # a random dependency keeps its cached scores from ever being reused
         source = MethodSource(
             digest(inspect.unwrap(method.function).__code__.co_code.hex()), {"call": uuid.uuid4().hex}
         )
     else:
         source = read_source(method.file, *filter(None, [method.marked_in]))
-    recorded = built_in_sources().get(source.digest)
     identity = {
         "name": method.name,
         "version": method.version,
-        "source": recorded or source.digest,
+        "source": source.digest,
         "options": {key: _printable_value(value) for key, value in options.items()},
     }
-    return ChosenMethod(
-        label, method, options, identity, source.libraries | _files_named(options), None, bool(recorded)
-    )
+    is_built_in = any(entry["recorded_as"] == source.digest for entry in _built_in_sources())
+    depends_on = source.libraries | _files_named(options)
+    return ChosenMethod(label, method, options, identity, depends_on, is_built_in=is_built_in)
 
 
 def _files_named(options: dict[str, Any]) -> dict[str, str]:
+    """Hash every file whose path is the value of an option."""
     hashes = {}
     for name, value in options.items():
-        if isinstance(value, str | Path) and os.path.isfile(value):  # noqa: PTH113 (it takes any text)
+        if isinstance(value, str | Path) and os.path.isfile(value):  # noqa: PTH113 (Path rejects some texts)
             with Path(value).open("rb") as file:
                 hashes[f"option {name}"] = hashlib.file_digest(file, "sha256").hexdigest()
     return hashes
 
 
 def _printable_value(value: Any) -> Any:
-    """The same in every process: a default that is a function or an object prints with its address."""
+    """Return a form of an option's value that is the same in every process: sets are sorted, addresses removed."""
     if isinstance(value, int | float | str | None):
         return value
     return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(sorted(value, key=repr) if isinstance(value, Set) else value))
@@ -116,7 +126,11 @@ def choose_methods(
     without_resources: bool = False,
     skips_misfits: bool = False,
 ) -> list[ChosenMethod]:
-    """`predictor` takes the profile's place. Where `without_resources`, 'all' is those that need no generator or donors."""
+    """Resolve the methods that the user named, and print a note about those that are left out.
+
+    `predictor` overrides the profile's. With `without_resources`, 'all' leaves out methods that need a generator or
+    donors. With `skips_misfits`, a named method that can't explain the predictor is left out instead of refused.
+    """
     predictor = predictor or profile.predictor
     chosen, left_out = {}, defaultdict(list)
     for asked in choices:
@@ -125,16 +139,17 @@ def choose_methods(
                 raise unknown("method", choice.name, known)
             method = known[choice.name]
             options = method.options(profile.method_options.get(choice.name, {}) | choice.options)
-            one = chosen_method(choice.label, method, options)
-            misfit, slow = _misfit(method, predictor), SLOW * bool(without_resources and method.uses)
-            lack = misfit or _lack(one, profile, task)
-            reason = misfit or slow or lack or method.only_by_name
+            candidate = chosen_method(choice.label, method, options)
+            misfit = _misfit(method, predictor)
+            obstacle = misfit or _missing_resource(candidate, profile, task)
+            slow = SLOW if without_resources and method.uses else ""
+            reason = misfit or slow or obstacle or method.only_by_name
             if (reason and choice is not asked) or (misfit and (skips_misfits or misfit == NO_MODEL)):
                 left_out[reason].append(choice.label)
-            elif lack:
-                raise UserError(f"{choice.label} can't run: {lack}")
+            elif obstacle:
+                raise UserError(f"{choice.label} can't run: {obstacle}")
             else:
-                chosen[choice.label] = one
+                chosen[choice.label] = candidate
     for reason, labels in left_out.items():
         if labels := [label for label in labels if label not in chosen]:
             note(f"Leaving out {', '.join(labels)} on {task.task}. {reason}")
@@ -142,12 +157,11 @@ def choose_methods(
 
 
 def _misfit(method: Method, predictor: PredictorSpec) -> str:
-    if is_function(predictor.model):
-        return NO_MODEL * ("function" not in method.predictors or bool(method.architectures))
-    if not method.is_choosy:  # finding out may take a question to the hub
+    """Say why the method can't explain this predictor, or return "" if it can."""
+    if not has_tokens(predictor):
+        return NO_MODEL if "function" not in method.predictors or method.architectures else ""
+    if method.takes_any_model:  # this spares resolving the model, which may ask the Hugging Face Hub
         return ""
-    from cfbench.predictors.source import resolve_source
-
     source = resolve_source(predictor)
     if source.family not in method.predictors:
         return f"It takes a {' or '.join(method.predictors)} predictor, and {source.model} is a {source.family} one."
@@ -156,7 +170,8 @@ def _misfit(method: Method, predictor: PredictorSpec) -> str:
     return ""
 
 
-def _lack(chosen: ChosenMethod, profile: Profile, task: Task) -> str:
+def _missing_resource(chosen: ChosenMethod, profile: Profile, task: Task) -> str:
+    """Say why the method can't get its generator or donors, or return "" if it can."""
     if chosen.generator and chosen.generator not in profile.generators:
         return f"{unknown('generator', chosen.generator, profile.generators)} The profile's 'generators' names them."
     is_tuned = chosen.generator and profile.generators[chosen.generator].training
@@ -170,29 +185,19 @@ class MethodSource(NamedTuple):
     libraries: dict[str, str]  # the versions of the installed packages that they import
 
 
-@cache
-def built_in_sources() -> dict[str, str]:
-    """For the digest of each built-in method file as shipped, the digest that results and the cache know it by.
-
-    The second stays when a file is edited without changing its scores, so that stored results remain valid. A file
-    that a user has edited is in no entry, and counts as other code.
-    """
-    entries = json.loads((resources.files("cfbench.methods") / "sources.json").read_bytes())
-    return {entry["shipped"]: entry["recorded_as"] for entry in entries.values()}
-
-
 def read_source(*files: Path) -> MethodSource:
+    """Identify the code in `files` and all that they import."""
     texts: dict[Path, str] = {}
     libraries = {}
     waiting = [file.resolve() for file in files]
     while waiting:
         if (path := waiting.pop()) in texts:
             continue
-        texts[path] = path.read_text(encoding="utf-8-sig", errors="replace")
+        texts[path] = _recorded_text(path.read_text(encoding="utf-8-sig", errors="replace"))
         for level, names in _imports(texts[path]):
             if level:
                 waiting += _files_along(path.parents[min(level, len(path.parents)) - 1], names)
-            elif names[:2] == ["cfbench", "methods"]:  # the rest of cfbench goes by the versions in cache/keys.py
+            elif names[:2] == ["cfbench", "methods"]:  # run/cache_keys.py has version numbers for the rest of cfbench
                 waiting += _files_along(Path(str(resources.files("cfbench.methods"))).resolve(), names[2:])
             elif names[0] not in (*sys.stdlib_module_names, "cfbench", "__main__"):
                 for folder in _folders_holding(names[0]):
@@ -203,11 +208,34 @@ def read_source(*files: Path) -> MethodSource:
     return MethodSource(digest(*sorted(texts.values())), libraries)
 
 
+def _recorded_text(text: str) -> str:
+    """Return the text that identifies a source file.
+
+    That is its own text, except for a built-in file that we have edited without changing its scores. There it is the
+    earlier text, so that stored results stay valid, both the method's own and those of users' methods that import it.
+    A file that a user has edited matches no entry, and counts as different code.
+    """
+    shipped = digest(text)
+    return next(
+        (entry.get("recorded_text", text) for entry in _built_in_sources() if entry["shipped"] == shipped), text
+    )
+
+
+@cache
+def _built_in_sources() -> list[dict[str, str]]:
+    """Read an entry for each built-in method file.
+
+    `shipped` is the digest of the file's text, `recorded_as` is the source digest in its results, and `recorded_text`
+    is the earlier text, if there is one.
+    """
+    return list(json.loads((resources.files("cfbench.methods") / "sources.json").read_bytes()).values())
+
+
 def _imports(text: str) -> Iterator[tuple[int, list[str]]]:
-    """The leading dots and the dotted name of every import, also of those inside functions."""
+    """Yield the number of leading dots and the dotted name of every import, including those inside functions."""
     try:
         nodes = ast.walk(ast.parse(text))
-    except (SyntaxError, ValueError):  # the method will meet that itself, if it does import the file
+    except (SyntaxError, ValueError):  # the method itself will fail, if it really imports this file
         return
     for node in nodes:
         if isinstance(node, ast.Import):
@@ -218,6 +246,7 @@ def _imports(text: str) -> Iterator[tuple[int, list[str]]]:
 
 
 def _folders_holding(name: str) -> list[Path]:
+    """Return the folders from which a top-level module or package would be imported."""
     try:
         spec = importlib.util.find_spec(name)
     except (ImportError, ValueError):
@@ -227,11 +256,14 @@ def _folders_holding(name: str) -> list[Path]:
 
 
 def _files_along(folder: Path, names: list[str]) -> list[Path]:
+    """Return the files in `folder` that importing this dotted name would run."""
     stems = [folder.joinpath(*names[: depth + 1]) for depth in range(len(names))]
     return [path for stem in stems for path in (stem.with_suffix(".py"), stem / "__init__.py") if path.is_file()]
 
 
+@cache
 def _version(name: str) -> str:
+    """Return the version of the installed library with this import name."""
     try:
         return importlib.metadata.version(name)
     except importlib.metadata.PackageNotFoundError:  # installed under another name, which is slower to find
@@ -239,10 +271,10 @@ def _version(name: str) -> str:
 
 
 def outside_methods(given: Sequence[str], taken: Collection[str]) -> list[ChosenMethod]:
-    """Each is FILE or NAME=FILE. The names of methods are `taken`: a file must not pass for one of them."""
+    """Make a method of each file of scores, given as FILE or NAME=FILE. None may get a `taken` name."""
     chosen: dict[str, ChosenMethod] = {}
     for text in dict.fromkeys(given):
-        name, path = _named(text, taken)
+        name, path = _name_and_path(text, taken)
         if name in chosen:
             raise UserError(f"Two files of scores are called '{name}'. Name one, as in --attributions other={path}")
         file = read_score_file(path)
@@ -251,7 +283,8 @@ def outside_methods(given: Sequence[str], taken: Collection[str]) -> list[Chosen
     return list(chosen.values())
 
 
-def _named(text: str, taken: Collection[str]) -> tuple[str, Path]:
+def _name_and_path(text: str, taken: Collection[str]) -> tuple[str, Path]:
+    """Split NAME=FILE, or derive a method name from the name of FILE."""
     name, equals, rest = text.partition("=")
     if not (is_named := equals and not Path(text).exists()):
         name, rest = re.sub(r"(\.samples)?(\.\w+)?(\.gz)?$", "", Path(text).name, count=1), text
@@ -267,4 +300,4 @@ def _named(text: str, taken: Collection[str]) -> tuple[str, Path]:
 
 def _from_a_file(_item: object) -> None:
     """Scores that were computed elsewhere."""
-    raise AssertionError("they are read, and never computed")
+    raise AssertionError("scores from a file are read, not computed")

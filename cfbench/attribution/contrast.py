@@ -1,20 +1,20 @@
-"""Arithmetic that methods share."""
+"""Arithmetic that several attribution methods share."""
 
 import numpy as np
 
 
 def log_probabilities(scores: np.ndarray) -> np.ndarray:
-    """Over the labels, which are the last axis."""
+    """Apply log-softmax over the labels, which are the last axis."""
     return scores - np.logaddexp.reduce(scores, axis=-1, keepdims=True)
 
 
 def target_minus_foil(attributions: np.ndarray) -> np.ndarray:
-    """(units,) from the target's and the foil's attributions (2, units), each first scaled to L2 norm 1."""
+    """Scale the target's and the foil's attributions (2, units) to L2 norm 1, and return their difference (units,)."""
     norms = np.linalg.norm(attributions, axis=1, keepdims=True)
     target, foil = attributions / np.where(norms == 0, 1, norms)
     return target - foil
 
 
 def coalitions(units: int) -> np.ndarray:
-    """(2 ** units, units): every keep-mask, from none to all."""
+    """Return every keep-mask (2 ** units, units), from no unit kept to all units kept."""
     return ((np.arange(2**units)[:, None] >> np.arange(units)) & 1).astype(bool)

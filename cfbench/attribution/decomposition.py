@@ -1,4 +1,8 @@
-"""DecompX's pass. The model's own code runs on a batch whose rows are the tokens' shares of one text's states."""
+"""DecompX's forward pass, which splits every hidden state into one share for each input token.
+
+The model's own code runs on a batch with one row per share. Its layers are patched so that the rows always add up to
+the hidden states of an ordinary pass.
+"""
 
 from contextlib import ExitStack
 from functools import partial
@@ -10,17 +14,27 @@ from torch import Tensor
 
 from cfbench.attribution import hooks
 from cfbench.attribution.hooks import Map, Weigh
-from cfbench.models.architectures import architecture_of, parts
+from cfbench.attribution.item import Item, transformer_with
+from cfbench.core.errors import UserError
+from cfbench.models.architectures import ENCODERS, architecture_of, parts
 from cfbench.models.heads import blocks, feed_forward, replaced
 from cfbench.predictors.classifier import ClassifierPredictor
-from cfbench.predictors.encoding import Encoded
+from cfbench.predictors.interface import Capability, Encoded
 
-VECTORS_AT_ONCE = 4096  # in a feed-forward part, which is four times as wide as the states
+VECTORS_AT_ONCE = 4096  # bounds the memory of a feed-forward block, which is four times as wide as the states
+
+
+def decompose_scores(item: Item) -> Tensor:
+    """Return the share of the label scores (tokens, labels) that comes from each of the units' tokens."""
+    predictor = transformer_with(item.predictor, Capability.ATTENTION)
+    if not (isinstance(predictor, ClassifierPredictor) and architecture_of(predictor.model).is_encoder):
+        raise UserError(f"DecompX needs a classifier of the type {', '.join(ENCODERS)}. Choose another method.")
+    return score_shares(predictor, item.encoded)[item.encoded.text_tokens]
 
 
 @torch.no_grad()
 def score_shares(predictor: ClassifierPredictor, encoded: Encoded) -> Tensor:
-    """(all tokens of the row, labels), on the CPU. They add up to the label scores."""
+    """Return the shares (all tokens of the row, labels) on the CPU. They add up to the label scores."""
     model, last = predictor.model, predictor.last_layer
     architecture = architecture_of(model)
     matching, features = parts(model, *architecture.matching), []
@@ -39,13 +53,13 @@ def score_shares(predictor: ClassifierPredictor, encoded: Encoded) -> Tensor:
             in_parts = partial(_in_parts, getattr(owner, name), block is blocks(model)[-1])
             stack.enter_context(replaced(owner, name, in_parts))
         predictor.plain_forward([encoded.row])
-    predictor.usage[id(encoded)]["forward"] += len(encoded.row.ids) ** 2
+    predictor.usage[id(encoded)]["forward"] += encoded.size**2
     weight, bias = last.weight[predictor.outputs].float().cpu(), last.bias[predictor.outputs].float().cpu()
     return with_bias(F.linear(features[0].cpu(), weight), bias - torch.from_numpy(predictor.offsets).float())
 
 
 def with_bias(shares: Tensor, bias: Tensor | None) -> Tensor:
-    """Each share (shares, ..., width) gets the bias in proportion to its absolute dot product with it."""
+    """Divide the bias among the shares (shares, ..., width), in proportion to their absolute dot products with it."""
     if bias is None:
         return shares
     claims = (shares @ bias).abs().float().unsqueeze(-1) + 1e-12
@@ -53,12 +67,14 @@ def with_bias(shares: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def linear(layer: Any, shares: Tensor) -> Tensor:
-    """This replaces the layer's `forward`, and with it the move to the layer's card that a device map adds."""
+    """Apply a linear layer to each share."""
+    # This replaces the layer's `forward`, so it must also move the input, as a device map would have done there.
     weight, bias = hooks.weight_and_bias(layer)
     return with_bias(F.linear(shares.to(weight.device), weight), bias)
 
 
 def normalised(norm: Any, shares: Tensor) -> Tensor:
+    """Apply a norm to each share, with the scale that the norm has for their sum."""
     weight, bias = hooks.weight_and_bias(norm)
     shares = shares.to(weight.device)
     scale = (hooks.norm_scale(norm, shares.sum(0)) * weight).to(shares.dtype)
@@ -66,16 +82,18 @@ def normalised(norm: Any, shares: Tensor) -> Tensor:
 
 
 def activated(activation: Map, shares: Tensor) -> Tensor:
+    """Multiply each share by the slope f(x) / x that the activation has at their sum."""
     whole = shares.sum(0)
     return shares * hooks.slope(whole, activation(whole))
 
 
 def _one_share_each(_layer: Any, _given: Any, states: Tensor) -> Tensor:
-    """(shares, positions, width) from (1, positions, width)."""
+    """Split the embeddings (1, positions, width) into shares (shares, positions, width) of one position each."""
     return torch.eye(states.shape[1]).to(states).unsqueeze(-1) * states
 
 
 def _of_the_sum(forward: Map, shares: Tensor) -> Tensor:
+    """Apply a query or key layer to the sum of the shares, since attention weights are not decomposed."""
     return forward(shares.sum(0, keepdim=True)).expand(len(shares), -1, -1)
 
 
@@ -84,6 +102,7 @@ def _attend(weigh: Weigh, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 
 
 def _in_parts(forward: Map, is_last: bool, shares: Tensor) -> Tensor:
-    if is_last:  # the head reads the first position alone
+    """Apply a feed-forward block to a few positions at a time."""
+    if is_last:  # the head reads only the first position
         return forward(shares[:, :1])
     return torch.cat([forward(part) for part in shares.split(max(1, VECTORS_AT_ONCE // len(shares)), dim=1)], dim=1)

@@ -1,17 +1,18 @@
 """Generators: masked language models that replace a text's units for a sampling method such as LIME."""
 
+from __future__ import annotations
+
 import dataclasses
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
-from cfbench.attribution.item import Item
 from cfbench.config.profile import GeneratorSpec
 from cfbench.config.task import Task
 from cfbench.core.text import Fields, Unit, editable
@@ -26,19 +27,24 @@ from cfbench.models.batching import on_device
 from cfbench.models.hardware import Hardware
 from cfbench.models.tokens import token_units
 
-TRIES = 8  # at top-p 0.95, all of them fail once in 25 billion draws
+if TYPE_CHECKING:
+    from cfbench.attribution.item import Item
+
+TRIES = 8  # draws that may miss the nucleus; at top-p 0.95, all of them miss once in 25 billion times
 
 
 class TokenSlot(NamedTuple):
-    """What one pass fills: a token, or the few that spell one character."""
+    """A place that one pass of the generator fills: a token, or the few tokens that spell one character."""
 
     field: str
     slot: Slot
-    ids: list[int]
-    unit: int | None
+    ids: list[int]  # the original tokens
+    unit: int | None  # the number of the unit that contains it
 
 
 class Layout:
+    """A text as the generator's tokenizer splits it, with the unit that each place belongs to."""
+
     def __init__(self, fields: Fields, units: Sequence[Unit], form: Format, vocabulary: Vocabulary) -> None:
         self.fields = fields
         self.places: list[TokenSlot] = []  # in the text's order
@@ -49,34 +55,34 @@ class Layout:
             tokens = vocabulary.parted(text, form.tokens(text), {*starts, *ends})
             first, script = len(self.places), commonest_script(text)
             spans = ((i, max(0, token.start), token.end) for i, token in enumerate(tokens))
-            for own, positions in token_units(field, text, spans):
-                is_subword = is_inside_word(text, own.start) or is_inside_word(text, own.end)
-                slot = Slot(own.start, own.end, own.text, (), commonest_script(own.text) or script, is_subword)
-                k = bisect_right(starts, own.start) - 1
-                unit = numbers[k] if k >= 0 and own.end <= ends[k] else None
+            for span, positions in token_units(field, text, spans):
+                is_subword = is_inside_word(text, span.start) or is_inside_word(text, span.end)
+                slot = Slot(span.start, span.end, span.text, (), commonest_script(span.text) or script, is_subword)
+                k = bisect_right(starts, span.start) - 1
+                unit = numbers[k] if k >= 0 and span.end <= ends[k] else None
                 self.places.append(TokenSlot(field, slot, [tokens[i].id for i in positions], unit))
             self.extents[field] = range(first, len(self.places))
 
     def text_with(self, fills: Mapping[int, str], places: Iterable[int]) -> Fields:
-        """The fields with these places, which are in order, filled."""
-        own: dict[str, list[int]] = {field: [] for field in self.fields}
+        """Return the fields with `fills` written at `places`, which must be in the text's order."""
+        by_field: dict[str, list[int]] = {field: [] for field in self.fields}
         for i in places:
-            own[self.places[i].field].append(i)
+            by_field[self.places[i].field].append(i)
         return {
-            field: fill_slots(text, [self.places[i].slot for i in own[field]], [fills[i] for i in own[field]])
+            field: fill_slots(text, [self.places[i].slot for i in by_field[field]], [fills[i] for i in by_field[field]])
             for field, text in self.fields.items()
         }
 
 
 @dataclass
 class Variant:
-    """One text with some of its units filled anew."""
+    """A text in which a generator has replaced some units. Methods read it with `fields`."""
 
     layout: Layout
     places: list[int]  # those to fill, in order
-    label: int
+    label: int  # the label that a label-conditioned generator is given
     seeds: np.ndarray  # one for each place
-    subject: int | None = None  # the unit without whose change the variant is of no use
+    subject: int | None = None  # a unit that must change for the variant to be of use
     tokens: dict[int, int] = dataclasses.field(default_factory=dict)  # by place
     fills: dict[int, str] = dataclasses.field(default_factory=dict)
 
@@ -85,33 +91,39 @@ class Variant:
         return self.places[len(self.tokens)] if len(self.tokens) < len(self.places) else None
 
     def put(self, at: int, token: int, fill: str) -> None:
+        """Record a fill. If the subject has got its original text back, the remaining places are dropped."""
         self.tokens[at], self.fills[at] = token, fill
         places = self.layout.places
         if self.subject is not None and places[at].unit == self.subject:
-            own = [i for i in self.places if places[i].unit == self.subject]
-            if all(self.fills.get(i) == places[i].slot.text for i in own):
+            subject_places = [i for i in self.places if places[i].unit == self.subject]
+            if all(self.fills.get(i) == places[i].slot.text for i in subject_places):
                 self.places = self.places[: len(self.tokens)]
 
     def fields(self, replaced: np.ndarray | None = None) -> Fields:
-        """The text. With `replaced` (units,), the units outside that mask are restored."""
+        """Return the text by field. Given a mask `replaced` (units,), units outside it keep their original text."""
         places = self.layout.places
         return self.layout.text_with(
             self.fills, [i for i in self.places if replaced is None or replaced[places[i].unit]]
         )
 
     def ids(self, places: range) -> list[int]:
+        """Return the current token ids of these places."""
         original = self.layout.places
         return [id_ for i in places for id_ in ([self.tokens[i]] if i in self.tokens else original[i].ids)]
 
 
 class FillQuery(NamedTuple):
+    """One input of the generator, with the mask token at `position`."""
+
     row: list[int]
     position: int
     place: TokenSlot
-    askers: list[Variant]  # those whose texts are still the same
+    variants: list[Variant]  # all that share this input, because their texts are the same so far
 
 
 class Generator:
+    """What a method gets as `item.generator`."""
+
     def __init__(self, model: Any, form: MaskedFormat, hardware: Hardware) -> None:
         self._form, self._model = form, MaskedModel(model, form, hardware)
         self._vocabulary = Vocabulary(form.tokenizer, len(model.get_output_embeddings().weight))
@@ -125,34 +137,35 @@ class Generator:
         unique: bool = False,
         subjects: Sequence[np.ndarray] = (),
     ) -> list[list[Variant]]:
-        """For each item, a variant for each row of its mask (rows, units) of the units to replace.
+        """Return, for each item, a variant for each row of its mask (rows, units) of the units to replace.
 
-        Only the place being filled is masked; those after it still show the original. `unique` forbids the original
-        token, and a `top_p` of 0 is greedy. The label of a `cmlm` and the draws come from the item's `rng`.
-        `subjects` may name a unit for each row: where it gets its own text back, the places after it are not filled.
+        Places are filled from left to right. Only the current place is masked, and later ones still show the original.
+        `unique` forbids the original token, and a `top_p` of 0 is greedy. The random draws, and the label that a `cmlm`
+        generator is given, come from the item's `rng`. `subjects` may name a unit for each row: if that unit gets its
+        original text back, the places after it are not filled.
         """
         variants = [self._variants(item, mask) for item, mask in zip(items, masks, strict=True)]
-        for own, units in zip(variants, subjects, strict=False):
-            for variant, unit in zip(own, units.tolist(), strict=True):
+        for item_variants, units in zip(variants, subjects, strict=False):
+            for variant, unit in zip(item_variants, units.tolist(), strict=True):
                 variant.subject = unit
-        owned = [(item, variant) for item, own in zip(items, variants, strict=True) for variant in own]
-        # Place by place, so that all who ask the same question ask it together.
-        for at in sorted({at for _, variant in owned for at in variant.places}):
-            if not (going := [(item, variant) for item, variant in owned if variant.next_place == at]):
+        pairs = [(item, variant) for item, group in zip(items, variants, strict=True) for variant in group]
+        # Go place by place, so that variants with the same input share one pass.
+        for at in sorted({at for _, variant in pairs for at in variant.places}):
+            if not (active := [(item, variant) for item, variant in pairs if variant.next_place == at]):
                 continue
             distinct: dict[Any, FillQuery] = {}
-            for item, variant in going:
-                question = self._question(variant, at)
-                item.predictor.usage[id(item.encoded)]["generator"] += len(question.row)
-                key = (id(question.place), question.position, *question.row)
-                distinct.setdefault(key, question).askers.append(variant)
-            questions = list(distinct.values())
+            for item, variant in active:
+                query = self._query(variant, at)
+                item.predictor.usage[id(item.encoded)]["generator"] += len(query.row)
+                key = (id(query.place), query.position, *query.row)
+                distinct.setdefault(key, query).variants.append(variant)
+            queries = list(distinct.values())
             draw = partial(self._draw, top_p, unique)
-            drawn = iter(to_host(torch.cat(self._model.in_batches(draw, questions, [len(q.row) for q in questions]))))
-            for question in questions:
-                for variant in question.askers:
+            drawn = iter(to_host(torch.cat(self._model.in_batches(draw, queries, [len(q.row) for q in queries]))))
+            for query in queries:
+                for variant in query.variants:
                     token = int(next(drawn))
-                    variant.put(at, token, self._spell(question.place, token))
+                    variant.put(at, token, self._spell(query.place, token))
         return variants
 
     def _variants(self, item: Item, masks: np.ndarray) -> list[Variant]:
@@ -164,40 +177,43 @@ class Generator:
             variants.append(Variant(layout, places, label, new_seeds(item.rng, len(places))))
         return variants
 
-    def _question(self, variant: Variant, at: int) -> FillQuery:
-        """About this place, with a window's worth of that field around it."""
+    def _query(self, variant: Variant, at: int) -> FillQuery:
+        """Build the input that masks the place `at`, with as much of its field around it as fits the window."""
         layout, window = variant.layout, self._form.window
-        own = layout.extents[layout.places[at].field]
-        left, right = variant.ids(range(own.start, at)), variant.ids(range(at + 1, own.stop))
+        extent = layout.extents[layout.places[at].field]
+        left, right = variant.ids(range(extent.start, at)), variant.ids(range(at + 1, extent.stop))
         left = left[-max(window // 2, window - 1 - len(right)) :]
-        context = Context(variant.ids(range(own.start)), variant.ids(range(own.stop, len(layout.places))))
+        context = Context(variant.ids(range(extent.start)), variant.ids(range(extent.stop, len(layout.places))))
         row, offset = self._form.row([*left, self._form.mask, *right][:window], variant.label, context)
         return FillQuery(row, offset + len(left), layout.places[at], [])
 
-    def _draw(self, top_p: float, unique: bool, questions: list[FillQuery]) -> Sequence[torch.Tensor]:
-        """For each question (askers,): a token, or NaN where the model's numbers are none."""
-        logits = self._model.logits([q.row for q in questions], [(i, q.position) for i, q in enumerate(questions)])
+    def _draw(self, top_p: float, unique: bool, queries: list[FillQuery]) -> Sequence[torch.Tensor]:
+        """Draw a token for each variant of each query. The token is NaN if the model's probabilities are NaN."""
+        logits = self._model.logits([q.row for q in queries], [(i, q.position) for i, q in enumerate(queries)])
         allowed = on_device(
-            torch.from_numpy(np.stack([self._allowed(q.place, unique) for q in questions])), logits.device
+            torch.from_numpy(np.stack([self._allowed(q.place, unique) for q in queries])), logits.device
         )
         probabilities = logits.masked_fill(~allowed, -torch.inf).softmax(-1)
-        owners = [i for i, question in enumerate(questions) for _ in question.askers]
-        seeds = [one.seeds[len(one.tokens)] for question in questions for one in question.askers]
+        owners = [i for i, query in enumerate(queries) for _ in query.variants]
+        seeds = [variant.seeds[len(variant.tokens)] for query in queries for variant in query.variants]
         drawn = []
-        for first in range(0, len(owners), step := max(len(questions), 64)):  # a question may have thousands of askers
-            own = probabilities[on_device(owners[first : first + step], logits.device)]
-            tokens = draw_tokens(own, seeds[first : first + step], top_p)
-            drawn.append(tokens + 0 * own[:, 0])
-        return torch.cat(drawn).split([len(question.askers) for question in questions])
+        for first in range(0, len(owners), step := max(len(queries), 64)):  # thousands of variants may share a query
+            part = probabilities[on_device(owners[first : first + step], logits.device)]
+            tokens = draw_tokens(part, seeds[first : first + step], top_p)
+            drawn.append(tokens + 0 * part[:, 0])  # carries a NaN along without waiting for the device
+        return torch.cat(drawn).split([len(query.variants) for query in queries])
 
     def _allowed(self, place: TokenSlot, unique: bool) -> np.ndarray:
-        """A token of the place's kind, since the spaces around it stay. A whole word may also become a mark."""
+        """Return a mask over the vocabulary of the tokens that may fill the place.
+
+        The spaces around it stay, so a whole word needs a whole word or punctuation, and a word piece needs a piece.
+        """
         vocabulary = self._vocabulary
         allowed = vocabulary.words_for(place.slot, place.ids)
         if not (place.slot.is_subword and allowed.any()):
             allowed |= vocabulary.marks
-        own = [id_ for id_ in place.ids[:1] if len(place.ids) == 1 and vocabulary.ordinary[id_]]
-        allowed[own] = not unique
+        original = [id_ for id_ in place.ids[:1] if len(place.ids) == 1 and vocabulary.ordinary[id_]]
+        allowed[original] = not unique
         if unique:
             allowed[vocabulary.spelling(place.slot.text) + vocabulary.spelling(as_typed(place.slot.text))] = False
         return allowed
@@ -207,34 +223,34 @@ class Generator:
 
 
 def new_seeds(rng: np.random.Generator, draws: int) -> np.ndarray:
-    """(draws, 8): 256 bits for each."""
+    """Return a 256-bit seed for each draw, as an array (draws, 8)."""
     return rng.integers(2**32, size=(draws, 8), dtype=np.uint32)
 
 
 def draw_tokens(probabilities: torch.Tensor, seeds: Sequence[np.ndarray], top_p: float) -> torch.Tensor:
-    """(rows,) from `probabilities` (rows, vocabulary) and a seed for each row. A `top_p` of 0 is greedy.
+    """Draw tokens (rows,) from `probabilities` (rows, vocabulary) by nucleus sampling, with one seed for each row.
 
-    The nucleus is the fewest likeliest tokens that reach `top_p`. Drawing from all tokens until one lies in it spares
-    sorting the vocabulary. Where no try does, the likeliest token is taken.
+    The nucleus is the smallest set of likeliest tokens whose probability reaches `top_p`; 0 is greedy. We draw from all
+    tokens until one lies in the nucleus, which avoids sorting the vocabulary. If no try does, the likeliest is taken.
     """
     chosen = probabilities.argmax(-1)
     if top_p:
         is_open = torch.ones_like(chosen, dtype=torch.bool)
         for token in _tries(probabilities, seeds).T:
-            own = probabilities.gather(1, token[:, None])
-            likelier = (probabilities * (probabilities > own)).sum(-1)
-            fits = is_open & (likelier < top_p) & (own[:, 0] > 0)
+            probability = probabilities.gather(1, token[:, None])
+            likelier = (probabilities * (probabilities > probability)).sum(-1)
+            fits = is_open & (likelier < top_p) & (probability[:, 0] > 0)
             chosen, is_open = torch.where(fits, token, chosen), is_open & ~fits
-            if chosen.is_cpu and not is_open.any():  # asking a GPU would wait for it
+            if chosen.is_cpu and not is_open.any():  # on a GPU, this check would wait for the device
                 break
     return chosen
 
 
 def _tries(probabilities: torch.Tensor, seeds: Sequence[np.ndarray]) -> torch.Tensor:
-    """(rows, TRIES), by halving the vocabulary again and again, with a new random number each time.
+    """Draw tokens (rows, TRIES) by descending a binary tree over the vocabulary, with a random number at each level.
 
-    One number on the cumulative sum would be simpler, but rounding shifts all its thousands of borders, and here only
-    those along one path.
+    Looking up one random number in the cumulative sum would be simpler, but more sensitive to rounding, which shifts
+    all of its thousands of boundaries. Here only the boundaries along one path matter.
     """
     size = probabilities.shape[1]
     depth = (size - 1).bit_length()
@@ -250,5 +266,6 @@ def _tries(probabilities: torch.Tensor, seeds: Sequence[np.ndarray]) -> torch.Te
 
 
 def load_generator(spec: GeneratorSpec, name: str, task: Task, hardware: Hardware) -> tuple[Generator, str]:
+    """Load a generator, and return it with the identity of its weights."""
     model, form, weights = load_with_format(spec, name, task, hardware)
     return Generator(model, form, hardware), weights

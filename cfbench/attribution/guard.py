@@ -1,7 +1,8 @@
-"""Noticing that a method has left the model changed.
+"""Detecting that an attribution method has left the model changed.
 
-`structure_of` takes milliseconds and runs after every call of a method. `behaviour_of` reads all weights and runs the
-model, which also shows changes that the model's objects don't hold, such as a patch of one of torch's functions.
+There are two checks. `structure_of` inspects the model's objects. It takes milliseconds and runs after every call of a
+method. `behaviour_of` reads all weights and runs the model, so it also finds changes made elsewhere, such as a patch of
+one of torch's functions. It runs after each method that is not built in.
 """
 
 from collections.abc import Iterator
@@ -11,13 +12,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from cfbench.attribution.item import transformer_with
 from cfbench.core.console import warn
 from cfbench.models.probing import PROBE_TEXT
-from cfbench.predictors.base import Predictor
-from cfbench.predictors.encoding import Encoded, Row
-from cfbench.predictors.interface import Probe
+from cfbench.predictors.interface import Capability, Encoded, Predictor, Probe, Row
 
-State = dict[str, Any]  # by the words that a message uses for each part
+State = dict[str, Any]  # each key is the phrase by which a message names that part
 SETTINGS = "its layers' settings"
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _PREDICTOR_SETTINGS = ("labels", "window", "outputs", "label_ids", "truncates")
@@ -25,6 +25,8 @@ MODEL_CHANGED = "it left the model changed"
 
 
 class ModelChanged(Exception):
+    """A method has changed the model, so nothing that the model computes afterwards can be trusted."""
+
     def __init__(self, method: str, parts: str) -> None:
         self.method = method
         super().__init__(f"{MODEL_CHANGED} ({parts}). Undo every change, in a 'with' block or a 'finally'")
@@ -42,6 +44,7 @@ class ModelGuard:
 
     @contextmanager
     def watching_call(self, method: str) -> Iterator[None]:
+        """Run the quick check after one call of a method."""
         with _restoring_modes(self._predictor):
             yield
         if differences(self._structure, structure := self._current_structure()) == SETTINGS:
@@ -61,10 +64,10 @@ class ModelGuard:
         return structure
 
     def _ignore_what_passes_overwrite(self, settings: dict[Any, Any]) -> None:
-        """A few models keep values from their last pass, such as its length. Two more passes show which."""
-        ids = self._predictor.tokenizer(PROBE_TEXT, verbose=False)["input_ids"]
+        """Ignore settings that every pass overwrites, such as its length. Two more passes show which they are."""
+        ids = transformer_with(self._predictor, Capability.TOKENS).tokenizer(PROBE_TEXT, verbose=False)["input_ids"]
         for length in (4, 5):
-            with suppress(Exception):  # then a changed setting is the cause, and is reported
+            with suppress(Exception):  # if the pass fails, a changed setting is the cause and will be reported
                 self._predictor.scores([Row(tuple(ids[:length]), (1,) * length, (0,) * length)])
             now = structure_of(self._predictor)[SETTINGS]
             self._overwritten |= {name for name in settings if now.get(name) != settings[name]}
@@ -73,6 +76,7 @@ class ModelGuard:
 
     @contextmanager
     def watching_method(self, method: str) -> Iterator[None]:
+        """Run the thorough check after all calls of a method, and warn if the method calls the model directly."""
         predictor = self._predictor
         self.behaviour = self.behaviour or behaviour_of(predictor)
         direct_calls = getattr(predictor, "direct_calls", 0)
@@ -88,17 +92,19 @@ class ModelGuard:
 
 
 def structure_of(predictor: Predictor) -> State:
+    """Describe the predictor's settings and the model's layers, hooks and configuration, without running it."""
     settings = [repr(getattr(predictor, name, None)) for name in _PREDICTOR_SETTINGS]
     state = {"the predictor's settings": [*settings, predictor.offsets.tolist(), _patches(predictor)]}
-    if not hasattr(predictor, "model"):
+    if Capability.TOKENS not in predictor.capabilities:
         return state
-    parts = list(predictor.model.modules())
+    model = transformer_with(predictor, Capability.TOKENS).model
+    parts = list(model.modules())
     return state | {
         "training mode": [part.training for part in parts],
         "its layers": [(part, type(part), type(part).forward, _patches(part)) for part in parts],
         SETTINGS: {(i, name): value for i, part in enumerate(parts) for name, value in _settings(part).items()},
         "its weights' type or device": [(weights.dtype, weights.device) for weights in _weights(predictor)],
-        # Asked for attentions or hidden states, transformers installs idle hooks of its own for good.
+        # When asked for attentions or hidden states, transformers installs harmless hooks and never removes them.
         "its hooks": [
             hook
             for part in parts
@@ -106,13 +112,15 @@ def structure_of(predictor: Predictor) -> State:
             for hook in getattr(part, kind).values()
             if not str(getattr(hook, "__module__", "")).startswith("transformers.")
         ],
-        "its configuration": {name: repr(value) for name, value in vars(predictor.model.config).items()},
+        "its configuration": {name: repr(value) for name, value in vars(model.config).items()},
     }
 
 
 def behaviour_of(predictor: Predictor) -> State:
-    if not hasattr(predictor, "model"):
+    """Record checksums of the weights, and the model's scores and gradients on a short input."""
+    if Capability.TOKENS not in predictor.capabilities:
         return {"its weights": []}
+    predictor = transformer_with(predictor, Capability.TOKENS)
     ids = predictor.tokenizer(PROBE_TEXT, verbose=False)["input_ids"]
     short = (*ids[:3], ids[-1])
     probe = Encoded({}, "", Row(short, (1,) * len(short), (0,) * len(short)), [], [[1], [2]])
@@ -129,14 +137,15 @@ def behaviour_of(predictor: Predictor) -> State:
     return state
 
 
-def state_of(predictor: Predictor, _encoded: Encoded | None = None) -> State:
-    """Everything, with what a run would restore by itself."""
+def state_of(predictor: Predictor) -> State:
+    """Record structure, behaviour, and also the gradient modes that a run would restore without complaint."""
     learning = [(weights.requires_grad, weights.grad is None) for weights in _weights(predictor)]
     modes = {"which weights learn": learning, "torch's gradient mode": torch.is_grad_enabled()}
     return structure_of(predictor) | behaviour_of(predictor) | modes
 
 
-def changes(before: State, predictor: Predictor, _encoded: Encoded | None = None) -> str:
+def changes(before: State, predictor: Predictor) -> str:
+    """Name the parts that have changed since `before`, or return "" if none has."""
     return differences(before, state_of(predictor))
 
 
@@ -145,7 +154,7 @@ def differences(before: State, now: State) -> str:
 
 
 class _Rounded:
-    """Numbers that equal others up to rounding: a GPU's backward pass doesn't repeat bit for bit."""
+    """Numbers that are compared up to rounding, because a GPU's backward pass doesn't repeat bit for bit."""
 
     def __init__(self, values: np.ndarray, dtype: torch.dtype) -> None:
         self._values = values
@@ -159,7 +168,7 @@ class _Rounded:
 
 @contextmanager
 def _restoring_modes(predictor: Predictor) -> Iterator[None]:
-    """These switches can be set back exactly, so a method may leave them as it likes."""
+    """Restore torch's global modes and refreeze the weights. This is exact, so a method need not do it itself."""
     dtype, precision = torch.get_default_dtype(), torch.get_float32_matmul_precision()
     frozen = [weights for weights in _weights(predictor) if not weights.requires_grad]
     with torch.set_grad_enabled(torch.is_grad_enabled()):
@@ -173,30 +182,29 @@ def _restoring_modes(predictor: Predictor) -> Iterator[None]:
 
 
 def _weights(predictor: Predictor) -> list[torch.Tensor]:
-    """Without those that accelerate keeps on the CPU, whose placeholders it replaces in every pass."""
-    return (
-        [weights for weights in predictor.model.parameters() if not weights.is_meta]
-        if hasattr(predictor, "model")
-        else []
-    )
+    """List the model's weights, except offloaded ones, whose placeholders accelerate replaces in every pass."""
+    if Capability.TOKENS not in predictor.capabilities:
+        return []
+    model = transformer_with(predictor, Capability.TOKENS).model
+    return [weights for weights in model.parameters() if not weights.is_meta]
 
 
 def _versions(predictor: Predictor) -> list[tuple[int, int]]:
-    """torch counts the changes that are made to a tensor in place, except those through `.data`."""
+    """Read torch's count of in-place changes to each weight tensor. It misses changes made through `.data`."""
     return [(id(weights), weights._version) for weights in _weights(predictor)]
 
 
 def _checksums(predictor: Predictor) -> list[int]:
-    """The sum of each tensor's bits, which is computed on its device at the speed of memory."""
+    """Sum each weight tensor's bytes as integers. This runs on the tensor's device, as fast as memory is read."""
     sums = []
     for weights in _weights(predictor):
         kind = torch.int64 if weights.nbytes % 8 == 0 and not weights.storage_offset() else torch.uint8
         sums.append(weights.detach().reshape(-1).view(kind).sum())
-    return [int(one) for one in sums]
+    return [int(total) for total in sums]
 
 
 def _patches(owner: Any) -> dict[str, Any]:
-    """The functions that were set on an object. Putting a method back by assignment leaves one that changes nothing."""
+    """Return the functions that were set on an object, except its own methods that were restored by assignment."""
     return {
         name: value
         for name, value in vars(owner).items()
@@ -206,7 +214,7 @@ def _patches(owner: Any) -> dict[str, Any]:
 
 
 def _settings(part: torch.nn.Module) -> dict[str, Any]:
-    """Such as a scale or a window. Models update their private and cached values themselves."""
+    """Return a layer's plain settings, such as a scale. Private and cached values, which models update, are skipped."""
     return {
         name: value
         for name, value in vars(part).items()

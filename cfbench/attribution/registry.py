@@ -2,7 +2,6 @@
 
 import importlib
 import importlib.metadata
-import importlib.util
 import inspect
 import pkgutil
 import re
@@ -24,31 +23,35 @@ from cfbench.models.architectures import ENCODERS, KNOWN
 F = TypeVar("F", bound=Callable[..., Any])
 Resource = Literal["donors", "generator"]
 PREDICTORS = ("causal", "classifier", "function")
-MODELS = PREDICTORS[:2]  # a plain function has no embeddings, gradients or tokens
-_ATTRIBUTE = "cfbench_method"
+MODEL_PREDICTORS = ("causal", "classifier")  # a plain function has no embeddings, gradients or tokens
+MODELS = MODEL_PREDICTORS  # the name that method files copied from release 0.1.0 import
+KNOWN_ARCHITECTURES, ENCODER_ARCHITECTURES = KNOWN, ENCODERS
 ENTRY_POINTS = "cfbench.methods"
-_GROUPS = {PREDICTORS: "any", MODELS: "models", KNOWN: "known architectures", ENCODERS: "known encoders"}
+_ATTRIBUTE = "cfbench_method"  # where `@method` stores a function's `Method`
+_GROUP_NAMES = {PREDICTORS: "any", MODEL_PREDICTORS: "models", KNOWN: "known architectures", ENCODERS: "known encoders"}
 
 
 class Passes(NamedTuple):
-    """What a method asks of the predictor for one example. It serves estimates alone."""
+    """The model calls that a method makes for one example. Only time estimates use this."""
 
-    scores: int = 0  # variants of the text
-    alike: float = 0.0  # the share of the text with which a variant begins like another one
-    gradients: int = 0
-    objectives: int = 1  # of each gradient
-    is_shared: bool = False  # its gradient is that of `shared_margin_gradients`
-    fills: int = 0  # passes of its generator
+    scores: int = 0  # variants of the text that it scores
+    alike: float = 0.0  # the fraction of the text that a variant shares, as a prefix, with another variant
+    gradients: int = 0  # points at which it takes a gradient
+    objectives: int = 1  # values that are differentiated at each point
+    is_shared: bool = False  # whether its gradient comes from `shared_margin_gradients`
+    fills: int = 0  # units that its generator fills
 
 
 @dataclass(frozen=True)
 class Method:
+    """A method's function and what it declares. `method` describes the fields."""
+
     name: str
     function: Callable[..., Any]
     batched: bool
     version: int
     passes: Callable[..., Passes] | None = None
-    marked_in: Path | None = None  # not `file` where the function came from a factory or another decorator
+    marked_in: Path | None = None  # the file with the `@method`; not `file` if a factory or decorator made the function
     uses: Resource | None = None
     perturbs: Callable[..., Any] | None = None
     only_by_name: str = ""
@@ -56,12 +59,11 @@ class Method:
     notice: str = ""
     predictors: tuple[str, ...] = PREDICTORS
     architectures: tuple[str, ...] = ()  # transformers' model types; none means any
-    in_memory: bool = False  # handed over in Python, where it may depend on any variable
+    in_memory: bool = False  # passed to the Python API, so it may depend on any variable of the caller
 
     @property
-    def is_choosy(self) -> bool:
-        """Whether there is a model that it can't explain."""
-        return bool(self.architectures) or not set(MODELS) <= set(self.predictors)
+    def takes_any_model(self) -> bool:
+        return not self.architectures and set(MODEL_PREDICTORS) <= set(self.predictors)
 
     @property
     def summary(self) -> str:
@@ -73,12 +75,13 @@ class Method:
 
     @property
     def parameters(self) -> dict[str, inspect.Parameter]:
-        """Its options: every named parameter after the item."""
+        """The method's options, which are its function's named parameters after the item."""
         options = list(inspect.signature(self.function).parameters.values())[1:]
-        return {one.name: one for one in options if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)}
+        variadic = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+        return {option.name: option for option in options if option.kind not in variadic}
 
     def options(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Every option's value: the given ones converted to their parameters' types, and the defaults."""
+        """Return every option's value: the given one, converted to the parameter's type, or else the default."""
         parameters = self.parameters
         values = {name: parameter.default for name, parameter in parameters.items()}
         for key, value in given.items():
@@ -96,7 +99,7 @@ class Method:
     def _type_of(self, parameter: inspect.Parameter) -> Any:
         if parameter.annotation is parameter.empty:
             return type(parameter.default) if isinstance(parameter.default, int | float) else Any
-        # This hint alone: the function's others may name what is imported only for type checkers.
+        # Evaluate only this hint, because the others may use names that are imported only for type checkers.
         holder = SimpleNamespace(__annotations__={"hint": parameter.annotation})
         return get_type_hints(holder, inspect.unwrap(self.function).__globals__, include_extras=True)["hint"]
 
@@ -115,13 +118,23 @@ def method(
     predictors: Sequence[str] = PREDICTORS,
     architectures: Sequence[str] = (),
 ) -> Callable[[F], F]:
-    """Make a function an attribution method. It takes an `Item` and returns a score for each of its units.
+    """Make a function an attribution method.
 
-    A `batched` one takes a list of items and returns a list. Further parameters become the method's options.
-    `passes(units, **options)` lets estimates count the method's time. `uses` gives it `item.donors`, or as
-    `item.generator` the one that its option `generator` names. `perturbs(items)` gives `cfbench detect` one of the
-    method's perturbed rows for each item. `only_by_name` says why `--method all` leaves it out. `predictors` and
-    `architectures` say what it can explain. Its `citation`, and a `notice` about its terms, go wherever it is listed.
+    The function takes an `Item` and returns a score for each of its units. Its further parameters become options.
+
+    Args:
+        name: The name to give to `--method`.
+        batched: The function takes a list of items and returns a list of results.
+        version: Raise it when the meaning of the scores changes.
+        passes: `passes(units, **options)` returns the `Passes` for one example, so that its time can be estimated.
+        uses: "donors" provides `item.donors`. "generator" provides `item.generator`, which the method's option
+            `generator` names.
+        perturbs: `perturbs(items)` returns one of the method's perturbed rows for each item, for `cfbench detect`.
+        only_by_name: The reason why `--method all` leaves the method out.
+        citation: The method's source, shown in listings and results.
+        notice: Any limit on its use, shown in listings and results.
+        predictors: The kinds of predictor that it can explain: "causal", "classifier" and "function".
+        architectures: The transformers model types that it can explain. By default it takes any.
     """
     if not is_name(name):
         raise UserError('A method needs a name of letters, digits and hyphens, as in @method("my-method").')
@@ -149,28 +162,29 @@ def is_name(name: object) -> bool:
 
 
 def method_of(value: Any) -> Method | None:
-    found = getattr(value, "__dict__", {}).get(_ATTRIBUTE)
-    return found if isinstance(found, Method) else None
+    """Return the `Method` of a function that has the decorator, and None for anything else."""
+    described = getattr(value, "__dict__", {}).get(_ATTRIBUTE)
+    return described if isinstance(described, Method) else None
 
 
 def find_methods(include_paths: Sequence[Path] = (), in_memory: Iterable[Method] = ()) -> dict[str, Method]:
+    """Collect, by name, the built-in methods, the installed ones, those in `include_paths` and those `in_memory`."""
     builtin = importlib.import_module("cfbench.methods")
     names = [f"{builtin.__name__}.{module.name}" for module in pkgutil.iter_modules(builtin.__path__)]
     included = (import_file(path) for folder in include_paths for path in method_files(folder))
     methods = methods_in([*map(importlib.import_module, names), *_installed(), *included])
-    for own in in_memory:
-        if methods.setdefault(own.name, replace(own, in_memory=True)).function is not own.function:
-            raise UserError(f"There is a method '{own.name}' already. Give yours another name.")
+    for given in in_memory:
+        if methods.setdefault(given.name, replace(given, in_memory=True)).function is not given.function:
+            raise UserError(f"There is a method '{given.name}' already. Give yours another name.")
     return methods
 
 
 def methods_in(holders: Iterable[Any]) -> dict[str, Method]:
-    """Each holder is a module, or a method's function."""
+    """Collect, by name, the methods in `holders`. Each holder is a module or a method's function."""
     methods: dict[str, Method] = {}
     for holder in holders:
-        for found in filter(
-            None, map(method_of, vars(holder).values() if isinstance(holder, ModuleType) else [holder])
-        ):
+        values = vars(holder).values() if isinstance(holder, ModuleType) else [holder]
+        for found in filter(None, map(method_of, values)):
             earlier = methods.setdefault(found.name, found)
             if earlier.function.__code__ != found.function.__code__:
                 raise UserError(f"The method '{found.name}' is in {earlier.file} and in {found.file}. Rename one.")
@@ -179,13 +193,13 @@ def methods_in(holders: Iterable[Any]) -> dict[str, Method]:
 
 def _installed() -> Iterator[Any]:
     for entry in importlib.metadata.entry_points(group=ENTRY_POINTS):
-        if holder := _loaded(entry):
+        if holder := _load_entry_point(entry):
             yield holder
 
 
 @cache
-def _loaded(entry: importlib.metadata.EntryPoint) -> Any:
-    """One broken package must not take every other method with it."""
+def _load_entry_point(entry: importlib.metadata.EntryPoint) -> Any:
+    """Load an entry point. A broken one gets only a warning, so that all other methods stay usable."""
     try:
         if methods_in([holder := entry.load()]):
             return holder
@@ -197,13 +211,13 @@ def _loaded(entry: importlib.metadata.EntryPoint) -> Any:
 
 
 def method_files(folder: Path) -> list[Path]:
-    """Only files that use the decorator, since importing a user's other scripts would run them."""
+    """List the files that use the decorator. A user's other scripts are skipped, since importing would run them."""
     paths = sorted([*folder.glob("*.py"), *folder.glob("[!.]*/*.py")])
     return [path for path in paths if re.search(rb"^\s*@(\w+\.)?method\b", path.read_bytes(), re.MULTILINE)]
 
 
 def method_listing(methods: Mapping[str, Method]) -> list[list[str]]:
-    """A header, then a row for each."""
+    """Return a table with a header and one row for each method."""
     rows = [
         [name, f"{method.summary} {method.notice}".strip(), method.citation, _options(method), _predictors(method)]
         for name, method in sorted(methods.items())
@@ -213,12 +227,12 @@ def method_listing(methods: Mapping[str, Method]) -> list[list[str]]:
 
 def _options(method: Method) -> str:
     shown = (
-        one.name if one.default is one.empty or one.default is None else f"{one.name}={one.default}"
-        for one in method.parameters.values()
+        name if option.default is option.empty or option.default is None else f"{name}={option.default}"
+        for name, option in method.parameters.items()
     )
     return ", ".join(shown)
 
 
 def _predictors(method: Method) -> str:
     names = method.architectures or method.predictors
-    return _GROUPS.get(names) or ", ".join(names)
+    return _GROUP_NAMES.get(names) or ", ".join(names)

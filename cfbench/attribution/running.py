@@ -1,4 +1,7 @@
-"""Running methods over predictions. When a method fails on an example, the others still run."""
+"""Running attribution methods on predictions, and counting their cost.
+
+If a method fails on one example, the failure is recorded and all other examples and methods still run.
+"""
 
 import time
 from collections import Counter
@@ -17,16 +20,18 @@ from cfbench.attribution.item import REPLACED, Item
 from cfbench.core.console import activity
 from cfbench.core.digests import keyed_rng
 from cfbench.core.errors import brief
-from cfbench.predictors.base import Predictor
+from cfbench.predictors.interface import Predictor
 from cfbench.predictors.predictions import Prediction
 
 Resources = Mapping[str, Any]  # the donors and generators, by label
 
 
 class Attribution(NamedTuple):
+    """One method's scores for one example, or its error, with the cost."""
+
     scores: list[float] | None
     error: str | None
-    raised: bool  # an exception may have a passing cause, so it is never stored
+    raised: bool  # the error was an exception, whose cause may be temporary, so it is never cached
     forward_tokens: int
     backward_tokens: int
     seconds: float
@@ -45,22 +50,27 @@ def attribute(
     resources: Resources | None = None,
     guard: ModelGuard | None = None,
 ) -> list[Attribution]:
-    """One method at a time, each over all its predictions. Raises `ModelChanged` if one leaves the model changed."""
+    """Compute the attribution for each pair, one method at a time.
+
+    Raises `ModelChanged` if a method leaves the model changed.
+    """
     guard = guard or ModelGuard(predictor)
     shared: dict[str, dict[str, Any]] = {prediction.example.id: {} for prediction, _ in wanted}
-    found: dict[int, Attribution] = {}
+    attributions: dict[int, Attribution] = {}
     for chosen in {chosen.label: chosen for _, chosen in wanted}.values():
-        own = [i for i, (_, asked) in enumerate(wanted) if asked.label == chosen.label]
-        # Only built-in methods share gradients: another one might compute them on a patched model, or change them.
+        numbers = [i for i, (_, asked) in enumerate(wanted) if asked.label == chosen.label]
+        # Only built-in methods share gradients, because a user's method might patch the model or change them.
         common = shared if chosen.is_built_in else {}
         items_of = partial(
             make_items, chosen=chosen, predictor=predictor, seed=seed, resources=resources or {}, shared=common
         )
         with nullcontext() if chosen.is_built_in else guard.watching_method(chosen.label):
-            for part in [own] if chosen.method.batched else [[i] for i in own]:
+            for part in [numbers] if chosen.method.batched else [[i] for i in numbers]:
                 predictions = [wanted[i][0] for i in part]
-                found.update(zip(part, _attribute(chosen, predictions, items_of, seed, guard), strict=True))
-    return [found[i] for i in range(len(wanted))]
+                attributions.update(
+                    zip(part, _attribute_batch(chosen, predictions, items_of, seed, guard), strict=True)
+                )
+    return [attributions[i] for i in range(len(wanted))]
 
 
 def make_items(
@@ -71,39 +81,40 @@ def make_items(
     resources: Resources,
     shared: Mapping[str, dict[str, Any]],
 ) -> list[Item]:
+    """Build the items that a method is called with."""
     items = []
-    for example, encoded, target, foil, _ in predictions:
-        rng, resource = (
-            keyed_rng(seed, example.id, "method", chosen.method.name),
-            chosen.resource and resources[chosen.resource],
-        )
-        encoded = encoded if chosen.is_built_in else deepcopy(encoded)  # or it could change the others' example
+    for example, encoded, target, foil, *_ in predictions:
+        rng = keyed_rng(seed, example.id, "method", chosen.method.name)
+        resource = resources[chosen.resource] if chosen.resource else None
+        if not chosen.is_built_in:  # a user's method might change the example that other methods see
+            encoded = deepcopy(encoded)
         items.append(Item(example.id, encoded, predictor, target, foil, rng, shared.get(example.id, {}), resource))
     return items
 
 
 def seed_globally(seed: int, example_id: str) -> None:
-    """For methods that draw from torch's or NumPy's global generator instead of item.rng."""
+    """Seed torch's and NumPy's global generators, for methods that draw from them instead of `item.rng`."""
     global_seed = int(keyed_rng(seed, example_id, "global").integers(2**32))
     torch.manual_seed(global_seed)
     np.random.seed(global_seed)
 
 
-def answers(chosen: ChosenMethod, items: list[Item]) -> list[tuple[list[float] | None, str | None]]:
-    """From one call: each item's scores, or what is wrong with them."""
+def call_method(chosen: ChosenMethod, items: list[Item]) -> list[tuple[list[float] | None, str | None]]:
+    """Call the method once. Return for each item its scores and None, or None and what is wrong with the scores."""
     method = chosen.method
     with activity(f"the method {chosen.label}"):
         answer = method.function(items if method.batched else items[0], **chosen.options)
     return [_checked(*pair) for pair in zip(items, answer if method.batched else [answer], strict=True)]
 
 
-def _attribute(
+def _attribute_batch(
     chosen: ChosenMethod,
     part: list[Prediction],
     items_of: Callable[[list[Prediction]], list[Item]],
     seed: int,
     guard: ModelGuard,
 ) -> list[Attribution]:
+    """Run a method on one batch. If it raises an exception, run it again on each example alone."""
     items = items_of(part)
     predictor = items[0].predictor
     seed_globally(seed, items[0].id)
@@ -111,13 +122,13 @@ def _attribute(
     with guard.watching_call(chosen.label):
         started, raised = time.monotonic(), False
         try:
-            found = answers(chosen, items)
+            outcomes = call_method(chosen, items)
         except (Exception, SystemExit) as error:
-            found, raised = [(None, brief(error))] * len(items), True
+            outcomes, raised = [(None, brief(error))] * len(items), True
         costs = _costs(items, predictor, time.monotonic() - started)
-    if raised and len(part) > 1:  # one example must not take its batch down with it
-        return [attribution for alone in part for attribution in _attribute(chosen, [alone], items_of, seed, guard)]
-    return [Attribution(scores, error, raised, *cost) for (scores, error), cost in zip(found, costs, strict=True)]
+    if raised and len(part) > 1:
+        return [_attribute_batch(chosen, [prediction], items_of, seed, guard)[0] for prediction in part]
+    return [Attribution(scores, error, raised, *cost) for (scores, error), cost in zip(outcomes, costs, strict=True)]
 
 
 def _checked(item: Item, answer: Any) -> tuple[list[float] | None, str | None]:
@@ -130,19 +141,20 @@ def _checked(item: Item, answer: Any) -> tuple[list[float] | None, str | None]:
 
 
 def _costs(items: list[Item], predictor: Predictor, seconds: float) -> list[tuple[int, int, float, int, list[str]]]:
-    """Each item's costs, in the order of `Attribution`. The call's time is shared in proportion to tokens."""
-    own = [predictor.usage.pop(id(item.encoded), Counter()) for item in items]
+    """Return each item's cost fields of `Attribution`. The call's time is divided in proportion to tokens."""
+    usages = [predictor.usage.pop(id(item.encoded), Counter()) for item in items]
+    # Tokens that the method asked for without naming an item are divided evenly.
     unowned: Counter[str] = sum(predictor.usage.values(), Counter())
-    for i, asked in enumerate(own):
-        asked.update({kind: (tokens + i) // len(own) for kind, tokens in unowned.items()})
-    weights = np.array([1 + asked["forward"] + asked["backward"] + asked["generator"] for asked in own])
+    for i, usage in enumerate(usages):
+        usage.update({kind: (tokens + i) // len(usages) for kind, tokens in unowned.items()})
+    weights = np.array([1 + usage["forward"] + usage["backward"] + usage["generator"] for usage in usages])
     return [
         (
-            asked["forward"],
-            asked["backward"],
-            float(seconds * share + asked["microseconds saved"] / 1e6),
-            asked["generator"],
-            sorted(kind.removeprefix(REPLACED) for kind in asked if kind.startswith(REPLACED)),
+            usage["forward"],
+            usage["backward"],
+            float(seconds * share + usage["microseconds saved"] / 1e6),
+            usage["generator"],
+            sorted(kind.removeprefix(REPLACED) for kind in usage if kind.startswith(REPLACED)),
         )
-        for asked, share in zip(own, weights / weights.sum(), strict=True)
+        for usage, share in zip(usages, weights / weights.sum(), strict=True)
     ]

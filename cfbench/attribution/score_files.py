@@ -1,4 +1,4 @@
-"""Scores that were computed elsewhere: reading their file, and laying its spans over the units."""
+"""Attribution scores that were computed elsewhere: reading their file, and mapping its spans to cfbench's units."""
 
 import hashlib
 import json
@@ -23,9 +23,12 @@ from cfbench.data.text_files import DataRow, is_json_lines, read_json_lines, rea
 JSON_COLUMNS = ("fields", "units", "scores")  # in a CSV file or a workbook, their cells hold JSON
 SAME_RUN = "Give 'cfbench export' the same options as this run."
 OFFSETS = "'start' and 'end' count the characters of a text in the export's 'fields', from 0 and without the end."
+_IF_FAILED = 'Where the method failed, write "scores": null and an "error".'
 
 
 class ScoredSpan(BaseModel):
+    """A span of characters, given as an object, as [start, end] or as [field, start, end]."""
+
     field: str | None = None
     start: NonNegativeInt
     end: NonNegativeInt
@@ -33,14 +36,14 @@ class ScoredSpan(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _from_a_pair(cls, value: Any) -> Any:
+    def _from_list(cls, value: Any) -> Any:
         if isinstance(value, list) and len(value) in (2, 3):
             return dict(zip(("field", "start", "end")[-len(value) :], value, strict=True))
         return value
 
 
 class ScoredRow(BaseModel):
-    """Other keys are passed over, so that an export with scores added is such a row, and so is a samples row."""
+    """One example's scores. Other keys are ignored, so rows of an export or of a samples file can be used too."""
 
     model_config = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True)
     id: str
@@ -53,7 +56,7 @@ class ScoredRow(BaseModel):
 
 
 class Explained(NamedTuple):
-    """What a row must fit."""
+    """The example and prediction that a row of scores must match."""
 
     id: str
     fields: Fields
@@ -69,7 +72,8 @@ class ScoreFile:
     rows: dict[str, tuple[str, ScoredRow]]  # by id, each with its place, such as 'line 3'
 
     def require(self, examples: Sequence[Explained]) -> None:
-        if missing := [one for one in examples if one.id not in self.rows]:
+        """Refuse a file that has no row for one of the examples."""
+        if missing := [example for example in examples if example.id not in self.rows]:
             opening = next(iter(missing[0].fields.values()))[:40]
             raise UserError(
                 f"{self.path} lacks {len(missing)} of this run's {len(examples)} examples, first the row with the id "
@@ -77,21 +81,22 @@ class ScoreFile:
             )
 
     def unit_scores(self, example: Explained) -> tuple[list[float] | None, str | None]:
-        """The scores, or the error that the row reports."""
+        """Return the example's unit scores and None, or None and the error that its row reports."""
         where, row = self.rows[example.id]
         try:
-            _require_same_question(row, example)
+            _require_same_prediction(row, example)
             return (None, row.error) if row.scores is None else (spread(row, example.fields, example.units), None)
         except UserError as error:
             raise UserError(f"{self.path}, {where} (id {row.id}): {error}") from error
 
 
 def read_score_file(path: Path) -> ScoreFile:
+    """Read a file of scores, and check all that can be checked without the examples."""
     rows: dict[str, tuple[str, ScoredRow]] = {}
     for where, content in _read_rows(path):
         content = {folded(key): value for key, value in content.items()} | content
         place = f"{path}, {where}" + (f" (id {content['id']})" if "id" in content else "")
-        if isinstance(scores := content.get("scores"), list) and None in scores:  # as NaN and Infinity are read
+        if isinstance(scores := content.get("scores"), list) and None in scores:  # NaN and Infinity are read as None
             raise UserError(f"{place}: score {scores.index(None)} is not a finite number. {_IF_FAILED}")
         row = validated(ScoredRow, content, place)
         if row.scores is None and not row.error:
@@ -102,7 +107,7 @@ def read_score_file(path: Path) -> ScoreFile:
             raise UserError(f"{place}: {first[0]} has this id too. Keep each method in a file of its own.")
         if row.fields and row.scores is not None:
             try:
-                _placed(row, row.fields)
+                _spans_by_field(row, row.fields)
             except UserError as error:
                 raise UserError(f"{place}: {error}") from error
     if not rows:
@@ -111,11 +116,8 @@ def read_score_file(path: Path) -> ScoreFile:
         return ScoreFile(path, hashlib.file_digest(file, "sha256").hexdigest()[:DIGEST_LENGTH], rows)
 
 
-_IF_FAILED = 'Where the method failed, write "scores": null and an "error".'
-
-
 def _read_rows(path: Path) -> Iterator[tuple[str, DataRow]]:
-    """Yields each row with its place. The content decides the format, since JSON Lines may have any suffix."""
+    """Yield each row with its place. The content decides the format, since JSON Lines may have any suffix."""
     if signature(path) not in (PARQUET, ZIP):
         first = next(filter(None, map(str.strip, read_lines(path, None, limits.WHOLE_FILE_BYTES))), "")
         if first.startswith(("{", "[")) or plain_suffix(path) not in (".csv", ".tsv", ".txt"):
@@ -148,13 +150,14 @@ def _cell_value(column: str, cell: Any, place: str) -> Any:
 
 
 def spread(row: ScoredRow, fields: Fields, units: Sequence[Unit]) -> list[float]:
-    """A span inside a unit adds its score to it, and a unit inside a span gets that span's score whole.
+    """Turn the scores of a row's spans into a score for each unit.
 
-    So finer tokens are summed, as cfbench's own are, and a word's tokens are selected together.
+    A span inside a unit adds its score to the unit, so finer tokens are summed, as cfbench's own are. A unit inside a
+    span gets the span's whole score, so the tokens of one word are selected together.
     """
-    placed, scores = _placed(row, fields), []
+    spans, scores = _spans_by_field(row, fields), []
     for unit in units:
-        starts, ends, values = placed[unit.field]
+        starts, ends, values = spans[unit.field]
         overlaps = (np.minimum(ends, unit.end) - np.maximum(starts, unit.start)).clip(min=0)
         if not overlaps.any() and any(map(str.isalnum, unit.text)):
             raise UserError(
@@ -167,8 +170,8 @@ def spread(row: ScoredRow, fields: Fields, units: Sequence[Unit]) -> list[float]
     return scores
 
 
-def _placed(row: ScoredRow, fields: Fields) -> dict[str, np.ndarray]:
-    """For each field (3, spans): starts, ends and scores, without the spaces at a span's ends."""
+def _spans_by_field(row: ScoredRow, fields: Fields) -> dict[str, np.ndarray]:
+    """Check the spans, trim their outer spaces, and return each field's starts, ends and scores (3, spans)."""
     spans: dict[str, list[tuple[int, int, float]]] = {field: [] for field in fields}
     for number, (span, score) in enumerate(zip(row.units, row.scores or [], strict=True)):
         if span.start == span.end:  # a special token
@@ -185,10 +188,10 @@ def _placed(row: ScoredRow, fields: Fields) -> dict[str, np.ndarray]:
             raise UserError(f"unit {number} says {span.text!r}, and its span holds {piece!r}. {OFFSETS}")
         if piece.strip():
             spans[field].append((span.end - len(piece.lstrip()), span.start + len(piece.rstrip()), score))
-    return {field: np.array(own, dtype=float).reshape(-1, 3).T for field, own in spans.items()}
+    return {field: np.array(triples, dtype=float).reshape(-1, 3).T for field, triples in spans.items()}
 
 
-def _require_same_question(row: ScoredRow, example: Explained) -> None:
+def _require_same_prediction(row: ScoredRow, example: Explained) -> None:
     if row.fields is not None and row.fields != example.fields:
         raise UserError("its 'fields' are not the example's texts. Leave them as they were exported.")
     for role, theirs, ours, other in (

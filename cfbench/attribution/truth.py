@@ -1,4 +1,8 @@
-"""The true ranking of a planted text, and copies of it with more and more noise. They are references, not entrants."""
+"""The `truth` method: the true ranking of a text with planted words.
+
+Planted tasks run it with several amounts of noise. These runs are references for judging the benchmark itself, and do
+not compete with other methods.
+"""
 
 import numpy as np
 
@@ -14,7 +18,7 @@ def truth(item: Item, noise: float = 0.0) -> np.ndarray:
     """One for a planted unit and zero for the others, plus normal noise of this standard deviation."""
     scores = np.zeros(len(item.units))
     scores[units_touching(item.units, planted_spans(item.fields))] = 1
-    # All copies have the same draws, so they order the other units alike and differ only in where the truth stands.
+    # Every noise level uses the same draws, so the levels differ only in how high they rank the planted units.
     return scores + max(noise, 1e-6) * item.rng.standard_normal(len(scores))
 
 

@@ -1,4 +1,4 @@
-"""Trying a method on tiny models, for the faults that would spoil a real run."""
+"""The method checks of `cfbench validate`, which look on tiny models for faults that would spoil a real run."""
 
 import traceback
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,7 @@ from cfbench.attribution.donors import Donors
 from cfbench.attribution.generator import Generator
 from cfbench.attribution.guard import changes, state_of
 from cfbench.attribution.registry import Method
-from cfbench.attribution.running import answers, make_items, seed_globally
+from cfbench.attribution.running import call_method, make_items, seed_globally
 from cfbench.config.task import Task, TaskIndex
 from cfbench.core.errors import UserError, brief
 from cfbench.core.text import Example
@@ -21,22 +21,22 @@ from cfbench.editors.formats import Cues, MaskedFormat
 from cfbench.models.architectures import ENCODERS, KNOWN
 from cfbench.models.hardware import choose_hardware
 from cfbench.models.tiny import TEXTS, tiny_model
-from cfbench.predictors.base import Predictor
+from cfbench.predictors.base import TransformerPredictor
 from cfbench.predictors.classifier import ClassifierPredictor
 from cfbench.predictors.loading import tiny_predictor
 from cfbench.predictors.predictions import Prediction, predict_examples, read_prediction
 
-# Of several lengths. One is a single unit, and in one a character takes several tokens.
+# The texts differ in length. One is a single unit, and one has a character that takes several tokens.
 TRIAL_TEXTS = ("The film is a story of the film", "film", "A 😀 film.", "the story is good")
-TOLERANCE = 2e-3  # of the largest score: batches differ in their rounding
+TOLERANCE = 2e-3  # relative to the largest score, because rounding differs between batches
 
 
 class MethodFault(Exception):
-    pass
+    """A failed check. The message continues a sentence that starts with the method's name."""
 
 
 def check_method(chosen: ChosenMethod) -> list[str]:
-    """Returns the architectures that it was tried on."""
+    """Run all checks, and return the architectures that they ran on. A failed check raises a `UserError`."""
     if not (trials := list(_trials(chosen.method))):
         raise UserError(f"There is no tiny model of {chosen.label}'s architectures. Try it with 'cfbench explain'.")
     for architecture, family in trials:
@@ -50,8 +50,10 @@ def check_method(chosen: ChosenMethod) -> list[str]:
 
 
 def _trials(method: Method) -> Iterator[tuple[str, str]]:
+    """Yield an architecture and a family for each kind of model that the method says it can explain."""
     known = [name for name in KNOWN if name in (method.architectures or KNOWN)]
-    decoders, encoders = ([name for name in known if (name in ENCODERS) == side] for side in (False, True))
+    decoders = [name for name in known if name not in ENCODERS]
+    encoders = [name for name in known if name in ENCODERS]
     if "causal" in method.predictors and decoders:
         yield decoders[0], "causal"
     if "classifier" in method.predictors and known:
@@ -63,16 +65,19 @@ def _demo() -> Task:
     return TaskIndex().load(["demo"])[0]
 
 
-def _check_on(chosen: ChosenMethod, predictor: Predictor) -> None:
+def _check_on(chosen: ChosenMethod, predictor: TransformerPredictor) -> None:
+    """Check that the method leaves the model unchanged, and depends on neither repetition, batch nor label order."""
     examples = [Example({"text": text}) for text in TRIAL_TEXTS]
-    looks = map(read_prediction, examples, predict_examples(predictor, examples))
-    predictions = [look for look in looks if isinstance(look, Prediction)]
+    outcomes = map(read_prediction, examples, predict_examples(predictor, examples))
+    predictions = [outcome for outcome in outcomes if isinstance(outcome, Prediction)]
     resources = {chosen.resource or "": _resource(chosen, predictor)}
     before = state_of(predictor)
 
-    def scores(some: Sequence[Prediction], together: bool, predictor: Predictor = predictor) -> list[list[float]]:
-        parts = [some] if together and chosen.method.batched else [[one] for one in some]
-        return [found for part in parts for found in _scores(chosen, part, predictor, resources)]
+    def scores(
+        some: Sequence[Prediction], together: bool, predictor: TransformerPredictor = predictor
+    ) -> list[list[float]]:
+        parts = [some] if together and chosen.method.batched else [[prediction] for prediction in some]
+        return [values for part in parts for values in _scores(chosen, part, predictor, resources)]
 
     first = scores(predictions, together=True)
     if changed := changes(before, predictor):
@@ -84,7 +89,7 @@ def _check_on(chosen: ChosenMethod, predictor: Predictor) -> None:
             "gives other scores in another batch or order. Use each item's own rng, and its own data alone."
         )
     if isinstance(predictor, ClassifierPredictor) and not _agree(
-        first, scores(predictions, True, _permuted(predictor))
+        first, scores(predictions, True, _with_reversed_outputs(predictor))
     ):
         raise MethodFault(
             "gives other scores where the model's outputs are in another order than the task's labels. "
@@ -92,8 +97,8 @@ def _check_on(chosen: ChosenMethod, predictor: Predictor) -> None:
         )
 
 
-def _permuted(predictor: ClassifierPredictor) -> ClassifierPredictor:
-    """The same classifier, with its outputs in reverse order."""
+def _with_reversed_outputs(predictor: ClassifierPredictor) -> ClassifierPredictor:
+    """Build the same classifier with its outputs in reverse order."""
     other = tiny_predictor(predictor.model.config.model_type, "classifier", _demo(), predictor.hardware)
     assert isinstance(other, ClassifierPredictor)
     for weights in other.last_layer.parameters():
@@ -104,7 +109,7 @@ def _permuted(predictor: ClassifierPredictor) -> ClassifierPredictor:
     return ClassifierPredictor(other.model, other.tokenizer, predictor.labels, predictor.hardware)
 
 
-def _resource(chosen: ChosenMethod, predictor: Predictor) -> Donors | Generator | None:
+def _resource(chosen: ChosenMethod, predictor: TransformerPredictor) -> Donors | Generator | None:
     if not chosen.generator:
         return Donors(predictor, [{"text": text} for text in TEXTS[:20]]) if chosen.resource else None
     model, tokenizer = tiny_model("distilbert", "masked")
@@ -112,22 +117,23 @@ def _resource(chosen: ChosenMethod, predictor: Predictor) -> Donors | Generator 
 
 
 def _scores(
-    chosen: ChosenMethod, part: Sequence[Prediction], predictor: Predictor, resources: dict[str, Any]
+    chosen: ChosenMethod, part: Sequence[Prediction], predictor: TransformerPredictor, resources: dict[str, Any]
 ) -> list[Any]:
     items = make_items(part, chosen, predictor, 0, resources, {})
     seed_globally(0, items[0].id)
     try:
-        found = answers(chosen, items)
+        outcomes = call_method(chosen, items)
     except (Exception, SystemExit) as error:
-        frames = [one for one in traceback.extract_tb(error.__traceback__) if Path(one.filename) == chosen.method.file]
+        stack = traceback.extract_tb(error.__traceback__)
+        frames = [frame for frame in stack if Path(frame.filename) == chosen.method.file]
         line = f" in line {frames[-1].lineno}" if frames else ""
         raise MethodFault(f"fails{line} ({brief(error)}). Correct that, or declare its 'predictors'.") from error
-    for item, (_, problem) in zip(items, found, strict=True):
+    for item, (_, problem) in zip(items, outcomes, strict=True):
         if problem:
             raise MethodFault(
                 f"fails on {item.fields['text']!r}: {problem}. Return one finite number for each of item.units."
             )
-    return [scores for scores, _ in found]
+    return [scores for scores, _ in outcomes]
 
 
 def _agree(first: list[list[float]], second: list[list[float]]) -> bool:

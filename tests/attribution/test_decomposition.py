@@ -35,10 +35,10 @@ def test_shares_add_up_to_the_margin(architecture, monkeypatch):
             weights.normal_(std=0.3)
     predictor.offsets = np.array([0.3, -0.2, 0.1])
     (item,) = tiny.items(predictor, [PAIR])
-    before = state_of(predictor, item.encoded)
+    before = state_of(predictor)
     shares = decomposition.score_shares(predictor, item.encoded)
     assert shares.sum(0).numpy() == pytest.approx(predictor.scores([item.encoded.row])[0], abs=1e-4)
-    assert changes(before, predictor, item.encoded) == ""
+    assert changes(before, predictor) == ""
 
 
 @pytest.mark.parametrize("architecture", ENCODERS)

@@ -78,14 +78,14 @@ def test_a_gated_product_passes_half_to_each_factor(slopes, expected):
 @pytest.mark.parametrize("architecture", KNOWN)
 def test_a_patched_model_gives_the_same_logits_and_is_restored_even_after_an_exception(architecture, settings):
     predictor = tiny.predictor(architecture)
-    model, encoded = predictor.model, predictor.encode({"text": tiny.TEXTS[0]})
+    model = predictor.model
     inputs = {"input_ids": IDS.repeat(2, 1), "attention_mask": (torch.arange(16) < torch.tensor([[16], [9]])).long()}
-    plain, before = model(**inputs).logits, state_of(predictor, encoded)
+    plain, before = model(**inputs).logits, state_of(predictor)
     with suppress(KeyboardInterrupt), backward_rules(model, **settings):
         torch.testing.assert_close(model(**inputs).logits, plain, atol=2e-5, rtol=0)
-        assert "its gradients" in changes(before, predictor, encoded)
+        assert "its gradients" in changes(before, predictor)
         raise KeyboardInterrupt
-    assert changes(before, predictor, encoded) == ""
+    assert changes(before, predictor) == ""
     assert torch.equal(model(**inputs).logits, plain)
 
 

@@ -3,11 +3,15 @@ from pathlib import Path
 
 import tiny
 
-from cfbench.attribution.choosing import choose_methods, read_source
+from cfbench.attribution.choosing import choose_methods, chosen_method, read_source
 from cfbench.attribution.registry import find_methods
+from cfbench.attribution.truth import TRUTH
 from cfbench.config.profile import load_profile
 from cfbench.config.settings import parse_names
 from cfbench.core.digests import digest
+
+FOLDER = Path(__file__).parents[2] / "methods"
+RECORDED = json.loads((FOLDER / "sources.json").read_bytes())
 
 
 def chosen(text):
@@ -17,7 +21,7 @@ def chosen(text):
 def test_built_in_methods_that_a_file_imports_are_part_of_its_source():
     Path("mine.py").write_text(text := "import os, yaml\nfrom cfbench.methods.kernelshap import regress")
     source = read_source(Path("mine.py"))
-    assert source.digest == digest(*sorted([text, find_methods()["kernelshap"].file.read_text()]))
+    assert source.digest == digest(*sorted([text, RECORDED["kernelshap.py"]["recorded_text"]]))
     assert source.libraries.keys() == {"yaml", "numpy", "pydantic"} and all(source.libraries.values())
 
 
@@ -42,12 +46,26 @@ def test_a_file_that_an_option_names_counts_by_its_content():
 
 
 def test_every_built_in_method_file_is_recorded():
-    """After an edit that keeps a method's scores, renew `shipped` alone. Otherwise renew `recorded_as` too."""
-    folder = Path(__file__).parents[2] / "methods"
-    recorded = json.loads((folder / "sources.json").read_bytes())
-    assert {name: read_source(folder / name).digest for name in recorded} == {
-        name: entry["shipped"] for name, entry in recorded.items()
-    }
+    """After an edit that keeps a method's scores, renew `shipped` alone.
+
+    After an edit that changes scores, delete `recorded_text` and renew `recorded_as` too.
+    """
+    assert {path.name for path in FOLDER.glob("[!_]*.py")} <= RECORDED.keys()
+    for name, entry in RECORDED.items():
+        assert digest((FOLDER / name).read_text(encoding="utf-8")) == entry["shipped"], name
+        assert read_source(FOLDER / name).digest == entry["recorded_as"], name
+
+
+def test_the_true_ranking_keeps_its_released_identity():
+    truth = chosen_method("truth", TRUTH, {"noise": 0.0})
+    assert truth.identity == {"name": "truth", "version": 1, "source": "28b71cbe2b1aa112", "options": {"noise": 0.0}}
+    assert truth.depends_on.keys() == {"numpy"}
+
+
+def test_a_users_copy_of_a_released_file_that_imports_another_keeps_its_identity():
+    Path("mine.py").write_text(RECORDED["ime.py"]["recorded_text"], encoding="utf-8")  # it imports from lime.py
+    source = read_source(Path("mine.py"))
+    assert source.digest == "1867d0494f39fc35" and source.libraries.keys() == {"numpy", "pydantic", "sklearn"}
 
 
 def test_a_touched_built_in_file_keeps_its_released_identity_and_a_users_edit_does_not():

@@ -1,6 +1,5 @@
 """LIME, IME and exact Shapley values, on toy models whose answers are known."""
 
-from collections import Counter, defaultdict
 from itertools import permutations
 from types import SimpleNamespace
 
@@ -13,21 +12,23 @@ from cfbench.attribution.donors import Donors
 from cfbench.attribution.item import Item
 from cfbench.core.text import Unit
 from cfbench.methods import ime, lime, shapley
-from cfbench.predictors.base import Predictor
-from cfbench.predictors.encoding import Encoded, Row
+from cfbench.predictors.base import TransformerPredictor
+from cfbench.predictors.interface import Capability, Encoded, Predictor, Row
 
 PAD = 0
 
 
-class Toy:
+class Toy(Predictor):
     """Its tokens are digits, and the first label's probability is `function` of them."""
 
-    labels = ["yes", "no"]
+    capabilities = frozenset({Capability.TOKENS})
+    stand_ins = {}
     feeder = SimpleNamespace(stand_ins={"pad": SimpleNamespace(id=PAD)})
-    variant = Predictor.variant
+    variant = TransformerPredictor.variant
 
     def __init__(self, function):
-        self.function, self.usage, self.asked = function, defaultdict(Counter), []
+        super().__init__(["yes", "no"])
+        self.function, self.asked = function, []
 
     def encode(self, fields):
         digits = [(field, i, digit) for field, text in fields.items() for i, digit in enumerate(text)]
@@ -35,7 +36,7 @@ class Toy:
         units = [Unit(field, i, i + 1, digit) for field, i, digit in digits]
         return Encoded(fields, "", row, units, [[i] for i in range(len(digits))])
 
-    def scores(self, rows, owners=()):
+    def _scores(self, rows):
         self.asked += [row.ids for row in rows]
         chances = np.array([self.function(np.array(row.ids)) for row in rows])
         return np.log(np.stack([chances, 1 - chances], axis=1))
