@@ -29,7 +29,7 @@ def test_scores_are_the_cpus_in_float32_and_near_them_in_bfloat16(architecture, 
     expected = on_cpu.scores(rows)
     np.testing.assert_allclose(tiny.predictor(architecture, device="cuda").scores(rows), expected, atol=1e-4)
     halved = tiny.predictor(architecture, device="cuda", dtype="bfloat16").scores(rows)
-    assert np.abs(halved - expected).mean() < 0.1 and "can't share" not in capsys.readouterr().err
+    assert np.abs(halved - expected).mean() < 0.1 and "can't use prefix sharing" not in capsys.readouterr().err
 
 
 @pytest.mark.cuda

@@ -109,7 +109,7 @@ def evaluate(models, tmp_path_factory):
             patches.setattr(rates, "matrix_rate", lambda *_: 1e12)  # spares the estimate's timing
             patches.setattr(importlib.metadata, "packages_distributions", distributions)
             result = CliRunner().invoke(main, ["evaluate", *options.split(), *map(str, files)], catch_exceptions=False)
-        assert result.exit_code == 0 and "can't share" not in result.output, result.output
+        assert result.exit_code == 0 and "can't use prefix sharing" not in result.output, result.output
         names = [path.name.removesuffix(".samples.jsonl") for path in folder.rglob("*.samples.jsonl")]
         return {name: read(folder / "results", name)[1] for name in names}
 

@@ -171,7 +171,7 @@ def test_a_cache_that_changes_the_scores_is_not_used(factor, monkeypatch, capsys
 )
 def test_models_that_count_distances_in_their_own_way_take_the_plain_path(architecture, settings, capsys):
     predictor = tiny.predictor(architecture, **settings)
-    assert "can't share" in capsys.readouterr().err
+    assert "can't use prefix sharing" in capsys.readouterr().err
     rows = [predictor.encode({"text": text}).row for text in TEXTS]
     np.testing.assert_allclose(predictor.scores(rows), [plain(predictor, row) for row in rows], atol=1e-4)
 
