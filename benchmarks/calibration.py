@@ -1,4 +1,4 @@
-"""How often intervals cover the truth, and equal methods are called different, in simulation. It needs no model."""
+"""Simulate how often intervals cover the truth, and how often equal methods are called different. Needs no model."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -16,12 +16,13 @@ STRONG, MIDDLING, WEAK = [0.6, 0.2, 0.1, 0.05, 0.05], [0.3, 0.2, 0.15, 0.1, 0.25
 
 
 def simulated(rng: np.random.Generator, n: int, *methods: Sequence[float]) -> list[np.ndarray]:
-    """First-flip levels that hang together as real ones do: an example is hard or easy for all methods."""
+    """Draw each method's first-flip levels, correlated like real ones: an example is hard or easy for all methods."""
     hardness = ndtr((rng.normal(size=n) + rng.normal(size=(len(methods), n))) / np.sqrt(2))
-    return [np.array(LEVELS)[np.searchsorted(np.cumsum(p)[:-1], own)] for p, own in zip(methods, hardness, strict=True)]
+    return [np.array(LEVELS)[np.searchsorted(np.cumsum(p)[:-1], row)] for p, row in zip(methods, hardness, strict=True)]
 
 
 def coverage(n: int, runs: int) -> dict[str, float]:
+    """Return the percent of runs with `n` examples in which each kind of interval contains the true value."""
     rng = np.random.default_rng(n)
     covered: Counter[str] = Counter()
     for _ in range(runs):
@@ -32,16 +33,17 @@ def coverage(n: int, runs: int) -> dict[str, float]:
             "gain": (estimate(weak - strong), np.dot(WEAK, LEVELS) - np.dot(STRONG, LEVELS)),
             "flip %": (share(rng.binomial(n, rate), n), 100 * rate),
         }
-        covered.update({name: int(one.interval[0] <= true <= one.interval[1]) for name, (one, true) in cases.items()})
+        for name, ((_, (low, high)), true) in cases.items():
+            covered[name] += int(low <= true <= high)
     return {name: 100 * count / runs for name, count in covered.items()}
 
 
 def false_findings(methods: int, runs: int, n: int = 100) -> dict[str, float]:
-    """The percent of runs in which any of so many equal methods is called different."""
+    """Return the percent of runs in which any of these equally good methods is called different."""
     rng = np.random.default_rng(methods)
     called: Counter[str] = Counter()
     for _ in range(runs):
-        equal = {str(i): own for i, own in enumerate(simulated(rng, n, *[MIDDLING] * methods))}
+        equal = {str(i): levels for i, levels in enumerate(simulated(rng, n, *[MIDDLING] * methods))}
         called["from another"] += any(pair.significant for pair in between(equal))
         called["from the baseline"] += any(pair.significant for pair in against(equal, "0").values())
     return {name: 100 * count / runs for name, count in called.items()}

@@ -1,4 +1,4 @@
-"""python -m benchmarks.site"""
+"""Measure the time and memory of building the leaderboard's site. Run it as `python -m benchmarks.site`."""
 
 import json
 from pathlib import Path
@@ -15,7 +15,7 @@ from cfbench.results.files import PACKED_SUFFIX, summaries_in
 @click.command()
 @click.option("--methods", default=500, show_default=True)
 @click.option("--tasks", default=30, show_default=True)
-@click.option("--keep", type=click.Path(path_type=Path), help="A folder for the large site, to look at.")
+@click.option("--keep", type=click.Path(path_type=Path), help="Keep the large site in this folder.")
 def main(methods: int, tasks: int, keep: Path | None) -> None:
     """Build the project's leaderboard, and a large one from copies of its results under other names."""
     real = summaries_in(BOARD / "submission")
@@ -23,14 +23,14 @@ def main(methods: int, tasks: int, keep: Path | None) -> None:
     with TemporaryDirectory() as temporary:
         folder = Path(temporary)
         for task in range(tasks):
-            (own := folder / "large" / f"task{task}").mkdir(parents=True)
+            (task_folder := folder / "large" / f"task{task}").mkdir(parents=True)
             for number in range(methods):
                 is_baseline = number == 0
                 source = real[0].with_name("random.json") if is_baseline else real[(number + task // 10) % len(real)]
                 name = "random" if is_baseline else f"method{number}"
                 summary = json.loads(source.read_bytes()) | {"task": f"task{task}", "method": name}
-                (own / f"{name}.json").write_text(json.dumps(summary))
-                (own / f"{name}{PACKED_SUFFIX}").symlink_to(source.with_suffix(PACKED_SUFFIX).resolve())
+                (task_folder / f"{name}.json").write_text(json.dumps(summary))
+                (task_folder / f"{name}{PACKED_SUFFIX}").symlink_to(source.with_suffix(PACKED_SUFFIX).resolve())
         rows: list[list[str]] = []
         for name, results in (
             ("The project's", BOARD.resolve()),

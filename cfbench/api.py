@@ -24,8 +24,7 @@ from cfbench.results.answer import Answer, answer, breakdown
 from cfbench.results.boards import Board, make_boards
 from cfbench.results.files import save_result, summary_path
 from cfbench.results.findings import find_all
-from cfbench.results.rows import Finding
-from cfbench.results.schema import Record, Result
+from cfbench.results.schema import Finding, Record, Result
 from cfbench.run.explaining import explained
 from cfbench.run.in_memory import data_path, model_settings
 from cfbench.run.planning import evaluation_plans, seconds_of

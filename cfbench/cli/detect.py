@@ -14,10 +14,9 @@ from cfbench.config.settings import Settings, parse_names, split_names
 from cfbench.config.task import Task
 from cfbench.core.console import note, stdout
 from cfbench.core.errors import UserError, unknown
-from cfbench.reports.analysis_tables import DETECTION_LEGEND, detection_table
 from cfbench.reports.cells import print_table
-from cfbench.results.detection import Protocol
-from cfbench.results.forest import SIZES
+from cfbench.reports.tables import DETECTION_LEGEND, detection_table
+from cfbench.results.detection import SIZES, Protocol
 from cfbench.run.plan import Plan, make_plan
 from cfbench.run.planning import tasks_of
 

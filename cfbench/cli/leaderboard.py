@@ -11,7 +11,7 @@ from cfbench.core.console import note
 from cfbench.core.errors import UserError
 from cfbench.leaderboard import reviewing, submitting
 from cfbench.leaderboard.contents import make_groups, update_readme
-from cfbench.leaderboard.marks import read_marks
+from cfbench.leaderboard.rules import read_marks
 from cfbench.leaderboard.site import write_site
 from cfbench.leaderboard.suites import BOARD, load_suite
 from cfbench.reports.markdown import markdown_text

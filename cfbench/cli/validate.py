@@ -8,8 +8,7 @@ from cfbench.cli import options
 from cfbench.config.settings import Settings, parse_names
 from cfbench.core.console import printable
 from cfbench.core.errors import UserError, unknown
-from cfbench.leaderboard.marks import add_marks, mark_of
-from cfbench.leaderboard.rules import ALL_SUITES, check_suites, require_untouched
+from cfbench.leaderboard.rules import ALL_SUITES, add_marks, check_suites, mark_of, require_untouched
 from cfbench.run.validation import check_path
 
 

@@ -1,4 +1,4 @@
-"""The coordinates of a ranking's two charts. The template draws them, so that they follow the page's colours."""
+"""Coordinates for a ranking's two charts. A template draws them as SVG, so that they follow the page's colours."""
 
 import math
 from typing import Any
@@ -9,13 +9,13 @@ from cfbench.results.schema import BASELINE
 
 WIDTH, HEIGHT = 440, 290
 LEFT, RIGHT, TOP, BOTTOM = 38, 425, 12, 250
-CURVES, POINTS = 6, 24
-LETTER, LINE = 6.2, 12  # a label's size
+CURVES, POINTS = 6, 24  # the most methods that each chart shows
+LETTER, LINE = 6.2, 12  # the width of a label's letter, and the height of its line
 Chart = dict[str, Any]
 
 
 def flip_curves(ranking: Ranking) -> Chart:
-    """Of methods from the first to the last, so that the lines show the range."""
+    """Return the flip curves of the baseline, and of methods spread evenly from the best to the worst."""
     others = [entry for entry in ranking.entries if entry.method != BASELINE]
     picked = sorted({round(i * (len(others) - 1) / (CURVES - 1)) for i in range(CURVES)}) if others else []
     xs = {level: _between(LEFT, RIGHT, (level - LEVELS[0]) / (LEVELS[-1] - LEVELS[0])) for level in LEVELS}
@@ -34,7 +34,7 @@ def flip_curves(ranking: Ranking) -> Chart:
 
 
 def score_against_cost(ranking: Ranking) -> Chart | None:
-    """Of the best methods that have a cost in tokens. The baseline is a line."""
+    """Return mask % against tokens for the best methods, or None if none has a cost. The baseline is a line."""
     means = [(entry, ranking.results[entry.method].summary.mean_tokens) for entry in ranking.entries]
     costs = [(entry, tokens) for entry, tokens in means if tokens]
     if not (costs := costs[:POINTS]):
@@ -64,7 +64,7 @@ def score_against_cost(ranking: Ranking) -> Chart | None:
 
 
 def _place_labels(points: list[dict[str, Any]]) -> None:
-    """Each takes the nearest place that covers no point and no other label. Without one, it shows on hover."""
+    """Put each label in the nearest spot that covers no point or other label. A name with no spot shows on hover."""
     taken = [(point["x"] - 4, point["y"] - 4, point["x"] + 4, point["y"] + 4) for point in points]
     for point in points:
         width, point["label"] = LETTER * len(point["method"][:20]), None
@@ -78,8 +78,8 @@ def _place_labels(points: list[dict[str, Any]]) -> None:
                     point["label"] = (left if is_right else left + width, y, "start" if is_right else "end")
 
 
-def _overlap(one: tuple[float, ...], other: tuple[float, ...]) -> bool:
-    return one[0] < other[2] and other[0] < one[2] and one[1] < other[3] and other[1] < one[3]
+def _overlap(box: tuple[float, ...], other: tuple[float, ...]) -> bool:
+    return box[0] < other[2] and other[0] < box[2] and box[1] < other[3] and other[1] < box[3]
 
 
 def _between(start: float, end: float, share: float) -> float:

@@ -1,4 +1,4 @@
-"""What the leaderboard shows, and its Markdown and downloads."""
+"""What the leaderboard shows: its groups of boards, the overall table, the Markdown page and the downloads."""
 
 import json
 import re
@@ -13,7 +13,7 @@ from cfbench.config.files import suite_files
 from cfbench.core.digests import digest
 from cfbench.core.errors import UserError
 from cfbench.core.files import file_name, write_atomically
-from cfbench.leaderboard.marks import Marks, mark_of
+from cfbench.leaderboard.rules import Marks, mark_of
 from cfbench.leaderboard.suites import load_suite, run_name
 from cfbench.reports import tables
 from cfbench.reports.cells import ABSENT, Cell, Table, band, figure, of_columns
@@ -21,21 +21,21 @@ from cfbench.reports.files import csv_table
 from cfbench.reports.markdown import markdown_rows, markdown_table, markdown_text
 from cfbench.results.boards import Board, deciding_ranking, make_boards
 from cfbench.results.overall import Standing, counted_boards, overall
-from cfbench.results.rows import Finding, place, with_interval
-from cfbench.results.schema import Result, Summary
+from cfbench.results.schema import Finding, Result, Summary, with_interval
 
 DOWNLOADS_VERSION = 1
-TASK_COLUMNS = 4  # with more, each has only its own page
+TASK_COLUMNS = 4  # the overall table has a column for each task only if there are at most this many
 OVERALL_LEGEND = (
-    "Borda is the percent of the other methods that a method beats, each on the tasks that both ran on. A rank such "
-    "as 1–3 spans the places that paired tests over all shared examples leave open. Gain is random's mask % minus the "
-    "method's, and tokens are its cost for one example; both are means over the tasks that it ran on."
+    "For each other method, we take the tasks that both ran and count the fraction that this method won. Borda is "
+    "the mean of those fractions, in percent. A rank such as 1–3 means that, by paired tests over all shared "
+    "examples, the method could be anywhere from first to third. Gain is random's mask % minus the method's, and "
+    "tokens is the method's cost per example. Both are averaged over the tasks that it ran."
 )
 _HEADLINE = re.compile(r"(<!-- leaderboard -->\n).*?(<!-- /leaderboard -->)", re.DOTALL)
 
 
 class Group(NamedTuple):
-    """A suite, or with no name the results that belong to none."""
+    """The boards and overall ranking of one suite. Results that belong to no suite form a group with an empty name."""
 
     name: str
     description: str
@@ -56,6 +56,7 @@ class Group(NamedTuple):
 
 
 def make_groups(results: Sequence[Result]) -> list[Group]:
+    """Group results by the suite that they were submitted to, in the suites' order."""
     by_suite = defaultdict(list)
     for result in results:
         submission = result.summary.submission
@@ -71,20 +72,23 @@ def make_groups(results: Sequence[Result]) -> list[Group]:
 
 @cache
 def method_page(method: str) -> str:
-    """Distinct for any two names, also on a file system that ignores case."""
+    """Return the file name of a method's page. Names stay distinct on file systems that ignore case."""
     plain = file_name(method).lower()[:80]
     return f"{plain}.html" if plain == method else f"{plain}-{digest(method, length=6)}.html"
 
 
 def status(results: Sequence[Result], marks: Marks) -> str:
+    """Return whether a maintainer has repeated all, some or none of these submitted results."""
     if not results[0].summary.submission:
         return ""
     repeated = sum(mark_of(result) in marks for result in results) if marks else 0
-    return "repeated" if repeated == len(results) else "partly repeated" if repeated else "self-reported"
+    if repeated == len(results):
+        return "repeated"
+    return "partly repeated" if repeated else "self-reported"
 
 
 def command(summary: Summary) -> str:
-    """The one that repeats the result."""
+    """Return the command line that reproduces a result."""
     method = ["--attributions", f"{summary.method}=FILE"] if summary.cost is None else ["--method", summary.method]
     if summary.submission:
         return shlex.join(
@@ -94,40 +98,49 @@ def command(summary: Summary) -> str:
     words = ["cfbench", "evaluate", "--task", summary.task]
     if ((task := config.get("task", {})).get("table") or {}).get("labels_optional"):
         words[2:] = ["--data", task["dataset_path"]]
-    words += ["--profile", config["profile"]["profile"]] if "profile" in config else []
+    if "profile" in config:
+        words += ["--profile", config["profile"]["profile"]]
     if config.get("predictor", {}).get("model") != config.get("profile", {}).get("predictor", {}).get("model"):
         words += ["--model", setup.predictor["name"]]
-    words += ["--limit", str(summary.n), *["--seed", str(setup.seed)] * bool(setup.seed)]
-    words += ["--method-seed", str(setup.method_seed)] * (setup.method_seed != setup.seed)
-    words += ["--dtype", setup.predictor["dtype"]] * (setup.predictor["dtype"] != "float32")
-    words += ["--unit", setup.unit] * (setup.unit != "token")
+    words += ["--limit", str(summary.n)]
+    for option, value, default in (
+        ("--seed", setup.seed, 0),
+        ("--method-seed", setup.method_seed, setup.seed),
+        ("--dtype", setup.predictor["dtype"], "float32"),
+        ("--unit", setup.unit, "token"),
+    ):
+        if value != default:
+            words += [option, str(value)]
     return shlex.join([*words, "--strategy", ",".join(summary.results), *method])
 
 
 def short_name(predictor: str) -> str:
+    """Return the first word of a model's name, such as "SmolLM2", for a column heading."""
     return re.split(r"[-_]", predictor.rstrip("/").rpartition("/")[2].removeprefix("nli-"))[0] or predictor
 
 
 def overall_table(group: Group, marks: Marks) -> Table:
     rows = []
-    for one in group.standings:
+    for standing in group.standings:
         row = {
-            "rank": band(*one.band) if one.band else Cell(ABSENT),
-            "method": Cell(one.method),
-            "Borda": figure(one.borda, ".0f"),
+            "rank": band(*standing.band) if standing.band else Cell(ABSENT),
+            "method": Cell(standing.method),
+            "Borda": figure(standing.borda, ".0f"),
         }
-        row["gain"] = figure(one.gain, "+.1f")
+        row["gain"] = figure(standing.gain, "+.1f")
         for board in group.counted if len(group.counted) <= TASK_COLUMNS else ():
-            entry = one.entries.get(board.id)
+            entry = standing.entries.get(board.id)
             name = f"{board.task}, {short_name(board.predictor)}"
             row[f"{name} ({board.id})" if name in row else name] = figure(entry.figures.mask_percent if entry else None)
         if len(group.counted) > TASK_COLUMNS:
-            row["tasks"] = Cell(f"{len(one.entries)} of {len(group.counted)}")
-        rows.append(row | {"tokens": figure(one.tokens, ",.0f"), "status": Cell(status(one.results, marks))})
-    notices = {one.method: notice for one in group.standings if (notice := one.results[0].summary.about.notice)}
-    table = of_columns(
-        f"Overall, under {group.strategies}", rows, notes=[f"{name}: {own}" for name, own in notices.items()]
-    )
+            row["tasks"] = Cell(f"{len(standing.entries)} of {len(group.counted)}")
+        rows.append(row | {"tokens": figure(standing.tokens, ",.0f"), "status": Cell(status(standing.results, marks))})
+    notes = [
+        f"{standing.method}: {notice}"
+        for standing in group.standings
+        if (notice := standing.results[0].summary.about.notice)
+    ]
+    table = of_columns(f"Overall, under {group.strategies}", rows, notes=notes)
     return Table(table.title, table.header, table.rows, table.header.index("method") + 1, table.notes)
 
 
@@ -146,6 +159,7 @@ def markdown(groups: Sequence[Group], marks: Marks) -> str:
 
 
 def update_readme(path: Path, group: Group, marks: Marks) -> None:
+    """Replace the text between the file's leaderboard comments with the group's overall table."""
     text = path.read_text("utf-8")
     if not _HEADLINE.search(text):
         raise UserError(
@@ -153,10 +167,11 @@ def update_readme(path: Path, group: Group, marks: Marks) -> None:
         )
     table = overall_table(group, marks)
     lines = "\n\n".join([markdown_rows(table), *map(markdown_text, table.notes)])
-    write_atomically(path, _HEADLINE.sub(lambda found: f"{found[1]}{lines}\n{found[2]}", text))
+    write_atomically(path, _HEADLINE.sub(lambda match: f"{match[1]}{lines}\n{match[2]}", text))
 
 
 def downloads(groups: Sequence[Group], marks: Marks) -> dict[str, str]:
+    """Return the contents of the site's CSV and JSON downloads, by file name."""
     rankings, standings = list(_rankings(groups, marks)), list(_standings(groups))
     content = {"leaderboard_format_version": DOWNLOADS_VERSION, "overall": standings, "rankings": rankings}
     return {
@@ -168,10 +183,15 @@ def downloads(groups: Sequence[Group], marks: Marks) -> dict[str, str]:
 
 def _standings(groups: Sequence[Group]) -> Iterator[Finding]:
     for group in groups:
-        for one in group.standings:
-            rank, worst_rank = one.band or (None, None)
-            figures = {"borda": one.borda, "gain": one.gain, "tokens": one.tokens, "tasks": len(one.entries)}
-            yield {"suite": group.name, "method": one.method, "rank": rank, "worst_rank": worst_rank} | figures
+        for standing in group.standings:
+            rank, worst_rank = standing.band or (None, None)
+            figures = {
+                "borda": standing.borda,
+                "gain": standing.gain,
+                "tokens": standing.tokens,
+                "tasks": len(standing.entries),
+            }
+            yield {"suite": group.name, "method": standing.method, "rank": rank, "worst_rank": worst_rank} | figures
 
 
 def _rankings(groups: Sequence[Group], marks: Marks) -> Iterator[Finding]:
@@ -180,7 +200,7 @@ def _rankings(groups: Sequence[Group], marks: Marks) -> Iterator[Finding]:
             for entry in ranking.entries:
                 result, figures, versus = ranking.results[entry.method], entry.figures, entry.against_baseline
                 summary = result.summary
-                yield {"suite": suite, **place(board), "strategy": ranking.title, "method": entry.method} | {
+                yield {"suite": suite, **board.columns, "strategy": ranking.title, "method": entry.method} | {
                     "rank": entry.rank,
                     "worst_rank": entry.worst_rank,
                     **with_interval("mask_percent", (figures.mask_percent, figures.mask_percent_ci)),

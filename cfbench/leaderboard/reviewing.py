@@ -1,4 +1,4 @@
-"""A pull request's check: validate its results, run its new methods, and say where they stand."""
+"""Reviewing a pull request: validating its results, running its new methods, and reporting their ranks."""
 
 import shutil
 from collections.abc import Generator, Iterator, Sequence
@@ -24,31 +24,38 @@ from cfbench.results.schema import Result
 from cfbench.run.validation import check_path
 
 METHODS = Path("methods")
-DRAWN_COST_SHARE = 0.01  # by which the tokens of a method with a generator may differ on another processor
+DRAWN_COST_SHARE = 0.01  # how much the cost of a method that samples from a generator may vary between processors
 
 
 def review_change(change: Path, base: Path, suite_name: str, settings: Settings) -> Iterator[str]:
-    """Paragraphs of Markdown. `change` and `base` are checkouts; cfbench itself must be the base's."""
+    """Yield the review as paragraphs of Markdown.
+
+    `change` and `base` are checkouts. The running cfbench must be the base's, not the change's.
+    """
     if Path(__file__).resolve().is_relative_to(change.resolve() / "cfbench"):
-        raise UserError("This cfbench is the change's own, and so takes its new methods for built in. Use the base's.")
+        raise UserError(
+            "cfbench is running from the change's own checkout, so it would treat the new methods as built in. "
+            "Run the base's cfbench."
+        )
     suite = load_suite(suite_name)
     added, stored = set(require_untouched(change / BOARD, base / BOARD)), {}
     if summaries_in(change / BOARD):
         checked = check_suites([change / BOARD], ALL_SUITES if suite_name in suite_files() else suite_name)
-        stored = {path: one for _, own in checked for path, one in own.items()}
-        with TemporaryDirectory() as folder:  # or an entry could stop the publishing
+        stored = {path: entry for _, by_path in checked for path, entry in by_path.items()}
+        with TemporaryDirectory() as folder:  # check that no entry breaks the site's build
             write_site(make_groups(list(stored.values())), {}, Path(folder))
-    submitted = [one for path, one in stored.items() if path in added]
+    submitted = [entry for path, entry in stored.items() if path in added]
     yield f"All {len(stored)} results follow from their records and fit their suites. {len(submitted)} are new."
-    claims = {_place(one): one for one in submitted if _suite_of(one) == suite.suite}
+    claims = {_method_and_run(entry): entry for entry in submitted if _suite_of(entry) == suite.suite}
     ran = yield from _run_new_methods(change, base, suite, {label for label, _ in claims}, settings)
     unsubmitted = []
     for result in ran:
-        label, run = _place(result)
+        label, run = _method_and_run(result)
         require_fit(suite, result, Path(label))
         if claimed := claims.get((label, run)):
             require_alike(claimed, result.records)
-            if abs(_tokens(claimed) - _tokens(result)) > DRAWN_COST_SHARE * _tokens(result) * draws_tokens(result):
+            tolerance = DRAWN_COST_SHARE * _tokens(result) if draws_tokens(result) else 0
+            if abs(_tokens(claimed) - _tokens(result)) > tolerance:
                 raise UserError(
                     f"{label} on {run} costs {_tokens(result):,} tokens, and not what it says. Run it again."
                 )
@@ -57,43 +64,47 @@ def review_change(change: Path, base: Path, suite_name: str, settings: Settings)
             raise UserError(f"{label} supports {run}, and was not submitted for it. Submit every run.")
         else:
             unsubmitted.append(result)
-    repeated = set(map(_place, ran))
-    for one in submitted:
-        if _suite_of(one) != suite.suite or _place(one) not in repeated:
-            yield markdown_text(f"Not repeated here: {' on '.join(_place(one))}, of the {_suite_of(one)} suite.")
+    repeated = set(map(_method_and_run, ran))
+    for entry in submitted:
+        if _suite_of(entry) != suite.suite or _method_and_run(entry) not in repeated:
+            yield markdown_text(
+                f"Not repeated here: {' on '.join(_method_and_run(entry))}, of the {_suite_of(entry)} suite."
+            )
     for name in dict.fromkeys([suite.suite, *map(_suite_of, submitted)]):
         trials = unsubmitted if name == suite.suite else []
-        board = [one for one in stored.values() if _suite_of(one) == name]
-        yield from _standing([*board, *trials], [*(one for one in submitted if _suite_of(one) == name), *trials])
+        board = [entry for entry in stored.values() if _suite_of(entry) == name]
+        yield from _standing([*board, *trials], [*(entry for entry in submitted if _suite_of(entry) == name), *trials])
 
 
 def _run_new_methods(
     change: Path, base: Path, suite: Suite, labels: set[str], settings: Settings
 ) -> Generator[str, None, list[Result]]:
-    """With the options that they were submitted with, or else with their defaults."""
+    """Validate and run the change's new methods, with their submitted options or else their defaults.
+
+    Yields paragraphs for the review, and returns the results.
+    """
     with TemporaryDirectory() as folder:
-        # Only the new files: a changed copy of a built-in method would clash with the base's.
+        # Copy only the new files, because a changed copy of a built-in method would clash with the base's.
         for path in (change / METHODS).glob("*.py"):
             if not (base / METHODS / path.name).exists():
                 shutil.copy(path, folder)
         known, chosen = find_methods([Path(folder)]), []
         for name in sorted(known.keys() - find_methods().keys()):
-            own = sorted(label for label in labels if label.partition(":")[0] == name) or [name]
-            for line in check_path(known[name].marked_in or known[name].file, parse_names(own), ()):
+            variants = sorted(label for label in labels if label.partition(":")[0] == name) or [name]
+            for line in check_path(known[name].marked_in or known[name].file, parse_names(variants), ()):
                 yield markdown_text(line.partition(": ")[2])
-            chosen += own
+            chosen += variants
         if not chosen:
             yield f"No new file in {METHODS}/ has a method."
             return []
         from cfbench.run.evaluation import evaluate_plans
 
         settings = replace(settings, methods=chosen, include_paths=[Path(folder)])
-        runs = [run for run in suite.runs if run.name in suite.pins]
-        plans = [plan for run in runs if (plan := plan_of(suite, run, settings)).methods]
+        plans = [plan for run in suite.pinned_runs if (plan := plan_of(suite, run, settings)).methods]
         return [result for results in evaluate_plans(plans, None) for result in results] if plans else []
 
 
-def _place(result: Result) -> tuple[str, str]:
+def _method_and_run(result: Result) -> tuple[str, str]:
     return result.summary.method, run_name(result.summary)
 
 
@@ -106,10 +117,11 @@ def _tokens(result: Result) -> int:
 
 
 def _standing(everything: Sequence[Result], new: Sequence[Result]) -> Iterator[str]:
-    places = set(map(_place, new))
+    """Yield the rank of each new result, and the ranking that it is in."""
+    places = set(map(_method_and_run, new))
     for board in make_boards(everything):
         ranking = deciding_ranking(board)
-        if entries := [entry for entry in ranking.entries if _place(ranking.results[entry.method]) in places]:
+        if entries := [entry for entry in ranking.entries if _method_and_run(ranking.results[entry.method]) in places]:
             yield f"## {markdown_text(board.title)}"
             for entry in entries:
                 rank = band(entry.rank, entry.worst_rank).text

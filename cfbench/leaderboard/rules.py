@@ -1,27 +1,34 @@
-"""The rules that a result on the leaderboard must meet, and checking stored results against them."""
+"""The rules that a result on the leaderboard must meet, and the record of which results were repeated.
 
+That record lies beside the results, in a file that no submission may change.
+"""
+
+import json
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from cfbench.core.digests import labels_digest
-from cfbench.core.errors import UserError
+from cfbench.core.digests import digest, labels_digest
+from cfbench.core.errors import UserError, brief
+from cfbench.core.files import write_atomically
 from cfbench.leaderboard.suites import Suite, load_suite
 from cfbench.results.auditing import audited
 from cfbench.results.boards import make_boards
-from cfbench.results.files import summary_files
+from cfbench.results.files import setup_id, summary_files
 from cfbench.results.pairing import changed_keys
 from cfbench.results.schema import BASELINE, Result
 
-ANCHORS = (BASELINE, "gradnorm2")  # what an entry with weights of its own is shown against
+ANCHORS = (BASELINE, "gradnorm2")  # an entry that uses its own trained weights must include these for comparison
 ALL_SUITES = "all"
+MARKS_FILE = "repeated.json"
+Marks = Mapping[str, int]  # the number of examples that were repeated, by `mark_of` each result
 Checked = list[tuple[Suite, dict[Path, Result]]]
 
 
 def misfit(suite: Suite, result: Result) -> str:
-    """How the result departs from the suite, if it does."""
+    """Return a phrase that says how the result departs from the suite, or "" if it fits."""
     summary = result.summary
     if not (run := suite.run_of(summary)):
         return f"its task and profile are none of the suite's ({', '.join(run.name for run in suite.runs)})"
@@ -29,13 +36,17 @@ def misfit(suite: Suite, result: Result) -> str:
         return f"it lacks the strategies {', '.join(lacking)}"
     if summary.method in run.ood and not all(summary.results[name].out_of_distribution for name in suite.strategies):
         return "it lacks the out-of-distribution rates"
-    ours = summary.setup.model_dump() | {"dtype": summary.setup.predictor.get("dtype"), "examples": summary.n}
+    actual = summary.setup.model_dump() | {"dtype": summary.setup.predictor.get("dtype"), "examples": summary.n}
     wanted = {"seed": suite.seed, "method_seed": suite.seed, "unit": "token", "dtype": "float32"}
-    if (pin := suite.pins.get(run.name)) and (odd := set(result.ids) ^ set(pin.ids)) and ours["seed"] == suite.seed:
-        verb = "lacks" if min(odd) in pin.ids else "adds"
-        return f"it {verb} the example {min(odd)}, of {len(odd)} that differ from the suite's"
+    if (
+        (pin := suite.pins.get(run.name))
+        and (differing := set(result.ids) ^ set(pin.ids))
+        and actual["seed"] == suite.seed
+    ):
+        verb = "lacks" if min(differing) in pin.ids else "adds"
+        return f"it {verb} the example {min(differing)}, of {len(differing)} that differ from the suite's"
     wanted |= pin.setup.model_dump(exclude={"predictor", "examples"}) if pin else {"examples": suite.limit}
-    if changed := changed_keys({key: ours[key] for key in wanted}, wanted):
+    if changed := changed_keys({key: actual[key] for key in wanted}, wanted):
         return f"its set-up differs from the suite's in {changed}"
     if not pin:
         return ""
@@ -43,16 +54,16 @@ def misfit(suite: Suite, result: Result) -> str:
         return "its examples have other labels than the suite's"
     models = {"predictor": (summary.setup.predictor, pin.setup.predictor)}
     models |= {f"strategy {name}": (summary.strategies[name], pin.strategies[name]) for name in suite.strategies}
-    for role, (own, pinned) in models.items():
+    for role, (used, pinned) in models.items():
         if changed := changed_keys(
-            *(_comparable(one, is_trained=bool(pinned.get("trained"))) for one in (own, pinned))
+            *(_comparable(identity, is_trained=bool(pinned.get("trained"))) for identity in (used, pinned))
         ):
             return f"its {role} differs from the suite's in {changed}"
     return ""
 
 
 def _comparable(identity: dict[str, Any], is_trained: bool) -> dict[str, Any]:
-    """A trained model goes by its recipe, since two machines never train the same weights."""
+    """Drop a trained model's weights from its identity, because two machines never train identical weights."""
     return {key: value for key, value in identity.items() if not (is_trained and key == "weights")}
 
 
@@ -63,30 +74,38 @@ def require_fit(suite: Suite, result: Result, path: Path) -> None:
             f"{path} is not of the suite '{suite.suite}': {problem}. Run it with 'cfbench evaluate --suite'."
         )
     if run and run.name not in suite.pins:
-        raise UserError(f"The suite has not pinned {run.name} yet. Its first result does, by 'cfbench submit --pin'.")
+        raise UserError(f"The suite has not pinned {run.name} yet. Submit its first result by 'cfbench submit --pin'.")
 
 
 def kind_of(error: str) -> str:
-    """An exception's name alone, since a message may quote a text or a path."""
-    return found[1] if (found := re.match(r"([A-Za-z]*(?:Error|Exception))(:|$)", error)) else "failed"
+    """Return only the exception's name, because its message may quote a text or a path."""
+    return match[1] if (match := re.match(r"([A-Za-z]*(?:Error|Exception))(:|$)", error)) else "failed"
 
 
 def require_pinned_labels(result: Result, path: Path) -> None:
     numbers = {label: number for number, label in enumerate(result.summary.setup.labels)}
-    golds = ((one.id, None if one.gold is None else numbers.get(one.gold, -1)) for one in result.records)
+    golds = ((row.id, None if row.gold is None else numbers.get(row.gold, -1)) for row in result.records)
     if labels_digest(golds) != result.summary.setup.examples:
         raise UserError(f"{path} has other gold labels than the suite's. Run it with 'cfbench evaluate --suite'.")
 
 
 def require_no_texts(suite: Suite, result: Result, path: Path) -> None:
     for record in () if suite.keeps_texts else result.records:
-        walks = [walk for search in record.strategies.values() for walk in (search, *search.controls.values())]
+        trajectories = [
+            trajectory for search in record.strategies.values() for trajectory in (search, *search.controls.values())
+        ]
         quotes = record.error and record.error != kind_of(record.error)
-        if quotes or record.fields or record.prompt or any(step.fields for walk in walks for step in walk.steps):
+        if (
+            quotes
+            or record.fields
+            or record.prompt
+            or any(step.fields for trajectory in trajectories for step in trajectory.steps)
+        ):
             raise UserError(f"{path} holds the data set's texts. Put it on the board with 'cfbench submit'.")
 
 
 def require_anchors(results: Sequence[Result]) -> None:
+    """Refuse results on trained weights unless the ANCHORS were run on the same weights."""
     for board in make_boards(results):
         for ranking in board.rankings:
             is_trained = board.summaries[0].setup.predictor.get("trained") or ranking.identity.get("trained")
@@ -98,25 +117,28 @@ def require_anchors(results: Sequence[Result]) -> None:
 
 
 def require_untouched(board: Path, base: Path) -> list[Path]:
-    """All that the earlier board has is still there, byte for byte. Returns the files that are new."""
-    ours, theirs = (
+    """Check that every file of the `base` board is unchanged in `board`, and return the new files."""
+    current, earlier = (
         {path.relative_to(root) for path in root.rglob("[!.]*") if path.is_file()} for root in (board, base)
     )
-    for name in sorted(theirs):
-        if name not in ours or (board / name).read_bytes() != (base / name).read_bytes():
+    for name in sorted(earlier):
+        if name not in current or (board / name).read_bytes() != (base / name).read_bytes():
             raise UserError(
-                f"{board / name} was {'changed' if name in ours else 'removed'}, and a submission may only add. "
+                f"{board / name} was {'changed' if name in current else 'removed'}, and a submission may only add. "
                 "Restore it; a new version of a method needs a new name."
             )
-    for name in ours - theirs:
+    for name in current - earlier:
         if not name.name.endswith((".json", ".samples.jsonl.gz")) or len(name.parts) != 4:
-            raise UserError(f"{board / name} is no file that 'cfbench submit' writes. Remove it.")
-    return sorted(board / name for name in ours - theirs)
+            raise UserError(f"{board / name} is not a file that 'cfbench submit' writes. Remove it.")
+    return sorted(board / name for name in current - earlier)
 
 
 def check_suites(paths: Sequence[Path], name: str) -> Checked:
-    """Under `all`, each result must be a submitted one, and is held to the suite that it names."""
-    suites = {} if name == ALL_SUITES else {(one := load_suite(name)).suite: one}
+    """Audit the results under the paths, check them against the named suite, and return them by suite.
+
+    With the name "all", every result must be a submitted one, and is checked against the suite that it names.
+    """
+    suites = {} if name == ALL_SUITES else {(named := load_suite(name)).suite: named}
     groups: defaultdict[str, dict[Path, Result]] = defaultdict(dict)
     for path in summary_files(paths):
         result = audited(path)
@@ -143,4 +165,26 @@ def check_suites(paths: Sequence[Path], name: str) -> Checked:
         raise UserError(f"None of these results is of the suite '{name}'. Give --suite {ALL_SUITES}.")
     for results in groups.values():
         require_anchors(list(results.values()))
-    return [(suites[own], results) for own, results in groups.items()]
+    return [(suites[suite_name], results) for suite_name, results in groups.items()]
+
+
+def mark_of(result: Result) -> str:
+    """Return the key that marks a result as repeated. It includes the outcomes, so a changed result loses its mark."""
+    summary = result.summary
+    outcomes = digest({strategy: result.levels(strategy).tolist() for strategy in summary.results})
+    return f"{summary.task} {setup_id(summary.task, summary.setup)} {summary.method} {outcomes}"
+
+
+def read_marks(folders: Sequence[Path]) -> dict[str, int]:
+    marks: dict[str, int] = {}
+    for path in (folder / MARKS_FILE for folder in folders if (folder / MARKS_FILE).is_file()):
+        try:
+            marks |= {str(key): int(count) for key, count in json.loads(path.read_bytes()).items()}
+        except (ValueError, TypeError, AttributeError) as error:
+            raise UserError(f"Can't read {path} ({brief(error)}). Restore it from git.") from error
+    return marks
+
+
+def add_marks(folder: Path, marks: Marks) -> None:
+    merged = {**read_marks([folder]), **marks}
+    write_atomically(folder / MARKS_FILE, json.dumps(merged, indent=1, sort_keys=True) + "\n")

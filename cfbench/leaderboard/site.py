@@ -1,4 +1,4 @@
-"""The leaderboard's static site."""
+"""Building the leaderboard's static site: the index, and pages for each task, its examples and each method."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -13,18 +13,21 @@ from cfbench.core.files import ensure_writable, write_own_files
 from cfbench.core.selection import LEVELS
 from cfbench.leaderboard import charts, contents
 from cfbench.leaderboard.contents import Group, method_page
-from cfbench.leaderboard.marks import Marks
-from cfbench.reports import analysis_tables, marking, tables
+from cfbench.leaderboard.rules import Marks
+from cfbench.reports import marking, sections, tables
+from cfbench.reports.cells import Table
 from cfbench.reports.html import environment
 from cfbench.results.agreement import agreement
 from cfbench.results.boards import NO_BOARDS, Board, deciding_ranking
 from cfbench.results.schema import BASELINE, Record
 
+# The limits of a page of examples.
 MOST_METHODS = 24
-MOST_UNITS = 60_000  # of all methods and examples together: about a megabyte for each strategy
+MOST_UNITS = 60_000  # over all methods and examples, which makes about a megabyte for each strategy
 
 
 def write_site(groups: Sequence[Group], marks: Marks, output: Path) -> None:
+    """Write the whole site into `output`, replacing the files of an earlier build."""
     if not groups:
         raise UserError(NO_BOARDS)
     ensure_writable(output, "Give another folder with --output.")
@@ -33,6 +36,8 @@ def write_site(groups: Sequence[Group], marks: Marks, output: Path) -> None:
 
 
 def _files(groups: Sequence[Group], marks: Marks) -> Iterator[tuple[str, str]]:
+    """Yield the path and content of each of the site's files."""
+    templates = environment("cfbench.leaderboard")
     boards = [(group, board) for group in groups for board in group.boards]
     explorers = {group.page_of(board): data for group, board in boards if (data := explorer_data(board))}
     shared = {
@@ -45,7 +50,7 @@ def _files(groups: Sequence[Group], marks: Marks) -> Iterator[tuple[str, str]]:
     }
 
     def page(template: str, root: str, **values: Any) -> str:
-        return environment().get_template(template).render(shared, root=root, **values)
+        return templates.get_template(template).render(shared, root=root, **values)
 
     yield (
         "index.html",
@@ -53,7 +58,7 @@ def _files(groups: Sequence[Group], marks: Marks) -> Iterator[tuple[str, str]]:
     )
     yield "README.md", contents.markdown(groups, marks)
     yield from contents.downloads(groups, marks).items()
-    yield "site.css", environment().get_template("site.css").render()
+    yield "site.css", templates.get_template("site.css").render()
     yield "site.js", (resources.files("cfbench.leaderboard") / "templates" / "site.js").read_text("utf-8")
     entries = defaultdict(list)
     for group, board in boards:
@@ -63,18 +68,18 @@ def _files(groups: Sequence[Group], marks: Marks) -> Iterator[tuple[str, str]]:
             yield f"examples/{name}", page("examples.html", "../", group=group, board=board, data=explorers[name])
         for summary in board.summaries:
             entries[summary.method].append((group, board, name, summary))
-    for method, own in entries.items():
-        commands = dict.fromkeys(contents.command(summary) for *_, summary in own)
-        yield f"methods/{method_page(method)}", page("method.html", "../", method=method, runs=own, commands=commands)
+    for method, runs in entries.items():
+        commands = dict.fromkeys(contents.command(summary) for *_, summary in runs)
+        yield f"methods/{method_page(method)}", page("method.html", "../", method=method, runs=runs, commands=commands)
 
 
-def _checks(board: Board) -> list[Any]:
-    """The classic metrics are left to `cfbench report`."""
-    return [*tables.checks(board, with_classic=False), *analysis_tables.agreement(list(agreement(board)))]
+def _checks(board: Board) -> list[Table]:
+    """Return the tables below a task's rankings. The classic metrics appear only in `cfbench report`."""
+    return [*tables.checks(board, with_classic=False), *sections.agreement(list(agreement(board)))]
 
 
 def explorer_data(board: Board) -> dict[str, Any] | None:
-    """None where the results hold no texts."""
+    """Return the data for a board's page of examples, or None if its results hold no texts."""
     ranking = deciding_ranking(board)
     names = [entry.method for entry in ranking.entries if ranking.results[entry.method].has_texts]
     if not (names := [name for place, name in enumerate(names) if place < MOST_METHODS - 1 or name == BASELINE]):
@@ -92,19 +97,22 @@ def explorer_data(board: Board) -> dict[str, Any] | None:
                 "methods": [_card(records[name][id_]) for name in names],
             }
         )
-    shown = dict.fromkeys([*names[:3], *[BASELINE] * (BASELINE in names)])
-    strategies = list(dict.fromkeys([ranking.strategy, *(one.strategy for one in board.rankings)]))
-    return {"methods": names, "shown": list(shown), "strategies": strategies, "examples": examples}
+    shown = [name for place, name in enumerate(names) if place < 3 or name == BASELINE]
+    strategies = list(dict.fromkeys([ranking.strategy, *(other.strategy for other in board.rankings)]))
+    return {"methods": names, "shown": shown, "strategies": strategies, "examples": examples}
 
 
 def _card(record: Record) -> dict[str, Any]:
-    heat = [[(printable(text), share and round(share, 2)) for text, share in own] for own in marking.heat(record)]
+    """Return one method's heat map of an example, and its edits up to the first flip."""
+    heat = [[(printable(text), share and round(share, 2)) for text, share in pieces] for pieces in marking.heat(record)]
     edits = {
         strategy: [
             {
                 "percent": step.percent,
                 "margin": step.margin and float(f"{step.margin:.3g}"),
-                "fields": [[(printable(text), kind) for text, kind in own] for own in marking.changes(record, step)],
+                "fields": [
+                    [(printable(text), kind) for text, kind in pieces] for pieces in marking.changes(record, step)
+                ],
             }
             for step in search.steps
             if step.percent <= (search.flipped_at or step.percent)

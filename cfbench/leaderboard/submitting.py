@@ -1,4 +1,4 @@
-"""Putting results on the board: without their texts, and compressed."""
+"""Submitting results: copying them to the board, compressed and without the data set's texts."""
 
 import gzip
 import json
@@ -20,28 +20,19 @@ from cfbench.results.schema import Result, Submission
 def submit(
     suite: Suite, folders: Sequence[Path], methods: Sequence[str], tuned_on: str, board: Path, pin: bool, replaces: bool
 ) -> list[Path]:
-    """Returns the summaries that were written. Without `methods`, it takes all that the board lacks."""
-    found = [one for one in read_lazily(folders) if suite.run_of(one.summary)]
-    found = [one for one in found if not methods or one.summary.method in methods]
-    fitting = [one for one in found if not misfit(suite, one)]
-    if (lacking := set(methods) - {one.summary.method for one in fitting}) or not fitting:
-        for other in (one for one in found if one.summary.method in lacking or not fitting):
-            require_fit(suite, other, other.path)
-        names = ", ".join(sorted(lacking)) or "any method"
-        raise UserError(f"There is no result of {names} for this suite. Run 'cfbench evaluate --suite {suite.suite}'.")
+    """Write the methods' results to the board, and return the paths of their summaries.
+
+    Without `methods`, every result that the board lacks is submitted. Nothing is written unless all checks pass.
+    """
+    fitting = _fitting_results(suite, folders, methods)
     if pin:
-        suite = _pinned(suite, fitting)
-    pinned = [one for one in fitting if run_name(one.summary) in suite.pins]
-    if pinned and (waiting := {run_name(one.summary) for one in fitting} - suite.pins.keys()):
-        note(f"Leaving out {', '.join(sorted(waiting))}, which the suite has not pinned yet.")
-    for one in (fitting := pinned or fitting):
-        require_fit(suite, one, one.path)
-    new = {board / suite.path_of(one.summary): one for one in fitting}
+        suite = _with_new_pins(suite, fitting)
+    new = {board / suite.path_of(result.summary): result for result in _of_pinned_runs(suite, fitting)}
     for path in [path for path in new if path.exists() and not replaces]:
         note(f"{new.pop(path).summary.method} is on the board already, as {path}. --replace renews it.")
-    there = [LazyResult(path) for path in summaries_in(board / suite.suite) if path not in new]
-    packed = {path: _for_the_board(audited(one.path), suite, tuned_on) for path, one in new.items()}
-    require_anchors([*there, *packed.values()])
+    existing = [LazyResult(path) for path in summaries_in(board / suite.suite) if path not in new]
+    packed = {path: _for_the_board(audited(result.path), suite, tuned_on) for path, result in new.items()}
+    require_anchors([*existing, *packed.values()])
     ensure_writable(board, "Run this in a checkout of cfbench, or give --board.")
     for path, result in packed.items():
         rows = "".join(f"{record_json(record, is_brief=True)}\n" for record in result.records)
@@ -49,13 +40,37 @@ def submit(
             file.write(gzip.compress(rows.encode(), mtime=0))
         write_atomically(path, f"{result.summary.model_dump_json(indent=1)}\n")
     if pin:
-        lines = (f" {json.dumps(name)}: {own.model_dump_json()}" for name, own in sorted(suite.pins.items()))
+        lines = (f" {json.dumps(name)}: {pinned.model_dump_json()}" for name, pinned in sorted(suite.pins.items()))
         write_atomically(suite.pins_path, "{\n" + ",\n".join(lines) + "\n}\n")
     return list(packed)
 
 
-def _pinned(suite: Suite, results: Sequence[Result]) -> Suite:
-    """What is pinned stays."""
+def _fitting_results(suite: Suite, folders: Sequence[Path], methods: Sequence[str]) -> list[LazyResult]:
+    """Return the results that fit the suite. Refuse, with the reason, if there is none for a requested method."""
+    candidates = [result for result in read_lazily(folders) if suite.run_of(result.summary)]
+    candidates = [result for result in candidates if not methods or result.summary.method in methods]
+    fitting = [result for result in candidates if not misfit(suite, result)]
+    if (lacking := set(methods) - {result.summary.method for result in fitting}) or not fitting:
+        for result in candidates:
+            if result.summary.method in lacking or not fitting:
+                require_fit(suite, result, result.path)
+        names = ", ".join(sorted(lacking)) or "any method"
+        raise UserError(f"There is no result of {names} for this suite. Run 'cfbench evaluate --suite {suite.suite}'.")
+    return fitting
+
+
+def _of_pinned_runs(suite: Suite, fitting: list[LazyResult]) -> list[LazyResult]:
+    """Leave out the results of runs that are not pinned yet, with a note. Refuse if no result is left."""
+    pinned = [result for result in fitting if suite.run_of(result.summary) in suite.pinned_runs]
+    if pinned and (waiting := {run_name(result.summary) for result in fitting} - suite.pins.keys()):
+        note(f"Leaving out {', '.join(sorted(waiting))}, which the suite has not pinned yet.")
+    for result in pinned or fitting:
+        require_fit(suite, result, result.path)
+    return pinned
+
+
+def _with_new_pins(suite: Suite, results: Sequence[Result]) -> Suite:
+    """Return the suite with its unpinned runs pinned to these results. Existing pins never change."""
     pins = dict(suite.pins)
     for result in results:
         if run := suite.run_of(summary := result.summary):
@@ -65,6 +80,7 @@ def _pinned(suite: Suite, results: Sequence[Result]) -> Suite:
 
 
 def _for_the_board(result: Result, suite: Suite, tuned_on: str) -> Result:
+    """Reduce a result to the suite's strategies, remove its texts and local paths, and mark it as submitted."""
     summary, records = result.summary, result.records
     for record in records:
         record.strategies = {name: record.strategies[name] for name in suite.strategies}
@@ -72,7 +88,7 @@ def _for_the_board(result: Result, suite: Suite, tuned_on: str) -> Result:
             record.fields = record.prompt = None
             record.error = record.error and kind_of(record.error)
             for search in record.strategies.values():
-                for step in (step for walk in (search, *search.controls.values()) for step in walk.steps):
+                for step in (step for trajectory in (search, *search.controls.values()) for step in trajectory.steps):
                     step.fields = None
     task = summary.config["task"]
     if Path(task["dataset_path"]).is_absolute():

@@ -1,4 +1,7 @@
-"""A suite: the runs that a leaderboard compares, with their examples and set-ups pinned."""
+"""Suites: the runs that a leaderboard compares, with their examples and set-ups pinned.
+
+A suite is a YAML file. Its pins are in NAME.pins.json beside it, which `cfbench submit --pin` writes.
+"""
 
 import json
 from pathlib import Path
@@ -13,15 +16,15 @@ from cfbench.data.examples import SUFFIX, TrainingRows
 from cfbench.results.files import summary_path
 from cfbench.results.schema import Setup, Summary
 
-BOARD = Path("leaderboard/results")  # in a checkout
-COMMIT_LENGTH = 40  # a folder's revision is a shorter hash
+BOARD = Path("leaderboard/results")  # relative to a checkout of cfbench
+COMMIT_LENGTH = 40  # of a commit on the hub; a local folder's revision is a shorter hash
 
 
 class SuiteRun(Schema):
     task: str
     profile: str
-    methods: list[str] = []  # those that the board is meant to have
-    ood: list[str] = []  # the methods whose edits get out-of-distribution rates, for which all levels must run
+    methods: list[str] = []  # the methods that the board should have
+    ood: list[str] = []  # the methods whose edits get out-of-distribution rates, which needs all levels
 
     @property
     def name(self) -> str:
@@ -29,6 +32,8 @@ class SuiteRun(Schema):
 
 
 class Pin(BaseModel):
+    """The set-up, strategies and example ids that every result of a run must match."""
+
     setup: Setup
     strategies: dict[str, dict[str, Any]]
     ids: list[str]
@@ -36,14 +41,14 @@ class Pin(BaseModel):
 
 class ModelPin(Schema):
     revision: str = Field(pattern="^[0-9a-f]{40}$")  # the commit on the hub
-    files: str | None = None  # the digest of its model files, by which another commit of them is recognised
+    files: str | None = None  # a digest of the model's files, which recognises them under another commit
 
 
 class SuiteFile(Schema):
     suite: str = Field(pattern=r"^\w[\w-]*$")
     version: PositiveInt
     description: str = ""
-    order: int = 50  # on the board
+    order: int = 50  # its position among the leaderboard's suites
     seed: int = 0
     limit: PositiveInt
     strategies: list[str]
@@ -56,26 +61,32 @@ class Suite(SuiteFile):
     pins_path: Path
     pins: dict[str, Pin]  # by the run's name
 
+    @property
+    def pinned_runs(self) -> list[SuiteRun]:
+        """The runs that accept submissions."""
+        return [run for run in self.runs if run.name in self.pins]
+
     def run_of(self, summary: Summary) -> SuiteRun | None:
         return next((run for run in self.runs if run.name == run_name(summary)), None)
 
     def model_pins(self, run: SuiteRun) -> dict[str, ModelPin]:
-        """The suite file's, and for any other model that the run trains, the commit in its pinned recipe."""
+        """Return the suite file's model pins, plus the commit in each trained model's pinned recipe."""
         pin = self.pins.get(run.name)
         identities = [pin.setup.predictor, *pin.strategies.values()] if pin else []
-        recipes = [one["trained"] for one in identities if one.get("trained")]
-        from_hub = [one for one in recipes if len(one["revision"]) == COMMIT_LENGTH]
-        return {one["model"]: ModelPin(revision=one["revision"]) for one in from_hub} | self.models
+        recipes = [identity["trained"] for identity in identities if identity.get("trained")]
+        from_hub = [recipe for recipe in recipes if len(recipe["revision"]) == COMMIT_LENGTH]
+        return {recipe["model"]: ModelPin(revision=recipe["revision"]) for recipe in from_hub} | self.models
 
     def training_rows(self, task: str) -> TrainingRows | None:
-        """The pinned part of the task's training split, if a file beside the suite's names one."""
+        """Return the pinned rows of the task's training split, if a file beside the suite lists them."""
         path = self.pins_path.with_name(f"{task}{SUFFIX}")
         return validated(TrainingRows, _read_json(path), str(path)) if path.exists() else None
 
     def path_of(self, summary: Summary) -> Path:
-        """Within a board. Results of editors with other weights lie apart, as those of other predictors do."""
+        """Return a result's path within a board. Trained editors with different weights get different folders."""
         path = summary_path(Path(self.suite), summary)
-        weights = [own["weights"] for name in self.strategies if (own := summary.strategies[name]).get("trained")]
+        editors = [summary.strategies[name] for name in self.strategies]
+        weights = [editor["weights"] for editor in editors if editor.get("trained")]
         return path.parent.with_name(f"{path.parent.name}-{digest(weights, length=6)}") / path.name if weights else path
 
 
@@ -85,7 +96,7 @@ def run_name(summary: Summary) -> str:
 
 
 def load_suite(name: str) -> Suite:
-    """By its name or its file. Its pins lie beside that."""
+    """Load a suite and its pins, by the suite's name or the path of its file."""
     if not (path := Path(name) if name.lower().endswith((".yaml", ".yml")) else suite_files().get(name)):
         raise unknown("suite", name, suite_files())
     content, pins_path = validated(SuiteFile, read_yaml(path), str(path)), path.with_suffix(".pins.json")

@@ -1,4 +1,8 @@
-"""A table as plain cells, and printing one. Every string goes in as `Text`, so none is read as markup."""
+"""Tables as plain cells, the helpers that build them, and printing them in the terminal.
+
+The terminal, Markdown, LaTeX and HTML all render the same `Table`. Strings are printed as rich's `Text`, so that none
+is read as markup.
+"""
 
 import re
 from collections.abc import Callable, Sequence
@@ -11,14 +15,14 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from cfbench.core.console import printable, stdout
-from cfbench.results.rows import Finding
+from cfbench.results.schema import Finding
 
 ABSENT = "–"
 
 
 class Cell(NamedTuple):
     text: str
-    detail: str = ""  # shown fainter
+    detail: str = ""  # shown faintly after the text, such as an interval
     best: bool = False
 
 
@@ -32,7 +36,10 @@ class Table:
 
 
 def of_columns(title: str, rows: list[dict[str, Cell]], name_columns: int = 1, notes: Sequence[str] = ()) -> Table:
-    """Columns that say nothing are left out, and so is a first cell that repeats the one above where others follow."""
+    """Build a table from rows that map column names to cells.
+
+    Empty columns are dropped. If there are several name columns, a first cell that repeats the one above is left blank.
+    """
     names = dict.fromkeys(name for row in rows for name in row)
     header = [name for name in names if any(row.get(name, Cell("")).text not in ("", ABSENT) for row in rows)]
     cells = [[row.get(name, Cell(ABSENT)) for name in header] for row in rows]
@@ -43,6 +50,7 @@ def of_columns(title: str, rows: list[dict[str, Cell]], name_columns: int = 1, n
 
 
 def figure(value: float | None, form: str = ".1f", interval: Sequence[float] = (), mark: str = "") -> Cell:
+    """Return a cell with a formatted number, its optional mark and its optional interval."""
     if value is None:
         return Cell(ABSENT)
     form = _without_negative_zero(form)
@@ -60,6 +68,7 @@ def p_value(value: float | None) -> Cell:
 
 
 def band(best: int, worst: int) -> Cell:
+    """Return a cell with a rank, or a range of ranks such as 1–3."""
     return Cell(str(best) if best == worst else f"{best}–{worst}")
 
 
@@ -81,17 +90,18 @@ def _cell(cell: Cell) -> Text:
 
 
 def ranged(row: Finding, name: str, form: str = ".1f", mark: str = "") -> Cell:
+    """Return a cell with the row's value of `name` and its interval."""
     return figure(row[name], form, (row[f"{name}_low"], row[f"{name}_high"]), mark)
 
 
 def gain(row: Finding) -> Cell:
-    return ranged(row, "gain", "+.1f", "*" * bool(row["significant"]))
+    return ranged(row, "gain", "+.1f", "*" if row["significant"] else "")
 
 
 def pivot(
     rows: Sequence[Finding], down: Sequence[str], across: str, cell: Callable[[Finding], Cell]
 ) -> list[dict[str, Cell]]:
-    """A line for each value of the keys `down`, and a column for each value of `across`."""
+    """Reshape rows into a line for each value of the keys `down`, with a column for each value of the key `across`."""
     lines: dict[tuple[str, ...], dict[str, Cell]] = {}
     for row in rows:
         line = lines.setdefault(tuple(row[key] for key in down), {key: Cell(row[key]) for key in down})

@@ -1,4 +1,4 @@
-"""A set-up's figures, as wide as a paper's text, in colours that stay apart for colour-blind readers."""
+"""A report's PDF and SVG figures. They fit a paper's text width, and their colours suit colour-blind readers."""
 
 import io
 import math
@@ -15,11 +15,12 @@ from matplotlib.ticker import NullLocator
 
 from cfbench.core.console import printable
 from cfbench.core.selection import LEVELS
-from cfbench.results.rows import Finding, Findings
-from cfbench.results.schema import BASELINE
+from cfbench.results.schema import BASELINE, Finding, Findings
 
-WIDTH, PANELS_A_ROW, LONGEST_LABEL = 6.5, 4, 32  # the first in inches
-COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")  # Okabe and Ito's
+WIDTH = 6.5  # inches
+PANELS_PER_ROW = 4
+LONGEST_LABEL = 32  # characters
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")  # Okabe and Ito's palette
 MARKERS = "osD^vP<>Xph"
 STYLE: Any = {
     "font.size": 8,
@@ -29,19 +30,19 @@ STYLE: Any = {
     "figure.constrained_layout.use": True,
     "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
     "svg.hashsalt": "cfbench",
-    "text.parse_math": False,  # a name stays text
+    "text.parse_math": False,  # a $ in a name must not start a formula
     "text.usetex": False,
 }
 UNDATED = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}  # so that equal results give equal files
 Styles = dict[str, dict[str, Any]]
 
 
-def figure_files(own: Findings, styles: Styles) -> dict[str, bytes]:
-    """By file name. `own` are the findings of one set-up."""
+def figure_files(findings: Findings, styles: Styles) -> dict[str, bytes]:
+    """Draw the figures for one set-up's findings, and return their contents by file name."""
     files = {}
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # it is drawn as a box
-        for name, figure in _figures(own, styles):
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # such a character is drawn as a box
+        for name, figure in _figures(findings, styles):
             for kind, metadata in UNDATED.items():
                 figure.savefig(buffer := io.BytesIO(), format=kind, metadata=metadata)
                 files[f"{name}.{kind}"] = buffer.getvalue()
@@ -49,25 +50,25 @@ def figure_files(own: Findings, styles: Styles) -> dict[str, bytes]:
 
 
 def method_styles(findings: Findings) -> Styles:
-    """A method looks the same in all figures of a report."""
+    """Choose a colour and marker for each method, to be used in all figures of a report."""
     methods = sorted({row["method"] for row in findings["rankings"]} - {BASELINE})
     styles = {m: {"color": c, "marker": k} for m, c, k in zip(methods, cycle(COLOURS), cycle(MARKERS), strict=False)}
     return styles | {BASELINE: {"color": "#777777", "marker": "", "linestyle": "--"}}
 
 
-def _figures(own: Findings, styles: Styles) -> Iterator[tuple[str, Figure]]:
-    yield "flip-curves", _flip_curves(own["flip_curves"], styles)
-    yield "score-against-cost", _score_against_cost(own["rankings"], styles)
-    if own["agreement"]:
-        yield "agreement", _heat_map(own["agreement"], "Spearman's ρ", is_difference=False)
-    for setup, rows in _groups(own["agreement_difference"], "minus_setup").items():
+def _figures(findings: Findings, styles: Styles) -> Iterator[tuple[str, Figure]]:
+    yield "flip-curves", _flip_curves(findings["flip_curves"], styles)
+    yield "score-against-cost", _score_against_cost(findings["rankings"], styles)
+    if findings["agreement"]:
+        yield "agreement", _heat_map(findings["agreement"], "Spearman's ρ", is_difference=False)
+    for setup, rows in _groups(findings["agreement_difference"], "minus_setup").items():
         yield f"agreement-minus-{setup}", _heat_map(rows, "difference in Spearman's ρ", is_difference=True)
 
 
 def _flip_curves(rows: list[Finding], styles: Styles) -> Figure:
     figure, panels = _panels(rows, styles, "units replaced, %", "flipped, %")
-    for axes, own in panels:
-        for method, curve in _groups(own, "method").items():
+    for axes, panel_rows in panels:
+        for method, curve in _groups(panel_rows, "method").items():
             flipped, low, high = ([row[f"flipped{part}"] for row in curve] for part in ("", "_low", "_high"))
             axes.fill_between(LEVELS, low, high, color=styles[method]["color"], alpha=0.12, linewidth=0)
             axes.plot(LEVELS, flipped, markersize=2.5, linewidth=1, clip_on=False, **styles[method])
@@ -76,12 +77,12 @@ def _flip_curves(rows: list[Finding], styles: Styles) -> Figure:
 
 
 def _score_against_cost(rows: list[Finding], styles: Styles) -> Figure:
-    """A method that asks the predictor nothing, or whose cost is unknown, has no place on the axis, and is a line."""
+    """Plot mask % against tokens. A method with zero or unknown cost doesn't fit the log axis, so it is a line."""
     figure, panels = _panels(rows, styles, "tokens for one example", "mask %")
     powers = [math.log10(row["tokens"]) for row in rows if row["tokens"]] or [1]
     ticks = [10.0**power for power in range(math.floor(min(powers)), math.floor(max(powers)) + 2)]
-    for axes, own in panels:
-        for row in own:
+    for axes, panel_rows in panels:
+        for row in panel_rows:
             style, (score, low, high) = styles[row["method"]], (row[f"mask_percent{p}"] for p in ("", "_low", "_high"))
             if row["tokens"]:
                 axes.plot([row["tokens"]] * 2, [low, high], color=style["color"], linewidth=0.8)
@@ -96,9 +97,9 @@ def _score_against_cost(rows: list[Finding], styles: Styles) -> Figure:
 
 
 def _panels(rows: list[Finding], styles: Styles, x: str, y: str) -> tuple[Figure, list[tuple[Any, list[Finding]]]]:
-    """One for each strategy, with its rows, over a legend of the methods."""
+    """Return a figure with a legend of the methods, and a panel for each strategy together with its rows."""
     groups, methods = _groups(rows, "strategy"), list(_groups(rows, "method"))
-    columns = min(PANELS_A_ROW, len(groups))
+    columns = min(PANELS_PER_ROW, len(groups))
     lines, legend_columns = math.ceil(len(groups) / columns), 2 if columns == 1 else 4
     height = 0.3 + 1.6 * lines + 0.18 * math.ceil(len(methods) / legend_columns)
     figure = Figure((WIDTH / 2 if columns == 1 else WIDTH, height))

@@ -1,4 +1,4 @@
-"""A report as files: JSON, CSV, and a folder with every format."""
+"""Writing a report as files: Markdown, LaTeX, CSV, JSON and figures."""
 
 import csv
 import io
@@ -13,7 +13,7 @@ from cfbench.reports.latex import latex_report, latex_table
 from cfbench.reports.markdown import markdown_report
 from cfbench.reports.sections import Section, board_name, of_setup
 from cfbench.results.boards import Board
-from cfbench.results.rows import Finding, Findings
+from cfbench.results.schema import Finding, Findings
 
 FORMAT_VERSION = 1
 FORMULA_STARTS = ("=", "+", "-", "@")
@@ -33,13 +33,14 @@ def csv_table(rows: list[Finding]) -> str:
 
 
 def _as_text(value: Any) -> Any:
-    """A spreadsheet would run a name that begins like a formula."""
+    """Make a string safe for a CSV cell. A leading quote stops a spreadsheet from running it as a formula."""
     if not isinstance(value, str):
         return value
-    return "'" * value.lstrip().startswith(FORMULA_STARTS) + printable(value)
+    return f"'{printable(value)}" if value.lstrip().startswith(FORMULA_STARTS) else printable(value)
 
 
 def text_files(sections: Sequence[Section], findings: Findings, form: str) -> Iterator[tuple[str, str]]:
+    """Yield the name and content of each file of one format."""
     if form == "md":
         yield "report.md", markdown_report(sections)
     elif form == "json":
@@ -57,6 +58,7 @@ def text_files(sections: Sequence[Section], findings: Findings, form: str) -> It
 def write_report(
     output: Path, boards: Sequence[Board], sections: Sequence[Section], findings: Findings, formats: Sequence[str]
 ) -> list[Path]:
+    """Write the chosen formats and all figures into `output`, and return the files' paths."""
     from cfbench.reports.figures import figure_files, method_styles
 
     files = {name: text.encode() for form in formats for name, text in text_files(sections, findings, form)}
@@ -64,5 +66,5 @@ def write_report(
     for board in boards:
         drawn = figure_files(of_setup(findings, board.id), styles)
         files |= {f"figures/{board_name(board)}-{name}": content for name, content in drawn.items()}
-    folders = {"figures", *formats}  # where an earlier report's leftovers would pass for this one's
+    folders = {"figures", *formats}  # an earlier report's files in these are removed, or they would look current
     return write_own_files(output, files, "report", lambda name: Path(name).parent.as_posix() in folders)

@@ -1,9 +1,9 @@
-"""The report as one HTML page that needs no other file and no script, and its parts for notebooks."""
+"""The report as one self-contained HTML page without scripts, and fragments of it for notebooks."""
 
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined, select_autoescape
 
@@ -18,25 +18,23 @@ from cfbench.results.boards import Board, deciding_ranking, make_boards
 from cfbench.results.files import read_result, summaries_in
 from cfbench.results.schema import BASELINE, Record
 
-if TYPE_CHECKING:
-    pass
-
 EXAMPLES_SHOWN, METHODS_SHOWN = 24, 4
 
 
 @cache
-def environment() -> Environment:
-    found = Environment(
-        loader=ChoiceLoader([PackageLoader("cfbench.reports"), PackageLoader("cfbench.leaderboard")]),
+def environment(*packages: str) -> Environment:
+    """Return the Jinja environment for the reports' templates, and for those of any further packages."""
+    jinja = Environment(
+        loader=ChoiceLoader([PackageLoader(package) for package in ("cfbench.reports", *packages)]),
         autoescape=select_autoescape(["html"]),
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    found.filters |= {"printable": printable}
-    found.globals |= {"band": cells.band, "heat": marking.heat, "changes": marking.changes, "legend": tables.LEGEND}
-    return found
+    jinja.filters |= {"printable": printable}
+    jinja.globals |= {"band": cells.band, "heat": marking.heat, "changes": marking.changes, "legend": tables.LEGEND}
+    return jinja
 
 
 def report_page(boards: Sequence[Board]) -> str:
@@ -52,27 +50,29 @@ def explanation_fragment(method: str, record: Record) -> str:
 
 
 def _section(board: Board) -> dict[str, Any]:
-    found, ranking = answer(board), deciding_ranking(board)
-    leading = dict.fromkeys(filter(None, [found.method, *(entry.method for entry in ranking.entries)]))
-    shown = [name for name in leading if name != BASELINE][: METHODS_SHOWN - 1] + [BASELINE] * (BASELINE in leading)
-    records = {name: {one.id: one for one in ranking.results[name].records if one.fields} for name in shown}
-    # The sample's first, in its seeded order: none is picked for how it came out.
-    ids = [id_ for id_ in records[shown[0]] if all(id_ in own for own in records.values())][:EXAMPLES_SHOWN]
+    """Return the template's values for one board."""
+    recommendation, ranking = answer(board), deciding_ranking(board)
+    leading = dict.fromkeys(filter(None, [recommendation.method, *(entry.method for entry in ranking.entries)]))
+    shown = [name for name in leading if name != BASELINE][: METHODS_SHOWN - 1]
+    if BASELINE in leading:
+        shown.append(BASELINE)
+    records = {name: {row.id: row for row in ranking.results[name].records if row.fields} for name in shown}
+    # Show the first examples in the sample's seeded order, so that none is picked for its outcome.
+    ids = [id_ for id_ in records[shown[0]] if all(id_ in by_id for by_id in records.values())][:EXAMPLES_SHOWN]
+    overview = [tables.overview(board)] if len(board.rankings) > 1 else []
     return {
         "board": board,
-        "answer": found,
+        "answer": recommendation,
         "ranking": ranking,
         "scale": (LEVELS[0], LEVELS[-1]),
-        "breakdown": breakdown_table(board, found),
-        "tables": [*[tables.overview(board)] * (len(board.rankings) > 1), *tables.checks(board), tables.costs(board)],
+        "breakdown": breakdown_table(board, recommendation),
+        "tables": [*overview, *tables.checks(board), tables.costs(board)],
         "examples": [{name: records[name][id_] for name in shown} for id_ in ids],
     }
 
 
 def write_report_page(page: Path) -> Board:
-    """Write the HTML report on every method in the page's folder, which is that of one set-up."""
-    from cfbench.reports.html import report_page
-
+    """Write the HTML report on all results in the page's folder, which holds one set-up, and return their board."""
     results = []
     for path in summaries_in(page.parent):
         try:

@@ -1,4 +1,4 @@
-"""Tables as booktabs LaTeX in plain ASCII, which pdflatex compiles whatever a name holds."""
+"""Rendering tables as booktabs LaTeX. The output is plain ASCII, so pdflatex compiles it whatever a name contains."""
 
 import unicodedata
 from collections.abc import Sequence
@@ -7,13 +7,13 @@ from cfbench.reports.cells import Cell, Table
 from cfbench.reports.sections import Section
 from cfbench.reports.tables import LEGEND
 
-ROWS_A_PAGE = 50
+ROWS_PER_PAGE = 50
 PREAMBLE = r"""\documentclass{article}
 \usepackage[margin=2cm]{geometry}
 \usepackage{booktabs}
 \usepackage{graphicx}
 \begin{document}"""
-_SPELLINGS = {character: f"\\{character}" for character in "&%#{}"} | {
+_ESCAPES = {character: f"\\{character}" for character in "&%#{}"} | {
     "_": r"\_",
     "$": r"{\char36}",  # \$ and the text commands for such signs need fonts that a small installation lacks
     "\\": r"$\backslash$",
@@ -21,12 +21,12 @@ _SPELLINGS = {character: f"\\{character}" for character in "&%#{}"} | {
     "^": r"\^{}",
     '"': "''",
     "`": r"\`{}",
-    "[": "{[}",  # or it would be an argument of the line break before it
+    "[": "{[}",  # a bare [ after a line break would be read as its optional argument
     "*": "$^*$",
     "<": "$<$",
     ">": "$>$",
     "|": "$|$",
-    "-": "-{}",  # two would make a dash
+    "-": "-{}",  # two bare hyphens would become a dash
     "–": "--",
     "·": r"$\cdot$",
     "±": r"$\pm$",
@@ -44,13 +44,13 @@ def latex_text(text: str) -> str:
 
 
 def latex_table(table: Table, about: str) -> str:
-    """One float for each page of rows. It needs booktabs and graphicx."""
+    """Render a table as one float for each page of rows. The document needs booktabs and graphicx."""
     caption = latex_text(" ".join([f"{table.title}: {about}", *table.notes]))
     if not table.rows:
         return f"{caption}\n"
     columns = "l" * table.name_columns + "r" * (len(table.header) - table.name_columns)
     floats = []
-    for start in range(0, len(table.rows), ROWS_A_PAGE):
+    for start in range(0, len(table.rows), ROWS_PER_PAGE):
         lines = [
             r"\begin{table}[htbp]",
             r"\centering\small",
@@ -80,9 +80,9 @@ def latex_report(sections: Sequence[Section]) -> str:
 
 def _body(table: Table, start: int) -> list[str]:
     lines = []
-    for i, row in enumerate(table.rows[start : start + ROWS_A_PAGE]):
-        if i == 0:  # a page says again which group it is in
-            row = [next((one[0] for one in table.rows[start::-1] if one[0].text), row[0]), *row[1:]]
+    for i, row in enumerate(table.rows[start : start + ROWS_PER_PAGE]):
+        if i == 0:  # repeat the group's name at the top of each page
+            row = [next((earlier[0] for earlier in table.rows[start::-1] if earlier[0].text), row[0]), *row[1:]]
         if i == 0 or (table.name_columns > 1 and row[0].text):
             lines.append(r"\midrule")
         lines.append(" & ".join(_cell(cell, j >= table.name_columns) for j, cell in enumerate(row)) + r" \\")
@@ -97,8 +97,9 @@ def _cell(cell: Cell, is_figure: bool) -> str:
 
 
 def _character(character: str) -> str:
-    if character in _SPELLINGS or " " <= character <= "~":
-        return _SPELLINGS.get(character, character)
+    """Return a character as LaTeX, or its code point in brackets if plain LaTeX can't show it."""
+    if character in _ESCAPES or " " <= character <= "~":
+        return _ESCAPES.get(character, character)
     parts = unicodedata.normalize("NFD", character)
     if parts[0].isascii() and parts[1:] in _ACCENTS:
         return rf"\{_ACCENTS[parts[1:]]}{{{parts[0]}}}"

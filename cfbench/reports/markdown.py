@@ -1,4 +1,4 @@
-"""Tables as Markdown. Every string is escaped, so none is read as markup."""
+"""Rendering tables as Markdown. Every string is escaped, so that none is read as markup."""
 
 import re
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from cfbench.reports.cells import Cell, Table
 from cfbench.reports.sections import Section
 from cfbench.reports.tables import LEGEND
 
-# An underscore inside a word, as in ag_news, is plain text already.
+# An underscore inside a word, as in ag_news, needs no escaping.
 _SYNTAX = re.compile(r"[\\`*\[\]|#~$!]|(?<![^\W_])_|_(?![^\W_])")
 
 
@@ -39,6 +39,6 @@ def markdown_report(sections: Sequence[Section]) -> str:
 
 
 def _cell(cell: Cell) -> str:
-    """A detail is a number or an interval of cfbench's own."""
+    """Render a cell. Its detail is not escaped, because it only ever holds numbers that cfbench formatted."""
     text = markdown_text(cell.text)
     return f"{f'**{text}**' if cell.best else text} {cell.detail}".rstrip()

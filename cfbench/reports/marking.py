@@ -1,4 +1,4 @@
-"""A record's texts in marked pieces: by their scores, and by what an edit changed."""
+"""Splitting a record's texts into pieces to highlight: by their scores (heat maps), and by what an edit changed."""
 
 import math
 from bisect import bisect_left
@@ -15,13 +15,13 @@ from cfbench.results.schema import Record, Step
 
 Change = Literal["kept", "removed", "added", "hidden"]
 Pieces = list[tuple[str, Change]]
-DIFFLIB_TOKENS = 64  # the most that difflib gets of either text at once
-ANCHOR_DEPTH = 4  # how often a part is searched for anchors again, before it is cut evenly
+DIFFLIB_TOKENS = 64  # the most tokens of either text that go to difflib at once
+ANCHOR_DEPTH = 4  # how many times a part is split at anchors before it is split evenly instead
 _TOKEN = regex.compile(rf"(?V1)[\w--[{UNSPACED}]]+|\X")  # a word, or any other character with its accents
 
 
 def heat(record: Record) -> list[list[tuple[str, float | None]]]:
-    """For each field, its pieces with their scores as shares of the largest. What lies between units has None."""
+    """Return each field as (text, score) pieces, with scores scaled to [-1, 1]. Text between units has None."""
     scores = record.scores or [0.0] * len(record.units)
     largest, fields = max(map(abs, scores), default=0) or 1.0, []
     for field, text in (record.fields or {}).items():
@@ -36,7 +36,7 @@ def heat(record: Record) -> list[list[tuple[str, float | None]]]:
 
 
 def changes(record: Record, step: Step) -> list[Pieces]:
-    """For each field, the edit as a diff. Where the text is the same, the selected units are `hidden`."""
+    """Return the edit of each field as a diff. If the text did not change, the selected units are marked `hidden`."""
     fields = []
     for field, original in (record.fields or {}).items():
         spans = spans_in(field, [record.units[i] for i in step.selected])
@@ -56,11 +56,14 @@ def changes(record: Record, step: Step) -> list[Pieces]:
 
 
 def _cut_at_spans(original: str, edited: str, spans: list[tuple[int, int]]) -> list[tuple[str, str]] | None:
-    """Both texts in matching parts: unselected text and selected words in turn. None if unselected text changed."""
+    """Split both texts into (original, edited) parts that alternate between unselected text and selected words.
+
+    Returns None if the edit also changed unselected text.
+    """
     is_selected = bytearray(len(original))
     for start, end in spans:
         is_selected[start:end] = b"\1" * (end - start)
-    edges = [0]  # a word counts whole, and words with only spaces between them count as one
+    edges = [0]  # a partly selected word counts whole, and selected words separated only by spaces form one part
     for token in _TOKEN.finditer(original):
         if any(is_selected[token.start() : token.end()]):
             if len(edges) > 1 and not original[edges[-1] : token.start()].strip():
@@ -73,16 +76,16 @@ def _cut_at_spans(original: str, edited: str, spans: list[tuple[int, int]]) -> l
     pairs, reached = [(head, head)], len(head)
     for i in range(0, len(parts), 2):
         selected, kept = parts[i : i + 2]
-        found = edited.find(kept, reached) if i + 2 < len(parts) else len(edited) - len(kept)
-        if found < reached:
+        position = edited.find(kept, reached) if i + 2 < len(parts) else len(edited) - len(kept)
+        if position < reached:
             return None
-        pairs += [(selected, edited[reached:found]), (kept, kept)]
-        reached = found + len(kept)
+        pairs += [(selected, edited[reached:position]), (kept, kept)]
+        reached = position + len(kept)
     return pairs
 
 
 def _diff(old: list[str], new: list[str], depth: int = 0) -> Pieces:
-    """difflib's time grows with up to the cube of the length, so long texts are cut into short parts for it."""
+    """Diff two token lists. Long ones are split into short parts first, because difflib can take cubic time."""
     head = _common_length(old, new)
     tail = _common_length(old[head:][::-1], new[head:][::-1])
     opening, ending = "".join(old[:head]), "".join(old[len(old) - tail :])
@@ -106,10 +109,13 @@ def _common_length(old: list[str], new: list[str]) -> int:
 
 
 def _anchors(old: list[str], new: list[str]) -> list[tuple[int, int]]:
-    """The positions of tokens that each text has once: as many as come in the same order in both (patience diff)."""
+    """Return the longest chain of tokens that occur once in each text and in the same order, as position pairs.
+
+    This is the anchoring step of patience diff.
+    """
     old_counts, new_counts = Counter(old), Counter(new)
     in_new = {token: j for j, token in enumerate(new) if old_counts[token] == new_counts[token] == 1}
-    ends: list[tuple[int, int]] = []  # for each length of a chain, the pair that ends one soonest
+    ends: list[tuple[int, int]] = []  # for each chain length, the earliest pair that ends such a chain
     previous = {}
     for pair in ((i, in_new[token]) for i, token in enumerate(old) if token in in_new):
         length = bisect_left(ends, pair[1], key=itemgetter(1))
@@ -122,6 +128,6 @@ def _anchors(old: list[str], new: list[str]) -> list[tuple[int, int]]:
 
 
 def _joined(pieces: Pieces) -> Pieces:
-    """Without empty pieces, and with neighbours of one kind as one."""
+    """Drop empty pieces, and merge neighbouring pieces of the same kind."""
     runs = groupby(filter(itemgetter(0), pieces), key=itemgetter(1))
     return [("".join(text for text, _ in run), change) for change, run in runs]

@@ -1,21 +1,25 @@
-"""A report's layout: a section for each set-up, then one for each group of seeds."""
+"""The layout of `cfbench report`, and the tables that compare methods, strategies, seeds and metrics.
 
-from collections.abc import Sequence
+A report has a section for each set-up, then one for each group of seeds. A function that takes rows from
+results/findings.py yields no table if there are no rows.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from cfbench.core.files import file_name
-from cfbench.reports import analysis_tables, tables
-from cfbench.reports.cells import Table
+from cfbench.reports import tables
+from cfbench.reports.cells import Cell, Table, band, figure, gain, of_columns, p_value, pivot, ranged
 from cfbench.results.boards import Board
 from cfbench.results.pairing import Unpaired
-from cfbench.results.rows import Findings
+from cfbench.results.schema import BASELINE, RULE_THRESHOLD, Finding, Findings
 
 
 class Section(NamedTuple):
     title: str
     caption: str
     tables: list[Table]
-    name: str  # for files
+    name: str  # used in file names
 
 
 def make_sections(boards: Sequence[Board], findings: Findings, all_pairs: bool = False) -> list[Section]:
@@ -24,13 +28,14 @@ def make_sections(boards: Sequence[Board], findings: Findings, all_pairs: bool =
         rows = of_setup(findings, setups)["seeds"]
         title, caption = f"{rows[0]['task']} · {rows[0]['predictor']}", f"Set-ups {setups.replace('+', ', ')}."
         name = file_name(f"{rows[0]['task']}-{setups[:8]}-{len(sections)}")
-        sections.append(Section(title, caption, list(analysis_tables.seeds(rows)), name))
+        sections.append(Section(title, caption, list(seeds(rows)), name))
     if notes := [str(Unpaired(**row)) for row in findings["unpaired"]]:
         sections.append(Section("Runs that were not paired", " ".join(notes), [], "unpaired"))
     return sections
 
 
 def of_setup(findings: Findings, setup: str) -> Findings:
+    """Return only the rows that belong to one set-up."""
     return {name: [row for row in rows if row.get("setup") == setup] for name, rows in findings.items()}
 
 
@@ -38,16 +43,138 @@ def board_name(board: Board) -> str:
     return file_name(f"{board.task}-{board.id}")
 
 
-def _board_section(board: Board, own: Findings, all_pairs: bool) -> Section:
-    found = [
-        *[tables.overview(board)] * (len(board.rankings) > 1),
+def _board_section(board: Board, findings: Findings, all_pairs: bool) -> Section:
+    overview = [tables.overview(board)] if len(board.rankings) > 1 else []
+    contents = [
+        *overview,
         tables.details(board),
-        *analysis_tables.between_methods(own["between_methods"], all_pairs),
+        *between_methods(findings["between_methods"], all_pairs),
         *tables.checks(board),
-        *analysis_tables.agreement(own["agreement"]),
-        *analysis_tables.agreement_difference(own["agreement_difference"]),
-        *analysis_tables.ground_truth(own["ground_truth"], own["shortcuts"]),
-        *analysis_tables.validity(own["validity"]),
+        *agreement(findings["agreement"]),
+        *agreement_difference(findings["agreement_difference"]),
+        *ground_truth(findings["ground_truth"], findings["shortcuts"]),
+        *validity(findings["validity"]),
         tables.costs(board),
     ]
-    return Section(board.title, f"{board.caption}.", found, board_name(board))
+    return Section(board.title, f"{board.caption}.", contents, board_name(board))
+
+
+def between_methods(rows: list[Finding], all_pairs: bool) -> Iterator[Table]:
+    lines = [
+        {
+            "strategy": Cell(row["strategy"]),
+            "pair": Cell(f"{row['method']} vs {row['other']}"),
+            "gain": gain(row),
+            "p": p_value(row["p_value"]),
+            "n": figure(row["examples_needed"], ",d"),
+            f"n for {row['difference']:g}": figure(row["examples_for_difference"], ",d"),
+        }
+        for row in rows
+        if all_pairs or row["neighbours"]
+    ]
+    if rows:
+        note = (
+            "p is corrected for all pairs under the same strategy. n is the number of examples needed for an 80% "
+            f"chance of detecting the observed gain, or a gain of {rows[0]['difference']:g} points."
+        )
+        yield of_columns("Between methods" if all_pairs else "Each method against the next", lines, 2, [note])
+
+
+def agreement(rows: list[Finding]) -> Iterator[Table]:
+    if rows:
+        fewest, most = (pick(row["undefined"] for row in rows) for pick in (min, max))
+        note = (
+            "Spearman's ρ between the methods' first-flip levels under two strategies, averaged over the examples. "
+            "Examples on which all methods tie have no ρ and are left out: "
+            f"{fewest} to {most} of {rows[0]['examples'] + rows[0]['undefined']}."
+        )
+        yield _matrix("Rank agreement", rows, lambda row: figure(row["rho"], ".2f"), note)
+
+
+def agreement_difference(rows: list[Finding]) -> Iterator[Table]:
+    def cell(row: Finding) -> Cell:
+        excludes_zero = row["rho_low"] is not None and row["rho_low"] * row["rho_high"] > 0
+        return figure(row["rho"], "+.2f", mark="*" if excludes_zero else "")
+
+    for setup in dict.fromkeys(row["minus_setup"] for row in rows):
+        pairs = [row for row in rows if row["minus_setup"] == setup]
+        title = f"Rank agreement, minus that of {pairs[0]['minus_predictor']} (set-up {setup})"
+        yield _matrix(title, pairs, cell, "* The 95% interval excludes 0, without correction for multiple tests.")
+
+
+def _matrix(title: str, rows: list[Finding], cell: Callable[[Finding], Cell], note: str) -> Table:
+    """Return the lower triangle of a matrix with a row and a column for each strategy."""
+    lines = pivot(
+        [row | {"strategy": row["other"], "other": row["strategy"]} for row in rows], ["strategy"], "other", cell
+    )
+    header = list(dict.fromkeys(name for line in lines for name in line))
+    return Table(title, header, [[line.get(name, Cell("")) for name in header] for line in lines], notes=[note])
+
+
+def seeds(rows: list[Finding]) -> Iterator[Table]:
+    lines = [
+        {
+            "strategy": Cell(row["strategy"]),
+            "method": Cell(row["method"]),
+            "rank": band(row["rank"], row["worst_rank"]),
+            "mask %": figure(row["mask_percent"])._replace(detail=f"± {row['deviation']:.1f}"),
+            "gain": gain(row),
+            "seeds": figure(row["seeds"], "d"),
+            "texts": figure(row["examples"], "d"),
+        }
+        for row in rows
+    ]
+    note = (
+        "± is the standard deviation between the seeds. A text that was drawn under several seeds counts once, with "
+        "its mean level."
+    )
+    if rows:
+        yield of_columns("All seeds together", lines, 2, [note])
+
+
+def ground_truth(rows: list[Finding], checks: list[Finding]) -> Iterator[Table]:
+    lines = [
+        {
+            "method": Cell(row["method"]),
+            "precision at k": ranged(row, "precision", ".2f"),
+            "mean rank": ranged(row, "mean_rank"),
+        }
+        for row in rows
+    ]
+    for check in checks:
+        notes = [f"The predictor follows the rule on {check['followed']:.1f}% of {check['cases']} held-out texts."]
+        if check["lone_ignored"] is not None:
+            notes[0] += (
+                f" Planting only one word of the pair leaves {check['lone_ignored']:.1f}% of its predictions unchanged."
+            )
+        if not check["is_followed"]:
+            notes.append(f"That is below {RULE_THRESHOLD}%: the planted words are not known to be the important ones.")
+        yield of_columns("Ground truth", lines, notes=notes)
+
+
+def validity(rows: list[Finding]) -> Iterator[Table]:
+    lines = [
+        {
+            "strategy": Cell(row["strategy"]),
+            "metric": Cell(tables.METRIC_NAMES[row["metric"]]),
+            "ρ prec.": figure(row["rho_precision"], ".2f"),
+            "ρ rank": figure(row["rho_mean_rank"], ".2f"),
+            "ρ all": figure(row["rho_with_copies"], ".2f"),
+        }
+        | {_copy_name(key): figure(value, ".0f") for key, value in row.items() if key.startswith("over_")}
+        for row in rows
+    ]
+    notes = [
+        "ρ prec. and ρ rank are Spearman's correlations, across at least three methods, of the metric with precision "
+        "at k and with mean rank. ρ all is like ρ prec., but also counts the true ranking and its noisy copies as "
+        "methods.",
+        "The other columns give the percent of examples in which the metric prefers the true ranking to a copy with "
+        f"noise σ, or to {BASELINE}. Ties count half. The overruled column compares with {BASELINE} on only the "
+        "texts whose original label differs from the planted one.",
+    ]
+    if rows:
+        yield of_columns("Validity", lines, 2, notes)
+
+
+def _copy_name(key: str) -> str:
+    return key.removeprefix("over_").replace("noise_", "σ ").removeprefix(f"{BASELINE}_")

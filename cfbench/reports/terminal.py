@@ -1,4 +1,4 @@
-"""Boards, reports and explanations in the terminal. Every string goes in as `Text`, so none is read as markup."""
+"""Printing boards, reports and explanations in the terminal. No string from a result is read as markup."""
 
 from collections.abc import Sequence
 
@@ -14,21 +14,21 @@ from cfbench.results.answer import answer
 from cfbench.results.boards import Board
 from cfbench.results.schema import Record, Step
 
-FOR_TARGET, FOR_FOIL = (255, 140, 0), (60, 140, 255)  # orange and blue stay apart for colour-blind readers
+FOR_TARGET, FOR_FOIL = (255, 140, 0), (60, 140, 255)  # orange and blue are distinct for colour-blind readers
 TOP_UNITS = 5
 
 
 def print_board(board: Board) -> None:
-    found = [tables.details(board), *tables.checks(board), tables.costs(board)]
-    _print_section(board.title, board.caption, found)
+    contents = [tables.details(board), *tables.checks(board), tables.costs(board)]
+    _print_section(board.title, board.caption, contents)
 
 
 def print_answer(board: Board) -> None:
-    found = answer(board)
-    _print_section(f"Which explainer? {board.title}", board.caption, [breakdown_table(board, found)])
+    recommendation = answer(board)
+    _print_section(f"Which explainer? {board.title}", board.caption, [breakdown_table(board, recommendation)])
     stdout.print()
-    stdout.print(Text.assemble((printable(found.headline), "bold"), " ", printable(found.reasons)))
-    for caution in found.cautions:
+    stdout.print(Text.assemble((printable(recommendation.headline), "bold"), " ", printable(recommendation.reasons)))
+    for caution in recommendation.cautions:
         stdout.print(printable(caution), style="yellow")
 
 
@@ -39,11 +39,11 @@ def print_report(sections: Sequence[Section]) -> None:
     stdout.print(tables.LEGEND, style="dim")
 
 
-def _print_section(title: str, caption: str, found: Sequence[Table]) -> None:
+def _print_section(title: str, caption: str, contents: Sequence[Table]) -> None:
     stdout.print()
     stdout.print(printable(title), style="bold")
     stdout.print(printable(caption))
-    for table in found:
+    for table in contents:
         stdout.print()
         stdout.print(printable(table.title), style="underline")
         print_table(table)
@@ -85,11 +85,12 @@ def _heat_map(pieces: list[tuple[str, float | None]]) -> Text:
 
 
 def _edit(record: Record, step: Step) -> Text:
-    """The edited text with its new words marked, or the original with the selected units in brackets."""
+    """Return the edited text with its new words highlighted, or the original with the selected units in brackets."""
     lines = []
     for pieces in marking.changes(record, step):
         shown = [
             (f"⟦{text}⟧" if change == "hidden" else text, change) for text, change in pieces if change != "removed"
         ]
-        lines.append(Text.assemble(*((printable(text), "bold magenta" * (change != "kept")) for text, change in shown)))
+        styled = [(printable(text), "" if change == "kept" else "bold magenta") for text, change in shown]
+        lines.append(Text.assemble(*styled))
     return Text("\n").join(lines)

@@ -8,75 +8,81 @@ import numpy as np
 
 from cfbench.core.digests import keyed_rng
 from cfbench.results.boards import Board, Ranking
-from cfbench.results.rows import Finding, place, with_interval
+from cfbench.results.schema import Finding, with_interval
 from cfbench.results.statistics import RESAMPLES, estimate, percentile_interval, spearman
 
-FEWEST_DEFINED = 6  # examples, for an interval
+FEWEST_DEFINED = 6  # ρ gets an interval only if it is defined on this many examples
 
 
 def agreement(board: Board) -> Iterator[Finding]:
-    for one, other in combinations(board.rankings, 2):
-        if len(methods := _in_all(one, other)) > 1:
-            each = _by_example(one, other, methods)
-            defined = each[~np.isnan(each)]
+    """Yield, for each pair of strategies, the mean over examples of Spearman's ρ between the methods' levels."""
+    for ranking, other in combinations(board.rankings, 2):
+        if len(methods := _common_methods(ranking, other)) > 1:
+            rhos = _rho_by_example(ranking, other, methods)
+            defined = rhos[~np.isnan(rhos)]
             yield {
-                "strategy": one.title,
+                "strategy": ranking.title,
                 "other": other.title,
-                **(_rho(*estimate(defined), len(defined)) if len(defined) else with_interval("rho", None)),
+                **(_rho_columns(*estimate(defined), len(defined)) if len(defined) else with_interval("rho", None)),
                 "methods": len(methods),
                 "examples": len(defined),
-                "undefined": len(each) - len(defined),
+                "undefined": len(rhos) - len(defined),
             }
 
 
 def agreement_differences(boards: Sequence[Board]) -> Iterator[Finding]:
-    """For each two predictors that were asked about the same examples, under the strategies that they share."""
+    """Yield the differences in rank agreement between each two predictors that ran on the same examples."""
     for first, second in combinations(boards, 2):
-        if _all_but_the_predictor(first) != _all_but_the_predictor(second):
+        if _setup_without_predictor(first) != _setup_without_predictor(second):
             continue
         shared = [(one, twin) for one in first.rankings for twin in second.rankings if _is_same_strategy(one, twin)]
         for (one, one_twin), (other, other_twin) in combinations(shared, 2):
-            if len(methods := _in_all(one, other, one_twin, other_twin)) > 1:
-                yield place(first) | {
+            if len(methods := _common_methods(one, other, one_twin, other_twin)) > 1:
+                yield first.columns | {
                     "minus_predictor": second.predictor,
                     "minus_setup": second.id,
                     "strategy": one.title,
                     "other": other.title,
-                    **_difference(_by_example(one, other, methods), _by_example(one_twin, other_twin, methods)),
+                    **_difference(_rho_by_example(one, other, methods), _rho_by_example(one_twin, other_twin, methods)),
                     "methods": len(methods),
                 }
 
 
-def _all_but_the_predictor(board: Board) -> Any:
+def _setup_without_predictor(board: Board) -> Any:
     return board.task, board.summaries[0].setup.model_dump(exclude={"predictor"})
 
 
 def _is_same_strategy(one: Ranking, other: Ranking) -> bool:
-    """A token strategy's stand-in is the predictor's own affair."""
+    """Return whether two predictors' rankings share a strategy. A token strategy's replacement token may differ."""
     return one.strategy == other.strategy and (not one.is_editor or one.identity == other.identity)
 
 
-def _in_all(*rankings: Ranking) -> list[str]:
+def _common_methods(*rankings: Ranking) -> list[str]:
     return [method for method in rankings[0].levels if all(method in ranking.levels for ranking in rankings)]
 
 
-def _by_example(one: Ranking, other: Ranking, methods: list[str]) -> np.ndarray:
+def _rho_by_example(one: Ranking, other: Ranking, methods: list[str]) -> np.ndarray:
+    """Return each example's ρ between the methods' levels under the two strategies."""
     return spearman(*(np.stack([ranking.levels[method] for method in methods], axis=1) for ranking in (one, other)))
 
 
 def _difference(first: np.ndarray, second: np.ndarray) -> Finding:
-    """Of the two means, each over the examples where it is defined. Both sides are resampled together."""
+    """Return the difference between two mean ρ, with a paired bootstrap interval. Each mean leaves out its NaNs."""
     n = len(first)
     weights = np.vstack([np.ones(n), keyed_rng("bootstrap").multinomial(n, np.ones(n) / n, size=RESAMPLES)])
     with np.errstate(invalid="ignore"):
-        ours, theirs = (weights @ np.nan_to_num(side) / (weights @ ~np.isnan(side)) for side in (first, second))
-    if np.isnan((differences := ours - theirs)[0]):
+        first_means, second_means = (
+            weights @ np.nan_to_num(side) / (weights @ ~np.isnan(side)) for side in (first, second)
+        )
+    if np.isnan((differences := first_means - second_means)[0]):
         return with_interval("rho", None)
     defined = int(min((~np.isnan(side)).sum() for side in (first, second)))
-    return _rho(float(differences[0]), percentile_interval(differences[~np.isnan(differences)], defined), defined)
+    return _rho_columns(
+        float(differences[0]), percentile_interval(differences[~np.isnan(differences)], defined), defined
+    )
 
 
-def _rho(mean: float, interval: tuple[float, float], defined: int) -> Finding:
+def _rho_columns(mean: float, interval: tuple[float, float], defined: int) -> Finding:
     return (
         with_interval("rho", (mean, interval))
         if defined >= FEWEST_DEFINED

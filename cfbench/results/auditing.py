@@ -1,4 +1,4 @@
-"""Checking that all of a result follows from its records, and each record from its scores."""
+"""Auditing a stored result: its summary must follow from its records, and each record's edits from its scores."""
 
 import math
 from collections.abc import Iterator
@@ -12,11 +12,12 @@ from cfbench.core.selection import LEVELS, rank_units, select
 from cfbench.results.files import checked_result, read_stored
 from cfbench.results.schema import Record, Result, Summary
 
-INTERVAL_TOLERANCE = 0.06  # of its width: another NumPy may draw other resamples
+INTERVAL_TOLERANCE = 0.06  # as a fraction of the interval's width; NumPy versions may draw different resamples
 
 
 def audited(path: Path) -> Result:
-    claimed, records = read_stored(path, Record.model_validate_json)
+    """Read a result, and raise UserError at the first figure or record that is inconsistent."""
+    claimed, records = read_stored(path)
     result = checked_result(path, claimed, records)
     for problem in _differences(claimed.model_dump(), result.summary.model_dump(), ""):
         raise UserError(f"{path}: {problem}. Run that method again.")
@@ -26,17 +27,18 @@ def audited(path: Path) -> Result:
     return result
 
 
-def _differences(claimed: Any, found: Any, name: str) -> Iterator[str]:
-    if isinstance(claimed, dict) and isinstance(found, dict):
-        for key in found | claimed:
-            yield from _differences(claimed.get(key), found.get(key), f"{name}.{key}".lstrip("."))
-    elif isinstance(claimed, tuple) and isinstance(found, tuple):
-        if not np.allclose(claimed, found, rtol=0, atol=1e-6 + INTERVAL_TOLERANCE * np.ptp(found)):
-            yield f"it says that {name} is {claimed}, and its records give {found}"
-    elif claimed != found and not (
-        _is_number(claimed) and _is_number(found) and math.isclose(claimed, found, abs_tol=1e-6)
+def _differences(claimed: Any, actual: Any, name: str) -> Iterator[str]:
+    """Yield a phrase for each value in the stored summary that differs from the recomputed one."""
+    if isinstance(claimed, dict) and isinstance(actual, dict):
+        for key in actual | claimed:
+            yield from _differences(claimed.get(key), actual.get(key), f"{name}.{key}".lstrip("."))
+    elif isinstance(claimed, tuple) and isinstance(actual, tuple):
+        if not np.allclose(claimed, actual, rtol=0, atol=1e-6 + INTERVAL_TOLERANCE * np.ptp(actual)):
+            yield f"it says that {name} is {claimed}, and its records give {actual}"
+    elif claimed != actual and not (
+        _is_number(claimed) and _is_number(actual) and math.isclose(claimed, actual, abs_tol=1e-6)
     ):
-        yield f"it says that {name} is {claimed}, and its records give {found}"
+        yield f"it says that {name} is {claimed}, and its records give {actual}"
 
 
 def _is_number(value: Any) -> bool:
@@ -44,6 +46,7 @@ def _is_number(value: Any) -> bool:
 
 
 def _faults(record: Record, summary: Summary) -> Iterator[str]:
+    """Yield a phrase for each way in which a record's searches break the protocol."""
     if record.scores is None:
         if any(search.flipped_at or search.steps for search in record.strategies.values()):
             yield "the method failed, and yet there are edits"

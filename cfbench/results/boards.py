@@ -1,4 +1,4 @@
-"""Results arranged for comparing: a board for each set-up, and on it a ranking for each strategy."""
+"""Results arranged for comparison: a `Board` for each set-up, with a `Ranking` of the methods for each strategy."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -25,6 +25,7 @@ from cfbench.results.schema import (
     BASELINE,
     ORACLE,
     Figures,
+    Finding,
     Fitness,
     Record,
     Result,
@@ -38,16 +39,18 @@ NO_BOARDS = "These results hold only true rankings, which are never ranked. Give
 @dataclass(frozen=True)
 class RankedMethod:
     method: str
-    rank: int  # the best that it may have: methods that can't be told apart share it
+    rank: int  # its best possible rank, shared by methods that are not significantly different
     worst_rank: int
     figures: Figures
-    against_baseline: Comparison | None  # where that was run
+    against_baseline: Comparison | None  # None for the baseline itself, or if the baseline was not run
     is_own_perturbation: bool  # the method itself uses the strategy that scores it
 
 
 @dataclass(frozen=True)
 class Ranking:
-    title: str  # the strategy, with a digest where the board has two editors of that name
+    """The methods of one set-up, ranked under one strategy."""
+
+    title: str  # the strategy's name, with a digest if the board has two editors of that name
     strategy: str
     results: dict[str, Result]  # by method
     truths: dict[str, Result]  # a planted task's true ranking and its copies, which are never ranked
@@ -76,7 +79,7 @@ class Ranking:
 
     @cached_property
     def entries(self) -> list[RankedMethod]:
-        """Best first."""
+        """The ranked methods, best first."""
         methods, gains = best_first(self.levels), against(self.levels, BASELINE)
         bands = rank_bands(methods, self.pairs) if len(methods) <= MOST_EXACT else approximate_bands([[self.levels]])
         entries = []
@@ -99,8 +102,8 @@ class Ranking:
 
     @cached_property
     def oracle_records(self) -> list[Record] | None:
-        """Those of any method that ran beside it, since it is the same for all."""
-        return next((own.records for own in self.results.values() if own.has_control(self.strategy, ORACLE)), None)
+        """The records of any method that ran with the oracle control, whose outcome is the same for all methods."""
+        return next((run.records for run in self.results.values() if run.has_control(self.strategy, ORACLE)), None)
 
     def oracle_against(self, method: str) -> Comparison | None:
         if self.oracle_records is None or method not in self.levels:
@@ -110,13 +113,15 @@ class Ranking:
 
     @cached_property
     def uninformative(self) -> bool | None:
-        """None where the oracle or the baseline was not run."""
+        """Whether even the oracle fails to beat the baseline. It is None if either of them was not run."""
         comparison = self.oracle_against(BASELINE)
         return None if comparison is None else not comparison.is_better
 
 
 @dataclass(frozen=True)
 class Board:
+    """All results that share one set-up."""
+
     id: str
     summaries: list[Summary]  # one for each method, in the order of the first ranking
     rankings: list[Ranking]  # editors first
@@ -128,6 +133,11 @@ class Board:
     @property
     def predictor(self) -> str:
         return self.summaries[0].setup.predictor["name"]
+
+    @property
+    def columns(self) -> Finding:
+        """The columns that identify this board in a report row."""
+        return {"task": self.task, "predictor": self.predictor, "setup": self.id}
 
     @property
     def title(self) -> str:
@@ -151,33 +161,35 @@ class Board:
 
 
 def make_boards(results: Sequence[Result]) -> list[Board]:
+    """Group results by set-up. A set-up that has only true rankings gets no board."""
     groups: dict[tuple[str, str], list[Result]] = defaultdict(list)
     for result in results:
         groups[result.summary.task, setup_id(result.summary.task, result.summary.setup)].append(result)
-    boards = [_board(id_, own) for (_, id_), own in groups.items() if not all(one.summary.is_truth for one in own)]
+    boards = [_board(id_, runs) for (_, id_), runs in groups.items() if not all(run.summary.is_truth for run in runs)]
     return sorted(boards, key=lambda board: (board.task, board.predictor, board.summaries[0].setup.seed, board.id))
 
 
 def _board(id_: str, results: list[Result]) -> Board:
     if len({result.ids for result in results}) > 1:
         raise UserError(f"The results of set-up {id_} hold different examples. Run the changed ones again.")
-    # Editors of one name but other weights or settings are different strategies.
+    # Editors that share a name but differ in weights or settings count as different strategies.
     columns: dict[tuple[str, str], list[Result]] = defaultdict(list)
     for result in results:
         for strategy, identity in result.summary.strategies.items():
             columns[strategy, digest(identity)[:6]].append(result)
     names = [strategy for strategy, _ in columns]
-    found = [
-        _ranking(f"{strategy} ({variant})" if names.count(strategy) > 1 else strategy, strategy, own)
-        for (strategy, variant), own in columns.items()
+    candidates = [
+        _ranking(f"{strategy} ({variant})" if names.count(strategy) > 1 else strategy, strategy, runs)
+        for (strategy, variant), runs in columns.items()
     ]
-    rankings = sorted((ranking for ranking in found if ranking.results), key=lambda ranking: not ranking.is_editor)
+    rankings = sorted((ranking for ranking in candidates if ranking.results), key=lambda ranking: not ranking.is_editor)
     summaries = {result.summary.method: result.summary for result in results}
     methods = dict.fromkeys(method for ranking in rankings for method in best_first(ranking.levels))
     return Board(id_, [summaries[method] for method in methods], rankings)
 
 
 def _ranking(title: str, strategy: str, results: list[Result]) -> Ranking:
+    """Build a ranking. Several results of one method are merged, and refused if their flips differ."""
     by_method: dict[str, Result] = {}
     for result in results:
         first = by_method.setdefault(result.summary.method, result)
@@ -197,12 +209,21 @@ def _flips(result: Result, strategy: str) -> dict[str, int | None]:
 
 
 def _uses(summary: Summary, strategy: str) -> bool:
-    """Under another name too: where a tokenizer has neither, `pad` and `mask` are both the mean embedding."""
+    """Return whether the method perturbs texts with this strategy, under any name.
+
+    For example, `pad` and `mask` both use the mean embedding if the tokenizer has neither token.
+    """
     stand_ins = summary.setup.predictor.get("stand_ins", {})
     return stand_ins.get(strategy, strategy) in {stand_ins.get(name, name) for name in summary.replacements}
 
 
 def deciding_ranking(board: Board) -> Ranking:
-    """The editor's that most methods ran under, unless that is less than half of them."""
+    """Return the ranking that recommendations and the overall table are based on.
+
+    This is the editor's ranking with the most methods, if it has at least half of the board's methods. Otherwise it is
+    the largest ranking of any kind.
+    """
     half = len(board.summaries) / 2
-    return max(board.rankings, key=lambda one: (one.is_editor and len(one.results) >= half, len(one.results)))
+    return max(
+        board.rankings, key=lambda ranking: (ranking.is_editor and len(ranking.results) >= half, len(ranking.results))
+    )

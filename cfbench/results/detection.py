@@ -1,10 +1,14 @@
-"""What `cfbench detect` writes. docs/detection.md describes each key."""
+"""Distribution detection: the random forest that tells perturbed texts from real ones, and its result file.
+
+docs/file-formats.md describes the file's keys.
+"""
 
 import json
 import statistics
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from filelock import FileLock
 from pydantic import BaseModel, Field, computed_field
 
@@ -15,6 +19,39 @@ from cfbench.results.schema import Setup
 
 FORMAT_VERSION = 1
 REFERENCE = "reference"
+SIZES = (10, 20, 50, 100, 200, 500, 1000, 2000, 5000)  # the numbers of trees that are tried
+
+
+class ForestScore(NamedTuple):
+    accuracy: float  # on the test part
+    trees: int
+
+
+def split_pairs(count: int, seed: int) -> list[np.ndarray]:
+    """Split the indices of `count` pairs into training, validation and test parts of 80, 10 and 10 percent."""
+    tenth = max(1, round(count / 10))
+    return np.split(np.random.default_rng(seed).permutation(count), [count - 2 * tenth, count - tenth])
+
+
+def tell_apart(originals: np.ndarray, others: np.ndarray, seed: int, most_trees: int = SIZES[-1]) -> ForestScore:
+    """Train a forest to separate the two sets of vectors, and return its test accuracy and size.
+
+    Both arrays have the shape (pairs, width), and both rows of a pair go into the same part of the split. The smallest
+    forest with the best validation accuracy is chosen.
+    """
+    from sklearn.ensemble import RandomForestClassifier
+
+    training, validation, test = (
+        (np.concatenate([originals[part], others[part]]), np.repeat([0, 1], len(part)))
+        for part in split_pairs(len(originals), seed)
+    )
+    forest = RandomForestClassifier(warm_start=True, random_state=seed)
+    best, chosen = -1.0, ForestScore(0.0, 0)
+    for size in (size for size in SIZES if size <= most_trees and best < 1):
+        forest.set_params(n_estimators=size).fit(*training)
+        if (accuracy := forest.score(*validation)) > best:
+            best, chosen = accuracy, ForestScore(float(forest.score(*test)), size)
+    return chosen
 
 
 class Protocol(BaseModel):
@@ -25,8 +62,8 @@ class Protocol(BaseModel):
 class DetectionRow(BaseModel):
     name: str
     kind: str
-    accuracies: list[float] = Field(min_length=1)  # one for each repeat, as are the trees
-    trees: list[int]
+    accuracies: list[float] = Field(min_length=1)  # one for each repeat
+    trees: list[int]  # one for each repeat
     unchanged: float
     identity: dict[str, Any]
 
@@ -52,7 +89,7 @@ class Detection(BaseModel):
 
 
 def save_detection(output: Path, result: Detection) -> Path:
-    """With the other rows that an earlier run of this set-up left there."""
+    """Write the result, keeping the other rows of any earlier run of this set-up, and return the file's path."""
     protocol = result.protocol
     path = setup_folder(output, result.task, result.setup) / f"detection-{protocol.repeats}x{protocol.most_trees}.json"
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,16 +1,20 @@
-"""Result files: where they lie, reading them, and writing them without losing earlier results."""
+"""Locating, reading and writing result files.
 
-import io
+Each result is a summary (METHOD.json) beside its records (METHOD.samples.jsonl). Saving merges with an earlier run of
+the same method where possible, and otherwise renames the earlier files, so no result is ever lost.
+"""
+
+import gzip
 import json
 import re
-from collections.abc import Callable, Sequence
+import zlib
+from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
-from typing import Any, BinaryIO, NoReturn, TypeVar, cast
+from typing import Any, NoReturn
 
 import numpy as np
 from filelock import FileLock
-from isal import igzip, isal_zlib
 
 from cfbench.config.files import validated
 from cfbench.core.console import warn
@@ -18,16 +22,14 @@ from cfbench.core.digests import digest
 from cfbench.core.errors import UserError, brief
 from cfbench.core.files import file_name, write_atomically
 from cfbench.core.selection import LEVELS, rank_units, select
-from cfbench.results.metrics import flip_curve, summary_figures
-from cfbench.results.schema import FORMAT_VERSION, Record, Result, Search, Setup, Step, Summary, counted_levels
+from cfbench.results.metrics import summary_figures
+from cfbench.results.schema import FORMAT_VERSION, Record, Result, Search, Setup, Step, Summary
 
 SAMPLES_SUFFIX, PACKED_SUFFIX = ".samples.jsonl", ".samples.jsonl.gz"
-R = TypeVar("R")
-_Undecodable: type[Exception] = cast(Any, isal_zlib.error)  # its stubs take the class for an instance
 
 
 def setup_id(task: str, setup: Setup) -> str:
-    """Equal for results that may share a ranking."""
+    """Return a short id that is equal for results that may share a ranking."""
     return digest(task, setup.model_dump() | {"predictor": setup.model})[:8]
 
 
@@ -41,20 +43,20 @@ def summary_path(output: Path, summary: Summary) -> Path:
 
 
 def samples_path(summary: Path) -> Path:
-    """A submitted result's is compressed."""
+    """Return the samples file that belongs to a summary file. Submitted results have a compressed one."""
     plain, packed = summary.with_suffix(SAMPLES_SUFFIX), summary.with_suffix(PACKED_SUFFIX)
     return packed if packed.exists() and not plain.exists() else plain
 
 
 def summary_files(paths: Sequence[Path]) -> list[Path]:
-    """Each path is a summary file, or a folder with results at any depth."""
+    """Return the summary files among the paths, searching folders at any depth."""
     files: list[Path] = []
     for path in paths:
         if not path.exists():
             raise UserError(f"{path} doesn't exist. Give the folder that 'cfbench evaluate --output' wrote.")
-        if not (found := summaries_in(path) if path.is_dir() else [path]):
+        if not (summaries := summaries_in(path) if path.is_dir() else [path]):
             raise UserError(f"There are no results in {path}. Make some with 'cfbench evaluate --output {path}'.")
-        files += found
+        files += summaries
     return list({file.resolve(): file for file in files}.values())
 
 
@@ -65,7 +67,7 @@ def summaries_in(folder: Path) -> list[Path]:
 def _is_summary(path: Path) -> bool:
     if samples_path(path).exists():
         return True
-    # A summary that has lost its samples must be reported, not passed over like other JSON files.
+    # A summary that has lost its samples must be reported, whereas unrelated JSON files are skipped.
     with path.open("rb") as file:
         opening = file.read(512)
     return b'"format_version"' in opening and b'"method"' in opening
@@ -76,84 +78,74 @@ def read_results(paths: Sequence[Path]) -> list[Result]:
 
 
 def read_result(path: Path) -> Result:
-    return checked_result(path, *read_stored(path, Record.model_validate_json))
+    """Read a result, check its summary against its records, and recompute its figures from them."""
+    return checked_result(path, *read_stored(path))
 
 
-def read_stored(path: Path, parse: Callable[[bytes], R]) -> tuple[Summary, list[R | Record]]:
-    """A summary as it was written, and its samples as `parse` reads a row. One that it refuses is read as a record."""
-    samples, rows = samples_path(path), list[R | Record]()
+def read_stored(path: Path) -> tuple[Summary, list[Record]]:
+    """Return a summary and its records exactly as they were written, without checking that they agree."""
+    samples, records = samples_path(path), []
     try:
         content = json.loads(path.read_bytes())
         version = content.get("format_version") if isinstance(content, dict) else None
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise UserError(f"{path} has format version {version}, newer than this cfbench reads. Upgrade cfbench.")
         summary = validated(Summary, content, str(path))
-        with _opened(samples) as file:
+        with gzip.open(samples) if samples.suffix == ".gz" else samples.open("rb") as file:
             for number, line in enumerate(filter(bytes.strip, file), start=1):
                 try:
-                    rows.append(parse(line))
-                except ValueError:  # the slow way words the message
-                    rows.append(validated(Record, json.loads(line), f"{samples}, row {number}"))
-    except (OSError, ValueError, EOFError, _Undecodable) as error:
+                    records.append(Record.model_validate_json(line))
+                except ValueError:  # validate again, more slowly, for a message that names the row and the key
+                    records.append(validated(Record, json.loads(line), f"{samples}, row {number}"))
+    except (OSError, ValueError, EOFError, zlib.error) as error:
         raise UserError(f"Can't read {path} with its samples file ({brief(error)}). Run that method again.") from error
-    return summary, rows
-
-
-def _opened(samples: Path) -> BinaryIO:
-    """ISA-L unpacks in a third of zlib's time, and all at once is faster than by lines."""
-    return io.BytesIO(igzip.decompress(samples.read_bytes())) if samples.suffix == ".gz" else samples.open("rb")
+    return summary, records
 
 
 def checked_result(path: Path, summary: Summary, records: list[Record]) -> Result:
-    """With the figures that its records give. A summary that claims another score is refused."""
-    for record in records:  # a run stopped between its two files leaves the samples one strategy ahead
-        record.strategies = {name: search for name, search in record.strategies.items() if name in summary.results}
-    checked_levels(path, summary, records)
-    return Result(summary.model_copy(update=summary_figures(records, summary.setup.labels)), records)
-
-
-def checked_levels(path: Path, summary: Summary, rows: Sequence[Any]) -> dict[str, np.ndarray]:
-    """By strategy, if they give the summary's scores. A row has an `id`, and `strategies` with their `flipped_at`."""
+    """Return the result with figures recomputed from its records. Refuse a summary that claims other scores."""
 
     def refuse(problem: str) -> NoReturn:
         raise UserError(f"{path} doesn't agree with {samples_path(path).name}: {problem}. Run that method again.")
 
-    if (distinct := len({row.id for row in rows})) != summary.n or len(rows) != summary.n:
-        refuse(f"it counts {summary.n} examples, and the samples have {distinct} in {len(rows)} rows")
-    expected = summary.results.keys()
-    if summary.strategies.keys() != expected or not all(expected <= row.strategies.keys() for row in rows):
+    # If a run was stopped between writing its two files, the samples hold a strategy that the summary lacks.
+    for record in records:
+        record.strategies = {name: search for name, search in record.strategies.items() if name in summary.results}
+    if (distinct := len({record.id for record in records})) != summary.n or len(records) != summary.n:
+        refuse(f"it counts {summary.n} examples, and the samples have {distinct} in {len(records)} rows")
+    strategies = summary.results.keys()
+    if summary.strategies.keys() != strategies or any(record.strategies.keys() != strategies for record in records):
         refuse("they hold different strategies")
-    levels = {}
+    recomputed = summary.model_copy(update=summary_figures(records, summary.setup.labels))
     for strategy, claimed in summary.results.items():
-        flips = [row.strategies[strategy].flipped_at for row in rows]
-        curve, levels[strategy] = flip_curve(flips), counted_levels(flips)
-        for figure, found, said in (
-            ("mask_percent", levels[strategy].mean(), claimed.mask_percent),
-            ("flip_rate", curve[LEVELS[-1]], claimed.flip_rate),
-            *(("flip_curve", curve[level], claimed.flip_curve.get(level, -1)) for level in LEVELS),
+        actual = recomputed.results[strategy]
+        for name, value, claim in (
+            ("mask_percent", actual.mask_percent, claimed.mask_percent),
+            ("flip_rate", actual.flip_curve[LEVELS[-1]], claimed.flip_rate),
+            *(("flip_curve", actual.flip_curve[level], claimed.flip_curve.get(level, -1)) for level in LEVELS),
         ):
-            if not abs(found - said) < 1e-6:
-                refuse(f"the samples give another {figure} under {strategy} ({found:g}, not {said:g})")
-    return levels
+            if not abs(value - claim) < 1e-6:
+                refuse(f"the samples give another {name} under {strategy} ({value:g}, not {claim:g})")
+    return Result(recomputed, records)
 
 
 def save_result(output: Path, result: Result) -> Result:
-    """Write the result, with what else an earlier run of this method and set-up measured, and return it."""
+    """Merge the result with any earlier run of the same method and set-up, write it, and return what was written."""
     path = summary_path(output, result.summary)
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_name(".lock")):
         if path.exists():
             result = _with_earlier(result, path)
-        # The summary goes last: it is what readers look for.
+        # The summary is written last, because readers find a result by its summary.
         write_atomically(path.with_suffix(SAMPLES_SUFFIX), (f"{record_json(record)}\n" for record in result.records))
         write_atomically(path, f"{result.summary.model_dump_json(indent=2)}\n")
     return result
 
 
 def record_json(record: Record, is_brief: bool = False) -> str:
-    """In ASCII, so that no reader takes a text's own line separators for the end of the row.
+    """Return a record as one line of JSON. With `is_brief`, absent texts are omitted instead of written as null.
 
-    A brief one leaves out the texts that it lacks.
+    The line is ASCII, so that no reader mistakes a Unicode line separator in a text for the end of the row.
     """
     row = record.model_dump(mode="json")
     return json.dumps(_without_empty_texts(row) if is_brief else row)
@@ -161,12 +153,13 @@ def record_json(record: Record, is_brief: bool = False) -> str:
 
 def _without_empty_texts(value: Any) -> Any:
     if isinstance(value, dict):
-        kept = {key: own for key, own in value.items() if own is not None or key not in ("fields", "prompt")}
-        return {key: _without_empty_texts(own) for key, own in kept.items()}
+        kept = {key: item for key, item in value.items() if item is not None or key not in ("fields", "prompt")}
+        return {key: _without_empty_texts(item) for key, item in kept.items()}
     return list(map(_without_empty_texts, value)) if isinstance(value, list) else value
 
 
 def _with_earlier(result: Result, path: Path) -> Result:
+    """Merge the result with the one stored at `path`. A stored result that would lose data is renamed first."""
     try:
         reason = conflict(result, earlier := read_result(path))
     except UserError as error:
@@ -180,7 +173,7 @@ def _with_earlier(result: Result, path: Path) -> Result:
 
 
 def set_aside(path: Path, reason: str) -> None:
-    """Rename a result file, with its samples if it has any, and say so."""
+    """Rename a result file, with its samples if it has any, and warn the user."""
     suffix = next(f".replaced-{n}" for n in count(1) if not path.with_name(f"{path.name}.replaced-{n}").exists())
     for file in (path, samples_path(path)):
         if file.exists():
@@ -189,27 +182,30 @@ def set_aside(path: Path, reason: str) -> None:
 
 
 def conflict(result: Result, earlier: Result) -> str:
-    """Why the two can't be joined, if they can't."""
+    """Return the reason why two results can't be merged, or "" if they can."""
     if earlier.summary.method_identity != result.summary.method_identity:
         return "came from other code or options"
     by_id = {record.id: record for record in earlier.records}
     seed = result.summary.setup.seed
-    return "" if all(_same_answer(one, by_id.get(one.id), seed) for one in result.records) else "has other scores"
+    return (
+        "" if all(_same_scores(record, by_id.get(record.id), seed) for record in result.records) else "has other scores"
+    )
 
 
 def superseded(result: Result, earlier: Result) -> list[str]:
-    """The strategies whose name now stands for another editor."""
+    """Return the strategies that both results name, but ran with different editors."""
     old = earlier.summary.strategies
     return [name for name, identity in result.summary.strategies.items() if old.get(name, identity) != identity]
 
 
 def joined(result: Result, earlier: Result) -> Result:
+    """Merge two runs of one method on the same examples, keeping everything that either of them measured."""
     summary, by_id = result.summary, {record.id: record for record in earlier.records}
     same = [name for name, identity in summary.strategies.items() if earlier.summary.strategies.get(name) == identity]
     records = []
     for record in result.records:
         old = by_id[record.id]
-        fuller = {name: _fuller(record.strategies[name], old.strategies[name]) for name in same}
+        fuller = {name: _merged_search(record.strategies[name], old.strategies[name]) for name in same}
         nll = old.nll if record.nll is None else record.nll
         records.append(
             record.model_copy(update={"strategies": old.strategies | record.strategies | fuller, "nll": nll})
@@ -219,25 +215,28 @@ def joined(result: Result, earlier: Result) -> Result:
     return Result(summary.model_copy(update=changes), records)
 
 
-def _same_answer(record: Record, earlier: Record | None, seed: int) -> bool:
-    """Up to such rounding as selects the same units. A method can change through data that it reads."""
+def _same_scores(record: Record, earlier: Record | None, seed: int) -> bool:
+    """Return whether two records have the same prediction and scores, up to rounding that selects the same units.
+
+    Comparing code and options is not enough, because a method's scores can also depend on data that it reads.
+    """
     if earlier is None or (earlier.target, earlier.foil) != (record.target, record.foil):
         return False
     new, old = np.array(record.scores or []), np.array(earlier.scores or [])
     if new.shape != old.shape or not np.allclose(new, old, rtol=0, atol=1e-3 * np.abs(new).max(initial=0)):
         return False
-    ours, theirs = (rank_units(scores, seed, record.id) for scores in (new, old))
-    return all(select(ours, level) == select(theirs, level) for level in LEVELS)
+    new_order, old_order = (rank_units(scores, seed, record.id) for scores in (new, old))
+    return all(select(new_order, level) == select(old_order, level) for level in LEVELS)
 
 
-def _fuller(new: Search, old: Search) -> Search:
-    """A plain run keeps the levels, likelihoods and controls of an earlier one."""
-    steps = max(new.steps, old.steps, key=_extent)
+def _merged_search(new: Search, old: Search) -> Search:
+    """Merge two searches, so that a plain run keeps the extra levels, likelihoods and controls of an earlier one."""
+    steps = max(new.steps, old.steps, key=_completeness)
     flipped_at = new.flipped_at if steps is new.steps else old.flipped_at
     return Search(
         flipped_at=flipped_at, steps=steps, controls=old.controls | new.controls, bounds=new.bounds or old.bounds
     )
 
 
-def _extent(steps: list[Step]) -> tuple[int, bool]:
+def _completeness(steps: list[Step]) -> tuple[int, bool]:
     return len(steps), any(step.nll is not None for step in steps)

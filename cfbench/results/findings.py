@@ -1,4 +1,7 @@
-"""All that a report says, as rows. docs/reports.md describes their keys."""
+"""Everything that a report says, as flat rows. docs/file-formats.md describes their keys.
+
+JSON, CSV, tables and figures are all made from the rows that `find_all` returns.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,10 +14,20 @@ from cfbench.core.console import warn
 from cfbench.core.digests import digest
 from cfbench.results.agreement import agreement, agreement_differences
 from cfbench.results.boards import Board, Ranking
-from cfbench.results.comparisons import Comparison, against, between, compare, rank_bands
+from cfbench.results.comparisons import Comparison, against, between, compare, comparison_columns, rank_bands
 from cfbench.results.pairing import unpaired
-from cfbench.results.rows import Finding, Findings, place, tested, with_interval
-from cfbench.results.schema import BASELINE, ORACLE, PLACEBO, REVERSED, RULE_THRESHOLD, Record, first_flip_levels
+from cfbench.results.schema import (
+    BASELINE,
+    ORACLE,
+    PLACEBO,
+    REVERSED,
+    RULE_THRESHOLD,
+    Finding,
+    Findings,
+    Record,
+    first_flip_levels,
+    with_interval,
+)
 from cfbench.results.statistics import estimate, share
 from cfbench.results.validity import ground_truth, validity
 
@@ -22,14 +35,17 @@ DEFAULT_DIFFERENCE = 2.0  # points of mask %
 
 
 def find_all(boards: Sequence[Board], difference: float = DEFAULT_DIFFERENCE) -> Findings:
-    """`difference` is the one for which comparisons say how many examples it would need."""
+    """Return the rows of every table in a report.
+
+    Each comparison also says how many examples it would need to detect `difference` points of mask %.
+    """
     planted = [board for board in boards if board.summaries[0].shortcut]
 
     def by_ranking(rows: Callable[[Ranking], Iterable[Finding]]) -> list[Finding]:
         return [row for board in boards for row in of_rankings(board, rows)]
 
-    def by_board(rows: Callable[[Board], Iterable[Finding]], some: Sequence[Board]) -> list[Finding]:
-        return [place(board) | row for board in some for row in rows(board)]
+    def by_board(rows: Callable[[Board], Iterable[Finding]], selected: Sequence[Board]) -> list[Finding]:
+        return [board.columns | row for board in selected for row in rows(board)]
 
     return {
         "setups": by_board(_setup, boards),
@@ -47,12 +63,13 @@ def find_all(boards: Sequence[Board], difference: float = DEFAULT_DIFFERENCE) ->
         "shortcuts": by_board(_shortcut, planted),
         "ground_truth": by_board(ground_truth, planted),
         "validity": by_board(validity, planted),
-        "unpaired": [one._asdict() for one in unpaired(boards)],
+        "unpaired": [pair._asdict() for pair in unpaired(boards)],
     }
 
 
 def of_rankings(board: Board, rows: Callable[[Ranking], Iterable[Finding]]) -> list[Finding]:
-    return [place(board) | {"strategy": ranking.title} | row for ranking in board.rankings for row in rows(ranking)]
+    """Collect the rows of each of the board's rankings, adding the columns that identify the board and strategy."""
+    return [board.columns | {"strategy": ranking.title} | row for ranking in board.rankings for row in rows(ranking)]
 
 
 def _setup(board: Board) -> Iterator[Finding]:
@@ -76,7 +93,7 @@ def _rankings(ranking: Ranking) -> Iterator[Finding]:
             "worst_rank": entry.worst_rank,
             **with_interval("mask_percent", (figures.mask_percent, figures.mask_percent_ci)),
             **with_interval("flip_rate", (figures.flip_rate, figures.flip_rate_ci)),
-            **tested(entry.against_baseline),
+            **comparison_columns(entry.against_baseline),
             "own_perturbation": entry.is_own_perturbation,
             "uninformative": ranking.uninformative,
             "examples": summary.n,
@@ -88,18 +105,19 @@ def _rankings(ranking: Ranking) -> Iterator[Finding]:
 def _against_random(ranking: Ranking, difference: float) -> Iterator[Finding]:
     for entry in ranking.entries:
         if entry.against_baseline:
-            yield {"method": entry.method} | _sized(entry.against_baseline, difference)
+            yield {"method": entry.method} | _with_sample_sizes(entry.against_baseline, difference)
 
 
 def _between_methods(ranking: Ranking, difference: float) -> Iterator[Finding]:
     neighbours = set(pairwise(entry.method for entry in ranking.entries))
     for pair in ranking.pairs:
         names = {"method": pair.method, "other": pair.other, "neighbours": (pair.method, pair.other) in neighbours}
-        yield names | _sized(pair, difference)
+        yield names | _with_sample_sizes(pair, difference)
 
 
-def _sized(comparison: Comparison, difference: float) -> Finding:
-    return tested(comparison) | {
+def _with_sample_sizes(comparison: Comparison, difference: float) -> Finding:
+    """Return a comparison's columns, with the sample sizes that would detect its own gain and `difference`."""
+    return comparison_columns(comparison) | {
         "examples_needed": comparison.examples_for(float(comparison.differences.mean())),
         "difference": difference,
         "examples_for_difference": comparison.examples_for(difference),
@@ -116,13 +134,14 @@ def _flip_curves(ranking: Ranking) -> Iterator[Finding]:
 
 
 def fitness(ranking: Ranking) -> Iterator[Finding]:
+    """Yield the outcome of the fitness check, if the strategy is an editor."""
     if ranking.is_editor:
-        found = ranking.fitness
-        ood = found and found.out_of_distribution
+        check = ranking.fitness
+        ood = check and check.out_of_distribution
         figures = [entry.figures for entry in ranking.entries]
-        unchanged = [(one.changed_nothing, one.steps) for one in figures if one.changed_nothing is not None]
+        unchanged = [(scores.changed_nothing, scores.steps) for scores in figures if scores.changed_nothing is not None]
         keys = ("examples", "toward_foil", "toward_target", "p_value", "steers")
-        yield {key: getattr(found, key, None) for key in keys} | {
+        yield {key: getattr(check, key, None) for key in keys} | {
             "changed_nothing": fmean(*zip(*unchanged, strict=True)) if unchanged else None,
             "out_of_distribution": ood.percent if ood else None,
             "ood_meaningful": ood.meaningful if ood else None,
@@ -130,41 +149,45 @@ def fitness(ranking: Ranking) -> Iterator[Finding]:
 
 
 def controls(ranking: Ranking) -> Iterator[Finding]:
-    """A row's gain is the method's over its control. The oracle's is over the baseline."""
+    """Yield a row for each control. Its gain is the method's over the control, or the oracle's over the baseline."""
     strategy = ranking.strategy
 
     def row(control: str, method: str | None, records: list[Record], comparison: Comparison | None) -> Finding:
         flips = [bool(record.strategies[strategy].controls[control].flipped_at) for record in records]
         mask_percent = with_interval("mask_percent", estimate(first_flip_levels(records, strategy, control)))
-        return {"control": control, "method": method, **mask_percent, "flip_rate": 100 * fmean(flips)} | tested(
-            comparison
-        )
+        return {
+            "control": control,
+            "method": method,
+            **mask_percent,
+            "flip_rate": 100 * fmean(flips),
+        } | comparison_columns(comparison)
 
     if ranking.oracle_records:
         yield row(ORACLE, None, ranking.oracle_records, ranking.oracle_against(BASELINE))
     for control in (PLACEBO, REVERSED):
         results = {entry.method: ranking.results[entry.method] for entry in ranking.entries}
-        runs = {method: own.records for method, own in results.items() if own.has_control(strategy, control)}
-        controlled = {f"{method} {control}": first_flip_levels(own, strategy, control) for method, own in runs.items()}
-        for one in compare(ranking.levels | controlled, list(zip(runs, controlled, strict=True))):
-            yield row(control, one.method, runs[one.method], one)
+        runs = {method: run.records for method, run in results.items() if run.has_control(strategy, control)}
+        controlled = {f"{method} {control}": first_flip_levels(run, strategy, control) for method, run in runs.items()}
+        for pair in compare(ranking.levels | controlled, list(zip(runs, controlled, strict=True))):
+            yield row(control, pair.method, runs[pair.method], pair)
 
 
 def out_of_distribution(ranking: Ranking) -> Iterator[Finding]:
     for entry in ranking.entries:
-        if found := entry.figures.out_of_distribution:
-            yield {"method": entry.method} | found.model_dump()
+        if rate := entry.figures.out_of_distribution:
+            yield {"method": entry.method} | rate.model_dump()
 
 
 def classic(ranking: Ranking) -> Iterator[Finding]:
     for entry in ranking.entries:
-        for metric, found in entry.figures.classic.items():
-            levels = {f"at_{level}": value for level, value in found.by_level.items()}
-            value = with_interval("value", (found.mean, found.interval))
-            yield {"method": entry.method, "metric": metric, **value, "examples": found.examples, **levels}
+        for metric, score in entry.figures.classic.items():
+            levels = {f"at_{level}": value for level, value in score.by_level.items()}
+            value = with_interval("value", (score.mean, score.interval))
+            yield {"method": entry.method, "metric": metric, **value, "examples": score.examples, **levels}
 
 
 def across_seeds(boards: Sequence[Board]) -> Iterator[Finding]:
+    """Yield pooled rankings for the runs that differ only in their seeds."""
     groups: dict[str, list[tuple[Board, Ranking]]] = defaultdict(list)
     for board in boards:
         summary, setup = board.summaries[0], board.summaries[0].setup
@@ -173,20 +196,20 @@ def across_seeds(boards: Sequence[Board]) -> Iterator[Finding]:
             groups[digest(alike, ranking.strategy, ranking.identity)].append((board, ranking))
     for runs in groups.values():
         setups = [board.summaries[0].setup for board, _ in runs]
-        # Equal seeds that drew other examples had other data.
+        # Two boards with equal seeds must have had different data, so they are not pooled.
         if 1 < len(runs) == len({(setup.seed, setup.method_seed) for setup in setups}):
-            where = place(runs[0][0]) | {"setup": "+".join(board.id for board, _ in runs)}
-            yield from (where | row for row in _pooled([ranking for _, ranking in runs]))
+            columns = runs[0][0].columns | {"setup": "+".join(board.id for board, _ in runs)}
+            yield from (columns | row for row in _pooled([ranking for _, ranking in runs]))
 
 
 def _pooled(rankings: list[Ranking]) -> Iterator[Finding]:
     methods = []
-    for method in (method for method in rankings[0].levels if all(method in one.levels for one in rankings)):
-        if len({digest(one.results[method].summary.method_identity) for one in rankings}) == 1:
+    for method in (method for method in rankings[0].levels if all(method in ranking.levels for ranking in rankings)):
+        if len({digest(ranking.results[method].summary.method_identity) for ranking in rankings}) == 1:
             methods.append(method)
         else:
             warn(f"The seeds of {method} under {rankings[0].title} are not pooled: they ran other code or options.")
-    levels = {method: _by_example(rankings, method) for method in methods}
+    levels = {method: _mean_levels(rankings, method) for method in methods}
     gains, bands = against(levels, BASELINE), rank_bands(methods, between(levels))
     for method in sorted(methods, key=lambda method: levels[method].mean()):
         yield {
@@ -197,16 +220,15 @@ def _pooled(rankings: list[Ranking]) -> Iterator[Finding]:
             "rank": bands[method][0],
             "worst_rank": bands[method][1],
             "mask_percent": float(levels[method].mean()),
-            "deviation": stdev(float(one.levels[method].mean()) for one in rankings),
-            **tested(gains.get(method)),
+            "deviation": stdev(float(ranking.levels[method].mean()) for ranking in rankings),
+            **comparison_columns(gains.get(method)),
         }
 
 
-def _by_example(rankings: list[Ranking], method: str) -> np.ndarray:
-    """An example that several seeds drew counts once, with its mean level: its repeats are not new evidence."""
-    found = defaultdict(list)
+def _mean_levels(rankings: list[Ranking], method: str) -> np.ndarray:
+    """Return each example's mean level over the seeds that drew it. Repeats of an example are not new evidence."""
+    levels = defaultdict(list)
     for ranking in rankings:
-        ids = sorted(record.id for record in ranking.results[method].records)
-        for id_, level in zip(ids, ranking.levels[method].tolist(), strict=True):
-            found[id_].append(level)
-    return np.array([fmean(found[id_]) for id_ in sorted(found)])
+        for id_, level in zip(ranking.results[method].ids, ranking.levels[method].tolist(), strict=True):
+            levels[id_].append(level)
+    return np.array([fmean(levels[id_]) for id_ in sorted(levels)])

@@ -1,57 +1,35 @@
-"""Results cut down to where each example flipped, so that very many are quick to read and small to hold."""
+"""Results without their records' heavy parts, so that many of them fit in memory at once.
 
-import multiprocessing
-import os
+A whole result of 100 short texts takes about 1.2 MB, nearly all of it for texts, scores and steps. Ranking methods
+needs only the level at which each example flipped.
+"""
+
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property
 from pathlib import Path
+from sys import intern
 from typing import Any
 
-import msgspec
 import numpy as np
 
-from cfbench.results.files import checked_levels, read_result, read_stored, summary_files
+from cfbench.results.files import read_result, summary_files
 from cfbench.results.schema import Record, Result, Search, Trajectory
-
-FEWEST_FOR_PROCESSES = 500
-
-
-# msgspec passes over the steps without building them, several times as fast as pydantic.
-class _Control(msgspec.Struct, gc=False):
-    pass
-
-
-class _Flip(msgspec.Struct, gc=False):
-    flipped_at: int | None = None
-    controls: dict[str, _Control] = {}
-
-
-class _Row(msgspec.Struct, gc=False):
-    id: str
-    fields: dict[str, str] | None = None
-    strategies: dict[str, _Flip] = {}
-
-
-_parse_row = msgspec.json.Decoder(_Row).decode
 
 
 class LazyResult(Result):
-    """Its scores are checked against its samples. Its other figures are the summary's, which `validate` checks."""
+    """A stored result that keeps only what a ranking needs, and reads its file again if `records` is used."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
-        self.summary, rows = read_stored(path, _parse_row)
-        rows.sort(key=lambda row: row.id)
-        self._levels = checked_levels(path, self.summary, rows)
-        self._ids, self._has_texts = _shared(tuple(row.id for row in rows)), rows[0].fields is not None
+        whole = read_result(path)
+        self.path, self.summary = path, whole.summary
+        self._ids = tuple(map(intern, whole.ids))  # all methods of a set-up then share these strings
+        self._has_texts = whole.has_texts
+        self._levels = {strategy: whole.levels(strategy) for strategy in self.summary.results}
         self._controls = {
-            strategy: {
-                name
-                for name in rows[0].strategies[strategy].controls
-                if all(name in row.strategies[strategy].controls for row in rows)
-            }
-            for strategy in self._levels
+            (strategy, control)
+            for strategy, search in whole.records[0].strategies.items()
+            for control in search.controls
+            if whole.has_control(strategy, control)
         }
 
     @cached_property
@@ -70,34 +48,27 @@ class LazyResult(Result):
         return self._levels[strategy]
 
     def has_control(self, strategy: str, control: str) -> bool:
-        return control in self._controls[strategy]
-
-
-@lru_cache(maxsize=64)
-def _shared(ids: tuple[str, ...]) -> tuple[str, ...]:
-    return ids
+        return (strategy, control) in self._controls
 
 
 def read_lazily(paths: Sequence[Path]) -> list[LazyResult]:
-    if len(files := summary_files(paths)) < FEWEST_FOR_PROCESSES:
-        return list(map(LazyResult, files))
-    with ProcessPoolExecutor(min(8, os.cpu_count() or 1), multiprocessing.get_context("spawn")) as pool:
-        return list(pool.map(LazyResult, files, chunksize=100))
+    """Read and check the results under the paths, holding only one result's records at a time."""
+    return [LazyResult(path) for path in summary_files(paths)]
 
 
 def outline(result: Result) -> Result:
-    """Without the texts, scores and steps, which are nearly all of its memory and which a board does without."""
-    bare: dict[str, Any] = {"fields": None, "prompt": None, "units": [], "scores": None}
+    """Return a copy whose records keep their predictions and flip levels, but no texts, scores or steps."""
+    emptied: dict[str, Any] = {"fields": None, "prompt": None, "units": [], "scores": None}
 
-    @cache
+    @cache  # records with the same outcome share one object
     def flips(level: int | None, *controls: tuple[str, int | None]) -> Search:
-        return Search(flipped_at=level, controls={name: Trajectory(flipped_at=own) for name, own in controls})
+        return Search(flipped_at=level, controls={name: Trajectory(flipped_at=flip) for name, flip in controls})
 
     records = []
     for record in result.records:
         searches = {
-            strategy: flips(search.flipped_at, *((name, walk.flipped_at) for name, walk in search.controls.items()))
+            strategy: flips(search.flipped_at, *((name, run.flipped_at) for name, run in search.controls.items()))
             for strategy, search in record.strategies.items()
         }
-        records.append(record.model_copy(update=bare | {"strategies": searches}))
+        records.append(record.model_copy(update=emptied | {"strategies": searches}))
     return Result(result.summary, records)

@@ -1,9 +1,16 @@
-"""The metrics. Each is a pure function of records."""
+"""The metrics, each a pure function of records.
+
+`summary_figures` computes all that a summary file reports, and `figures` the part for one strategy. Methods are ranked
+by mask %, the mean first-flip level.
+
+To add a metric, write a function that returns a record's value at each level, and list it in `METRICS`. Summaries,
+reports and the validity analysis then include it.
+"""
 
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from math import fsum, sqrt
+from math import sqrt
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -25,18 +32,24 @@ from cfbench.results.schema import (
 from cfbench.results.statistics import estimate, share, sign_flip_p
 
 THRESHOLD_PERCENTILE = 99
-# Nats a token. Guessing evenly among 22,000 tokens costs as much; a working language model pays 3 to 7.
+# In nats per token. Guessing uniformly among 22,000 tokens scores this much; a working language model scores 3 to 7.
 DESTROYED_NLL = 10
 ONE_SIDED_Z = 1.645  # 95%
 
 
 class Metric(NamedTuple):
-    by_level: Callable[[Record, str], list[float] | None]  # None where it was not measured
+    """A metric that has a value for each example at each level."""
+
+    heading: str  # its column in tables
+    by_level: Callable[[Record, str], list[float] | None]  # takes a record and a strategy; None if not measured
     higher_is_better: bool
-    normalised: str = ""  # its name among the bounds
+    normalised: str = ""  # the field of `Bounds` that rescales it to [0, 1], if any
 
     def of(self, record: Record, strategy: str) -> float | None:
-        """The mean over the levels: the AOPC. A normalised one is None where all orders score alike."""
+        """Return the record's mean over the levels (its AOPC), or None if it has none.
+
+        A normalised metric has none when all orderings of the units score the same.
+        """
         if (values := self.by_level(record, strategy)) is None:
             return None
         if not self.normalised:
@@ -47,7 +60,7 @@ class Metric(NamedTuple):
             return None
         if record.scores is None:
             return float(not self.higher_is_better)
-        # A method may find an order that the beam missed, and then sets the bound itself.
+        # The bounds come from a beam search, so a method can exceed them.
         return min(1.0, max(0.0, (fmean(values) - low) / (high - low)))
 
 
@@ -56,62 +69,72 @@ def has_all_levels(record: Record, strategy: str) -> bool:
 
 
 def comprehensiveness(record: Record, strategy: str) -> list[float] | None:
-    """p(x) - p(x without the top units). A failure changes nothing."""
+    """Return p(x) - p(x without the top units) at each level. A failure counts as no change."""
     if record.probability is None or not has_all_levels(record, strategy):
         return None
-    return _falls(record.probability, record.strategies[strategy].steps, unscored=0)
+    return _probability_drops(record.probability, record.strategies[strategy].steps, unscored=0)
 
 
 def sufficiency(record: Record, strategy: str) -> list[float] | None:
-    """p(x) - p(the top units alone). A failure loses all."""
-    if record.probability is None or (walk := record.strategies[strategy].controls.get(ALONE)) is None:
+    """Return p(x) - p(the top units alone) at each level. A failure counts as losing all of p(x)."""
+    if record.probability is None or (alone := record.strategies[strategy].controls.get(ALONE)) is None:
         return None
-    return _falls(record.probability, walk.steps, unscored=record.probability)
+    return _probability_drops(record.probability, alone.steps, unscored=record.probability)
 
 
 def margin_change(record: Record, strategy: str) -> list[float] | None:
+    """Return how far the edit moved the margin at each level. A failure counts as no change."""
     if not has_all_levels(record, strategy):
         return None
     steps = record.strategies[strategy].steps
     return [0 if step.margin is None else step.margin - record.margin for step in steps] or [0] * len(LEVELS)
 
 
-def _falls(before: float, steps: Sequence[Step], unscored: float) -> list[float] | None:
+def _probability_drops(before: float, steps: Sequence[Step], unscored: float) -> list[float] | None:
     if any(step.probability is None and step.margin is not None for step in steps):
-        return None  # the file has margins alone
-    falls = [unscored if step.probability is None else before - step.probability for step in steps]
-    return falls or [unscored] * len(LEVELS)
+        return None  # the file stores margins but no probabilities
+    drops = [unscored if step.probability is None else before - step.probability for step in steps]
+    return drops or [unscored] * len(LEVELS)
 
 
 METRICS = {
-    "comprehensiveness": Metric(comprehensiveness, True),
-    "sufficiency": Metric(sufficiency, False),
-    "normalised_comprehensiveness": Metric(comprehensiveness, True, "comprehensiveness"),
-    "normalised_sufficiency": Metric(sufficiency, False, "sufficiency"),
-    "margin_change": Metric(margin_change, False),
+    "comprehensiveness": Metric("comp.", comprehensiveness, higher_is_better=True),
+    "sufficiency": Metric("suff.", sufficiency, higher_is_better=False),
+    "normalised_comprehensiveness": Metric(
+        "norm. comp.", comprehensiveness, higher_is_better=True, normalised="comprehensiveness"
+    ),
+    "normalised_sufficiency": Metric("norm. suff.", sufficiency, higher_is_better=False, normalised="sufficiency"),
+    "margin_change": Metric("margin", margin_change, higher_is_better=False),
 }
 
 
 def out_of_distribution(records: Sequence[Record], strategy: str) -> OutOfDistribution | None:
-    """Over all five levels, since a search that stops at its first flip would leave out the boldest edits."""
+    """Return the out-of-distribution rate of a method's edits.
+
+    It needs all five levels, because a search that stops at its first flip leaves out the largest edits.
+    """
     if not all(has_all_levels(record, strategy) for record in records):
         return None
     return _above_threshold(records, [step for record in records for step in record.strategies[strategy].steps])
 
 
 def fitness(records: Sequence[Record], strategy: str) -> Fitness | None:
-    checks = [own for record in records if TOWARD_FOIL in (own := record.strategies[strategy].controls)]
+    """Return how often the editor's random edits flip the prediction in each direction, if that was checked."""
+    checks = [controls for record in records if TOWARD_FOIL in (controls := record.strategies[strategy].controls)]
     if not checks:
         return None
     foil, target = (
-        np.array([bool(own[way].flipped_at) for own in checks], int) for way in (TOWARD_FOIL, TOWARD_TARGET)
+        np.array([bool(controls[direction].flipped_at) for controls in checks], int)
+        for direction in (TOWARD_FOIL, TOWARD_TARGET)
     )
     return Fitness(
         examples=len(checks),
         toward_foil=100 * foil.mean(),
         toward_target=100 * target.mean(),
         p_value=sign_flip_p(foil - target),
-        out_of_distribution=_above_threshold(records, [step for own in checks for step in own[TOWARD_FOIL].steps]),
+        out_of_distribution=_above_threshold(
+            records, [step for controls in checks for step in controls[TOWARD_FOIL].steps]
+        ),
     )
 
 
@@ -131,6 +154,7 @@ def _above_threshold(records: Sequence[Record], steps: Sequence[Step]) -> OutOfD
 
 
 def figures(records: Sequence[Record], strategy: str) -> Figures:
+    """Return a method's scores under one strategy."""
     searches = [record.strategies[strategy] for record in records]
     flips = [search.flipped_at for search in searches]
     steps = [step for search in searches for step in search.steps]
@@ -150,17 +174,21 @@ def figures(records: Sequence[Record], strategy: str) -> Figures:
         unscored_steps=sum(step.margin is None for step in steps),
         fitness=fitness(records, strategy),
         out_of_distribution=out_of_distribution(records, strategy),
-        classic={name: found for name, found in classic.items() if found},
+        classic={name: value for name, value in classic.items() if value},
     )
 
 
 def flip_curve(flips: Sequence[int | None]) -> dict[int, float]:
+    """Return the percent of examples that have flipped by each level."""
     flipped = sorted(filter(None, flips))
     return {level: 100 * bisect_right(flipped, level) / len(flips) for level in LEVELS}
 
 
 def _classic(metric: Metric, records: Sequence[Record], strategy: str) -> Classic | None:
-    """Only where all examples have it: those whose search happened to go through all levels are the hard ones."""
+    """Return the metric's mean and interval, or None unless it was measured on every example.
+
+    Averaging only the examples whose search happened to reach every level would select the hard ones.
+    """
     curves = [metric.by_level(record, strategy) for record in records]
     if None in curves:
         return None
@@ -171,17 +199,20 @@ def _classic(metric: Metric, records: Sequence[Record], strategy: str) -> Classi
 
 
 def macro_f1(gold: Sequence[Hashable], predicted: Sequence[Hashable]) -> float:
-    """Over the labels that occur on either side."""
-    right = Counter(one for one, other in zip(gold, predicted, strict=True) if one == other)
-    totals = Counter([*gold, *predicted])
-    return fsum(2 * right[label] / total for label, total in totals.items()) / len(totals)
+    """Return the mean F1 over the labels that occur in either list."""
+    from sklearn.metrics import f1_score
+
+    return float(f1_score(gold, predicted, average="macro"))
 
 
 def beats_chance(pairs: Sequence[tuple[Hashable, Hashable]]) -> bool:
-    """Of gold and predicted labels: by accuracy against the commonest label's share, or by the mean recall."""
+    """Return whether (gold, predicted) label pairs are significantly better than guessing.
+
+    Either accuracy must beat the most common label's share, or mean recall must beat that of a uniform guess.
+    """
     n, gold = len(pairs), Counter(label for label, _ in pairs)
     accuracy, majority = sum(label == target for label, target in pairs) / n, max(gold.values()) / n
-    # Where one label dominates, a good predictor may hardly beat it in accuracy, but does on the rarer labels.
+    # When one label dominates, a good predictor's accuracy may hardly beat that label's share, but its recall does.
     recall = sum(1 / gold[label] for label, target in pairs if label == target) / len(gold)
     recall_error = sqrt(sum((len(gold) - 1) / count for count in gold.values())) / len(gold) ** 2
     return (
@@ -191,13 +222,13 @@ def beats_chance(pairs: Sequence[tuple[Hashable, Hashable]]) -> bool:
 
 
 def summary_figures(records: Sequence[Record], labels: Sequence[str]) -> dict[str, Any]:
-    """The keys of a summary that follow from its records."""
+    """Return the fields of a summary that are computed from its records."""
     gold, predicted = Counter(record.gold for record in records), Counter(record.target for record in records)
     pairs = [(record.gold, record.target) for record in records if record.gold is not None]
     return {
         "n": len(records),
         "failures": sum(record.scores is None for record in records),
-        "accuracy": sum(own == target for own, target in pairs) / len(pairs) if pairs else None,
+        "accuracy": sum(label == target for label, target in pairs) / len(pairs) if pairs else None,
         "macro_f1": macro_f1(*zip(*pairs, strict=True)) if pairs else None,
         "results": {strategy: figures(records, strategy) for strategy in records[0].strategies},
         "label_balance": {label: {"gold": gold[label], "predicted": predicted[label]} for label in labels},

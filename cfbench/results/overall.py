@@ -1,4 +1,4 @@
-"""Methods ranked across tasks, by Borda's count."""
+"""The overall ranking of methods across tasks, by Borda count."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,48 +13,53 @@ from cfbench.results.schema import Result
 
 
 class Standing(NamedTuple):
+    """A method's row in the overall ranking."""
+
     method: str
-    borda: float | None  # the percent of the other methods that it beats. None if it met none
+    borda: float | None  # in percent; None if it shares no task with another method
     band: tuple[int, int] | None
     gain: float | None
     tokens: float | None
-    entries: dict[str, RankedMethod]  # by the id of each counted board that it is on
+    entries: dict[str, RankedMethod]  # by board id, for each counted board that it is on
     results: list[Result]
 
 
 def counted_boards(boards: Sequence[Board]) -> list[Board]:
-    """One for each task and predictor: with other weights or samples, the same few methods would count again."""
+    """Return the largest board of each task and predictor, so that repeats with other weights or samples count once."""
     by_size = sorted(boards, key=lambda board: (len(board.summaries), board.summaries[0].n))
     largest = {(board.task, board.predictor): board.id for board in by_size}
     return [board for board in boards if board.id in largest.values()]
 
 
 def overall(boards: Sequence[Board]) -> list[Standing]:
-    """Best first, each board under its deciding ranking."""
+    """Rank the methods across the boards, best first. Each board contributes its deciding ranking."""
     counted = {board.id: deciding_ranking(board) for board in counted_boards(boards)}
     borda, bands = _borda(list(counted.values())), _bands(list(counted.values()))
     results, gains = defaultdict(list), defaultdict[str, list[float]](list)
     for board in boards:
         strategy = deciding_ranking(board).strategy
         for ranking in (ranking for ranking in board.rankings if ranking.strategy == strategy):
-            for entry in ranking.entries:
-                results[entry.method].append(ranking.results[entry.method])
-                gains[entry.method] += [entry.against_baseline.differences.mean()] if entry.against_baseline else []
+            for ranked in ranking.entries:
+                results[ranked.method].append(ranking.results[ranked.method])
+                if ranked.against_baseline:
+                    gains[ranked.method].append(ranked.against_baseline.differences.mean())
     standings = []
-    for method, own in results.items():
-        costs = [tokens for one in own if (tokens := one.summary.mean_tokens) is not None]
+    for method, runs in results.items():
+        costs = [tokens for run in runs if (tokens := run.summary.mean_tokens) is not None]
         gain, tokens = (fmean(values) if values else None for values in (gains[method], costs))
-        entries = {id_: found for id_, ranking in counted.items() if (found := ranking.entry(method))}
+        entries = {id_: entry for id_, ranking in counted.items() if (entry := ranking.entry(method))}
         standings.append(
-            Standing(method, borda.get(method), bands[method] if method in borda else None, gain, tokens, entries, own)
+            Standing(method, borda.get(method), bands[method] if method in borda else None, gain, tokens, entries, runs)
         )
-    return sorted(standings, key=lambda one: (one.borda is None, -(one.borda or 0), -(one.gain or 0), one.method))
+    return sorted(standings, key=lambda row: (row.borda is None, -(row.borda or 0), -(row.gain or 0), row.method))
 
 
 def _borda(rankings: Sequence[Ranking]) -> dict[str, float]:
-    """Each two methods are compared on the tasks that both ran on, so that none loses by meeting a strong field.
+    """Return each method's Borda score in percent.
 
-    Where all ran on all tasks, this is Borda's count as a percent of its most.
+    For each other method, take the tasks that both ran and count the fraction that this method won; a tie is half a
+    win. The score is the mean of those fractions, so a method loses nothing by entering a task with strong rivals. If
+    all methods ran all tasks, this is the usual Borda count as a percent of its maximum.
     """
     methods = list(dict.fromkeys(method for ranking in rankings for method in ranking.levels))
     wins, meetings = np.zeros((2, len(methods), len(methods)))
@@ -72,6 +77,7 @@ def _borda(rankings: Sequence[Ranking]) -> dict[str, float]:
 
 
 def _bands(rankings: Sequence[Ranking]) -> dict[str, tuple[int, int]]:
+    """Return each method's best and worst possible rank over all the rankings together."""
     if len(rankings) == 1:
         return {entry.method: (entry.rank, entry.worst_rank) for entry in rankings[0].entries}
     samples = defaultdict(list)

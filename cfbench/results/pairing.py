@@ -1,4 +1,4 @@
-"""Which runs can't be set against each other, and why."""
+"""Finding runs that look comparable but can't be paired, and explaining how they differ."""
 
 from collections.abc import Iterator, Sequence
 from itertools import combinations
@@ -8,7 +8,7 @@ from cfbench.core.errors import UserError
 from cfbench.results.boards import Board, Ranking
 from cfbench.results.schema import BASELINE, Summary
 
-LONGEST_VALUE = 60  # characters. Of a prompt or a recipe, only its name is given
+LONGEST_VALUE = 60  # a message names a longer value, such as a prompt, without quoting it
 
 
 class Unpaired(NamedTuple):
@@ -22,47 +22,59 @@ class Unpaired(NamedTuple):
 
 
 def unpaired(boards: Sequence[Board]) -> list[Unpaired]:
-    """Rankings that seem meant for each other: each has a method that the other lacks, or one lacks the baseline."""
+    """Return the pairs of rankings that the user probably meant to compare, but whose set-ups differ.
+
+    Two rankings of one task and kind of strategy count if each has a method that the other lacks, or if only one has
+    the baseline.
+    """
     columns = [(board, ranking) for board in boards for ranking in board.rankings]
-    found = []
-    for (board, one), (other_board, other) in combinations(columns, 2):
-        ours, theirs = one.results.keys(), other.results.keys()
-        is_alike = board.task == other_board.task and _kind(one) == _kind(other)
-        if is_alike and ((ours - theirs and theirs - ours) or (BASELINE in ours) != (BASELINE in theirs)):
+    pairs = []
+    for (board, ranking), (other_board, other) in combinations(columns, 2):
+        methods, other_methods = ranking.results.keys(), other.results.keys()
+        is_alike = board.task == other_board.task and _kind(ranking) == _kind(other)
+        if is_alike and (
+            (methods - other_methods and other_methods - methods)
+            or (BASELINE in methods) != (BASELINE in other_methods)
+        ):
             differences = [*setup_differences(board.summaries[0], other_board.summaries[0])]
-            if one.is_editor and (changed := changed_keys(one.identity, other.identity)):
-                differences.append(f"their {_kind(one)} editors differ in {changed}")
+            if ranking.is_editor and (changed := changed_keys(ranking.identity, other.identity)):
+                differences.append(f"their {_kind(ranking)} editors differ in {changed}")
             if differences:
-                found.append(Unpaired(board.task, ", ".join(ours), ", ".join(theirs), "; ".join(differences)))
-    return [*dict.fromkeys(found), *_without_agreement_difference(boards)]
+                pairs.append(Unpaired(board.task, ", ".join(methods), ", ".join(other_methods), "; ".join(differences)))
+    return [*dict.fromkeys(pairs), *_without_agreement_difference(boards)]
 
 
 def _without_agreement_difference(boards: Sequence[Board]) -> Iterator[Unpaired]:
+    """Yield the pairs of predictors whose rank agreement can't be subtracted, because their examples differ."""
     with_matrices = [board for board in boards if len(board.rankings) > 1 and len(board.summaries) > 1]
-    for one, other in combinations(with_matrices, 2):
-        first, second = one.summaries[0], other.summaries[0]
-        is_alike = one.task == other.task and first.setup.seed == second.setup.seed
+    for board, other in combinations(with_matrices, 2):
+        first, second = board.summaries[0], other.summaries[0]
+        is_alike = board.task == other.task and first.setup.seed == second.setup.seed
         if is_alike and first.setup.model != second.setup.model and first.setup.examples != second.setup.examples:
             difference = next(setup_differences(first, second))
-            yield Unpaired(one.task, f"the rank agreement of {one.predictor}", f"that of {other.predictor}", difference)
+            yield Unpaired(
+                board.task, f"the rank agreement of {board.predictor}", f"that of {other.predictor}", difference
+            )
 
 
 def require_pairs(boards: Sequence[Board]) -> None:
-    """Refuse where runs were brought together and not one comparison can be made."""
-    if all(len(ranking.results) < 2 for board in boards for ranking in board.rankings) and (found := unpaired(boards)):
-        raise UserError(f"{found[0]} Run both in one 'cfbench evaluate', or report on each alone.")
+    """Refuse runs that were meant to be compared if not a single comparison is possible."""
+    if all(len(ranking.results) < 2 for board in boards for ranking in board.rankings) and (pairs := unpaired(boards)):
+        raise UserError(f"{pairs[0]} Run both in one 'cfbench evaluate', or report on each alone.")
 
 
 def setup_differences(first: Summary, second: Summary) -> Iterator[str]:
+    """Yield a phrase for each way in which two runs' set-ups differ."""
     ours, theirs = first.setup, second.setup
     if ours.examples != theirs.examples:
         yield f"their examples differ ({first.n} with seed {ours.seed}, against {second.n} with seed {theirs.seed})"
     elif ours.seed != theirs.seed or ours.method_seed != theirs.method_seed:
         yield f"their seeds differ ({ours.seed} and {ours.method_seed}, against {theirs.seed} and {theirs.method_seed})"
     if ours.model != theirs.model:
-        named = [one.model | {"name": one.predictor["name"]} for one in (ours, theirs)]
+        named = [setup.model | {"name": setup.predictor["name"]} for setup in (ours, theirs)]
         yield f"their predictors differ in {changed_keys(*named)}"
-    if changed := changed_keys(*(one.model_dump(include={"task_version", "labels", "unit"}) for one in (ours, theirs))):
+    keys = {"task_version", "labels", "unit"}
+    if changed := changed_keys(ours.model_dump(include=keys), theirs.model_dump(include=keys)):
         yield f"their runs differ in {changed}"
 
 
@@ -71,9 +83,12 @@ def _kind(ranking: Ranking) -> str:
 
 
 def changed_keys(first: dict[str, Any], second: dict[str, Any]) -> str:
+    """Return a phrase that lists the keys whose values differ, with both values if they are short."""
     named = []
     for key in first | second:
         if (values := (first.get(key), second.get(key)))[0] != values[1]:
-            is_short = all(isinstance(one, str | int | float) and len(str(one)) <= LONGEST_VALUE for one in values)
+            is_short = all(
+                isinstance(value, str | int | float) and len(str(value)) <= LONGEST_VALUE for value in values
+            )
             named.append(key.replace("_", " ") + (" ({} against {})".format(*values) if is_short else ""))
     return ", ".join(named)

@@ -1,4 +1,8 @@
-"""What result files hold."""
+"""The contents of result files.
+
+A `Result` is one method's run on one task and predictor. It has a `Record` for each example, and a `Summary` with the
+figures that results/metrics.py computes from those records.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,21 +17,27 @@ from cfbench.results.statistics import ALPHA
 
 BASELINE, TRUTH = "random", "truth"
 PLACEBO, REVERSED, ORACLE = "placebo", "reversed", "oracle"
-ALONE = "alone"  # the top units stay and all others go, for sufficiency
-TOWARD_FOIL, TOWARD_TARGET = "toward_foil", "toward_target"  # the check of an editor's fitness
+ALONE = "alone"  # the search behind sufficiency: the top units are kept, and all others are replaced
+TOWARD_FOIL, TOWARD_TARGET = "toward_foil", "toward_target"  # the two directions of an editor's fitness check
 FORMAT_VERSION = 1
-RULE_CASES, RULE_THRESHOLD = 500, 99  # a planted rule must hold on this percent of so many held-out texts
+# A predictor must follow a planted rule on at least RULE_THRESHOLD percent of RULE_CASES held-out texts.
+RULE_CASES, RULE_THRESHOLD = 500, 99
+
+Finding = dict[str, Any]  # a flat row of a report, from which JSON, CSV, tables and figures are all made
+Findings = dict[str, list[Finding]]  # a report's rows, by the name of their table
 
 
-@dataclass(slots=True, kw_only=True)  # as a pydantic model it takes five times the memory, and a run has very many
+@dataclass(slots=True, kw_only=True)  # a run has very many steps, and a pydantic model takes five times the memory
 class Step:
+    """One edit of an example at one level, and the prediction on the edited text."""
+
     percent: int
     selected: list[int]
     fields: Fields | None = None
-    margin: float | None  # None where the predictor could give none
-    probability: float | None = None  # the target's, among the labels
+    margin: float | None  # None if the predictor could not score the edited text
+    probability: float | None = None  # of the target label, normalised over the labels
     kept_unselected: bool = True
-    unchanged: bool | None = None  # an editor gave the text back as it was
+    unchanged: bool | None = None  # whether the editor returned the original text
     nll: float | None = None
 
     @property
@@ -36,6 +46,8 @@ class Step:
 
 
 class Trajectory(BaseModel):
+    """The edits of one example at increasing levels, and the first level that flipped the prediction."""
+
     flipped_at: int | None = None
     steps: list[Step] = []
 
@@ -46,24 +58,28 @@ class Trajectory(BaseModel):
 
 
 class Bounds(BaseModel):
-    """The lowest and the highest AOPC of any order of an example's units."""
+    """The lowest and highest AOPC that any ordering of an example's units reaches."""
 
     comprehensiveness: tuple[float, float]
     sufficiency: tuple[float, float]
 
 
 class Search(Trajectory):
+    """A method's trajectory under one strategy, with those of its controls."""
+
     controls: dict[str, Trajectory] = {}
     bounds: Bounds | None = None
 
 
 class Planted(BaseModel):
+    """The units that were planted in an example, and the label that the example had before."""
+
     units: list[int]
     own_label: str
 
 
 class Record(BaseModel):
-    """One method on one example: a row of a samples file."""
+    """One method's outcome on one example. It is one row of a samples file."""
 
     id: str
     fields: Fields | None = None
@@ -82,15 +98,17 @@ class Record(BaseModel):
 
 
 class OutOfDistribution(BaseModel):
+    """The percent of edited texts that the predictor finds less likely than nearly all original texts."""
+
     percent: float
     edits: int
-    threshold: float  # nats a token, as is the unedited texts' median
-    median_nll: float
+    threshold: float  # in nats per token
+    median_nll: float  # of the original texts, in nats per token
     meaningful: bool
 
 
 class Fitness(BaseModel):
-    """Percent of random edits that flip the prediction, when the editor is steered each way."""
+    """The percent of random edits that flip the prediction when the editor aims at the foil, and at the target."""
 
     examples: int
     toward_foil: float
@@ -104,6 +122,8 @@ class Fitness(BaseModel):
 
 
 class Classic(BaseModel):
+    """The mean of one of the metrics in `metrics.METRICS`, with its interval."""
+
     mean: float
     interval: tuple[float, float]
     examples: int
@@ -111,6 +131,8 @@ class Classic(BaseModel):
 
 
 class Figures(BaseModel):
+    """A method's scores under one strategy."""
+
     mask_percent: float
     mask_percent_ci: tuple[float, float]
     flip_rate: float
@@ -137,7 +159,7 @@ class Cost(BaseModel):
 
 
 class About(BaseModel):
-    """What a method declares of itself."""
+    """The description, citation and notice that a method declares."""
 
     description: str = ""
     citation: str = ""
@@ -146,19 +168,21 @@ class About(BaseModel):
 
 class Submission(BaseModel):
     suite: str
-    version: int  # the suite's
+    version: int  # of the suite
     tuned_on: str
 
 
 class RuleCheck(BaseModel):
+    """How well a predictor follows a planted rule on held-out texts."""
+
     rule: str
     cases: int
-    followed: float  # percent, as is the next
-    lone_ignored: float | None
+    followed: float  # the percent of predictions that follow the rule
+    lone_ignored: float | None  # the percent of predictions that don't change when only one word of a pair is planted
 
 
 class Setup(BaseModel):
-    """All that must be equal for two methods to share a ranking."""
+    """The settings that must be equal for two methods to share a ranking."""
 
     task_version: str
     labels: list[str]
@@ -170,11 +194,13 @@ class Setup(BaseModel):
 
     @property
     def model(self) -> dict[str, Any]:
-        """A model is its weights, whatever it was called."""
+        """The predictor's identity without its name, so that the same weights match under any name."""
         return {key: value for key, value in self.predictor.items() if key not in ("name", "trained")}
 
 
 class Summary(BaseModel):
+    """The contents of a summary file: a method's figures, and everything that identifies its run."""
+
     format_version: int = FORMAT_VERSION
     task: str
     method: str
@@ -185,7 +211,7 @@ class Summary(BaseModel):
     results: dict[str, Figures]
     label_balance: dict[str, dict[str, int]]
     excluded: dict[str, int]
-    truncated: int = 0  # texts that were cut to the window
+    truncated: int = 0  # the number of texts that were cut to fit the context window
     cost: Cost | None  # unknown for scores that were computed elsewhere
     about: About = About()
     replacements: list[str] = []  # the token strategies that the method itself used
@@ -199,25 +225,25 @@ class Summary(BaseModel):
 
     @property
     def mean_tokens(self) -> float | None:
-        """The method's cost for one example."""
+        """The method's mean cost per example, or None if it is unknown."""
         return self.cost.tokens / self.n if self.cost else None
 
     @property
     def is_truth(self) -> bool:
-        """A planted task's true ranking, or a noisy copy of it."""
+        """Whether this is a planted task's true ranking, or a noisy copy of it."""
         return self.shortcut is not None and self.method.partition(":")[0] == TRUTH
 
 
 @dataclass
 class Result:
-    """One method on one task and predictor."""
+    """One method's run on one task and predictor."""
 
     summary: Summary
     records: list[Record]
 
     @property
     def ids(self) -> tuple[str, ...]:
-        """In the order in which runs are paired."""
+        """The examples' ids, sorted. Runs are paired in this order."""
         return tuple(sorted(record.id for record in self.records))
 
     @property
@@ -225,6 +251,7 @@ class Result:
         return self.records[0].fields is not None
 
     def levels(self, strategy: str) -> np.ndarray:
+        """Return each example's first-flip level under the strategy, in the order of `ids`."""
         return first_flip_levels(self.records, strategy)
 
     def has_control(self, strategy: str, control: str) -> bool:
@@ -236,11 +263,17 @@ def in_id_order(records: Sequence[Record]) -> list[Record]:
 
 
 def counted_levels(flips: Sequence[int | None]) -> np.ndarray:
-    """An example that never flipped counts as the last level."""
+    """Return the levels as they are scored: an example that never flipped counts as the last level."""
     return np.array([flip or LEVELS[-1] for flip in flips])
 
 
 def first_flip_levels(records: Sequence[Record], strategy: str, control: str = "") -> np.ndarray:
-    """In the order of the examples' ids."""
+    """Return each example's first-flip level under the strategy, or under one of its controls, sorted by id."""
     searches = (record.strategies[strategy] for record in in_id_order(records))
-    return counted_levels([(one.controls[control] if control else one).flipped_at for one in searches])
+    return counted_levels([(search.controls[control] if control else search).flipped_at for search in searches])
+
+
+def with_interval(name: str, estimate: tuple[float, tuple[float, float]] | None) -> Finding:
+    """Return a mean and its interval as the columns `name`, `name_low` and `name_high`."""
+    mean, (low, high) = estimate or (None, (None, None))
+    return {name: mean, f"{name}_low": low, f"{name}_high": high}

@@ -1,4 +1,8 @@
-"""On a planted task: how well each method finds the planted words, and how well each score knows that."""
+"""Analyses of planted tasks, where the important words are known.
+
+`ground_truth` measures how well each method finds the planted words. `validity` measures how well each metric agrees
+with that.
+"""
 
 from collections.abc import Iterator
 
@@ -7,18 +11,18 @@ import numpy as np
 from cfbench.core.selection import rank_units
 from cfbench.results.boards import Board, Ranking
 from cfbench.results.metrics import METRICS
-from cfbench.results.rows import Finding, number, with_interval
-from cfbench.results.schema import BASELINE, TRUTH, Record, Result, first_flip_levels, in_id_order
+from cfbench.results.schema import BASELINE, TRUTH, Finding, Record, Result, in_id_order, with_interval
 from cfbench.results.statistics import estimate, spearman
 
-FEWEST_METHODS = 3  # for a rank correlation across them
+FEWEST_METHODS = 3  # needed for a rank correlation across methods
 
 
 def ground_truth(board: Board) -> Iterator[Finding]:
-    found = _by_method(board)
-    methods = [summary.method for summary in board.summaries]
-    for method in sorted(sorted(methods), key=lambda method: (-found[method][:, 0].mean(), found[method][:, 1].mean())):
-        precision, rank = found[method].T
+    """Yield each method's precision at k and mean rank of the planted words, best first."""
+    recovery = _recovery_by_method(board)
+    methods = sorted(summary.method for summary in board.summaries)
+    for method in sorted(methods, key=lambda method: (-recovery[method][:, 0].mean(), recovery[method][:, 1].mean())):
+        precision, rank = recovery[method].T
         yield (
             {"method": method}
             | with_interval("precision", estimate(precision))
@@ -27,13 +31,16 @@ def ground_truth(board: Board) -> Iterator[Finding]:
 
 
 def validity(board: Board) -> Iterator[Finding]:
-    found = {method: own.mean(0) for method, own in _by_method(board).items()}
-    precision, rank = ({method: sign * own[i] for method, own in found.items()} for i, sign in enumerate((1, -1)))
+    """Yield, for each strategy and metric, how well the metric orders methods by their recovery of planted words."""
+    recovery = {method: values.mean(0) for method, values in _recovery_by_method(board).items()}
+    precision = {method: means[0] for method, means in recovery.items()}
+    rank = {method: -means[1] for method, means in recovery.items()}  # negated, so that higher is better
     for ranking in board.rankings:
         runs = ranking.results | ranking.truths
-        # Elsewhere the real words give the same label, so taking the planted ones out can't flip it.
+        # An example is overruled if the planted words changed its label. In the others, the original words support
+        # the same label, so removing the planted ones can't flip the prediction.
         records = in_id_order(next(iter(runs.values())).records)
-        overruled = np.array([bool(one.planted and one.planted.own_label != one.gold) for one in records])
+        overruled = np.array([bool(row.planted and row.planted.own_label != row.gold) for row in records])
         for metric in ("mask_percent", "flip_rate", *METRICS):
             merits = {method: _merits(result, ranking.strategy, metric) for method, result in runs.items()}
             if ranked := _means({method: merits[method] for method in ranking.results}):
@@ -43,7 +50,8 @@ def validity(board: Board) -> Iterator[Finding]:
                     "methods": len(ranked),
                     "rho_precision": _correlation(ranked, precision),
                     "rho_mean_rank": _correlation(ranked, rank),
-                    # Good methods all find the planted words, and ρ among equals is chance. The copies fill the range.
+                    # All good methods find the planted words, and ρ among equally good methods is noise. Noisy copies
+                    # of the true ranking add methods of every quality.
                     "rho_with_copies": _correlation(_means(merits), precision),
                     "rho_overruled": _correlation(_means({m: merits[m][overruled] for m in ranked}), precision),
                     **_preferences(ranking, merits, overruled),
@@ -51,17 +59,18 @@ def validity(board: Board) -> Iterator[Finding]:
 
 
 def _means(merits: dict[str, np.ndarray]) -> dict[str, float]:
-    return {method: float(np.nanmean(own)) for method, own in merits.items() if not np.isnan(own).all()}
+    return {method: float(np.nanmean(values)) for method, values in merits.items() if not np.isnan(values).all()}
 
 
-def _by_method(board: Board) -> dict[str, np.ndarray]:
-    """(examples, 2): precision at k, and how far down the ranking the last planted unit stands."""
-    runs = {method: one for ranking in board.rankings for method, one in (ranking.results | ranking.truths).items()}
+def _recovery_by_method(board: Board) -> dict[str, np.ndarray]:
+    """Return an array of shape (examples, 2) for each method, with each example's `_recovery`."""
+    runs = {method: run for ranking in board.rankings for method, run in (ranking.results | ranking.truths).items()}
     seed = board.summaries[0].setup.seed
-    return {method: np.array([_found(record, seed) for record in one.records]) for method, one in runs.items()}
+    return {method: np.array([_recovery(record, seed) for record in run.records]) for method, run in runs.items()}
 
 
-def _found(record: Record, seed: int) -> tuple[float, int]:
+def _recovery(record: Record, seed: int) -> tuple[float, int]:
+    """Return the precision at k, where k is the number of planted units, and the rank of the last planted unit."""
     if record.scores is None or not (record.planted and record.planted.units):
         return 0.0, len(record.units)
     ranking, planted = rank_units(np.array(record.scores), seed, record.id), record.planted.units
@@ -70,10 +79,10 @@ def _found(record: Record, seed: int) -> tuple[float, int]:
 
 
 def _merits(result: Result, strategy: str, metric: str) -> np.ndarray:
-    """For each example, turned so that higher is better. NaN where it has none."""
+    """Return the metric for each example, signed so that higher is better. It is NaN where it was not measured."""
     records = in_id_order(result.records)
     if metric == "mask_percent":
-        return -first_flip_levels(records, strategy).astype(float)
+        return -result.levels(strategy).astype(float)
     if metric == "flip_rate":
         return np.array([bool(record.strategies[strategy].flipped_at) for record in records], float)
     if metric not in result.summary.results[strategy].classic:
@@ -85,17 +94,18 @@ def _merits(result: Result, strategy: str, metric: str) -> np.ndarray:
 def _correlation(scores: dict[str, float], truths: dict[str, float]) -> float | None:
     if len(scores) < FEWEST_METHODS:
         return None
-    # Rounded, or the order of a sum would decide between equal means.
-    return number(spearman(*np.round([[score, truths[method]] for method, score in scores.items()], 12).T))
+    # Without rounding, floating-point error would break the tie between equal means.
+    rho = spearman(*np.round([[score, truths[method]] for method, score in scores.items()], 12).T)
+    return None if np.isnan(rho) else float(rho)  # JSON has no NaN
 
 
 def _preferences(ranking: Ranking, merits: dict[str, np.ndarray], overruled: np.ndarray) -> Finding:
-    """The percent of examples in which the true ranking scores better than each copy, ties counting half."""
+    """Return the percent of examples in which the true ranking scores better than each noisy copy. Ties count half."""
     if TRUTH not in ranking.truths:
         return {}
     copies = [method for method in (*ranking.truths, BASELINE) if method in merits and method != TRUTH]
     wins = {method.removeprefix(f"{TRUTH}:"): 50 + 50 * np.sign(merits[TRUTH] - merits[method]) for method in copies}
     if BASELINE in wins:
         wins[f"{BASELINE}_overruled"] = wins[BASELINE][overruled]
-    defined = {name.replace("=", "_"): own[~np.isnan(own)] for name, own in wins.items()}
-    return {f"over_{name}": float(own.mean()) if len(own) else None for name, own in defined.items()}
+    defined = {name.replace("=", "_"): values[~np.isnan(values)] for name, values in wins.items()}
+    return {f"over_{name}": float(values.mean()) if len(values) else None for name, values in defined.items()}

@@ -19,8 +19,15 @@ from cfbench.core.text import Example, Fields
 from cfbench.data.examples import in_seeded_order, load_split
 from cfbench.predictors.encoding import Row
 from cfbench.predictors.predictions import Prediction
-from cfbench.results.detection import REFERENCE, Detection, DetectionRow, Protocol, save_detection
-from cfbench.results.forest import ForestScore, tell_apart
+from cfbench.results.detection import (
+    REFERENCE,
+    Detection,
+    DetectionRow,
+    ForestScore,
+    Protocol,
+    save_detection,
+    tell_apart,
+)
 from cfbench.run import cache_keys
 from cfbench.run.evaluation import environment, setup_of
 from cfbench.run.executor import Request

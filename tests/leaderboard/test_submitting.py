@@ -55,7 +55,7 @@ def test_a_new_method_gets_on_the_board_without_any_text(entered, cli):
     rankings = json.loads(Path("site/results.json").read_text())["rankings"]
     expected = {"mine:strategy=mask": "repeated", "random": "self-reported", "gradnorm2": "self-reported"}
     assert {row["method"]: row["status"] for row in rankings} == expected and not Path("site/examples").exists()
-    assert "repeated.json is no file that" in cli(f"review change --base base {SUITE}", status=2).stdout
+    assert "repeated.json is not a file that" in cli(f"review change --base base {SUITE}", status=2).stdout
 
 
 def test_each_kind_of_tampering_is_refused_by_name(entered, cli):

@@ -86,10 +86,13 @@ def test_damaged_packed_samples_are_refused(read, damage, message):
         read(path)
 
 
-def test_skimming_takes_a_row_that_only_the_full_reader_understands():
+def test_a_lazy_result_gives_its_levels_and_loads_its_records_on_demand():
     plain = (path := saved(made_up.result("m", [10, None]))).with_suffix(".samples.jsonl")
     plain.write_text(plain.read_text().replace('"flipped_at": 10', '"flipped_at": 10.0'))
-    assert LazyResult(path).levels("erase").tolist() == [10, 50]
+    lazy = LazyResult(path)
+    assert lazy.levels("erase").tolist() == [10, 50]
+    assert "records" not in vars(lazy)
+    assert lazy.records == read_result(path).records
 
 
 def test_earlier_strategies_are_not_put_beside_other_scores():

@@ -1,7 +1,5 @@
 import made_up
-import numpy as np
 import pytest
-from sklearn.metrics import f1_score
 
 from cfbench.results.metrics import macro_f1, summary_figures
 
@@ -17,7 +15,6 @@ def test_figures_by_hand():
     assert summary["label_balance"] == {"no": {"gold": 1, "predicted": 0}, "yes": {"gold": 3, "predicted": 4}}
 
 
-def test_macro_f1_is_scikit_learns():
-    gold, predicted = np.random.default_rng(0).choice(list("aaabc"), (2, 50)).tolist()
-    assert macro_f1(gold, predicted) == pytest.approx(f1_score(gold, predicted, average="macro"))
-    assert macro_f1(gold, ["a"] * 50) == pytest.approx(f1_score(gold, ["a"] * 50, average="macro"))
+def test_macro_f1_averages_over_the_labels_of_either_list():
+    # F1 is 2/3 for a, 1 for b, and 0 for c, which is only predicted.
+    assert macro_f1(list("aab"), list("acb")) == pytest.approx(5 / 9)

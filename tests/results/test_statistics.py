@@ -21,9 +21,11 @@ def test_the_interval_is_scipys_and_ignores_order():
 
 
 @pytest.mark.parametrize(("hits", "n"), [(0, 7), (7, 7), (99, 100), (13, 50)])
-def test_a_shares_interval_is_scipys(hits, n):
-    theirs = stats.binomtest(hits, n).proportion_ci(method="wilson")
-    assert share(hits, n).interval == pytest.approx((100 * theirs.low, 100 * theirs.high))
+def test_a_shares_interval_is_wilsons(hits, n):
+    # Wilson's bounds are the two p that solve (hits / n - p)² = z² p (1 - p) / n.
+    z, rate = 1.959964, hits / n
+    bounds = np.sort(np.roots([1 + z**2 / n, -2 * rate - z**2 / n, rate**2]))
+    assert share(hits, n).interval == pytest.approx(100 * bounds, abs=1e-4)
 
 
 @given(st.lists(st.tuples(levels, levels), min_size=2, max_size=9))

@@ -1,4 +1,4 @@
-// The view lives in the address's query, so a link keeps it. Results' words reach the page only as text.
+// The current view is stored in the URL's query, so a link restores it. Strings from results are only inserted as text.
 "use strict";
 
 const view = new URLSearchParams(location.search);
@@ -19,7 +19,7 @@ function show() {
   if (data) showExample(strategy);
 }
 
-// A cell's value is written so that the better one is lower. Cells without one go last either way.
+// A cell's data-value is signed so that lower is better. Cells without a value sort last in both directions.
 function arrange(table) {
   const headings = all("thead th", table);
   const sort = view.get("sort") ?? "rank";
