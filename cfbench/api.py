@@ -27,32 +27,120 @@ from cfbench.results.findings import find_all
 from cfbench.results.schema import Finding, Record, Result
 from cfbench.run.explaining import explained
 from cfbench.run.in_memory import data_path, model_settings
-from cfbench.run.planning import evaluation_plans, seconds_of
+from cfbench.run.planning import evaluation_plans, parse_budget
 
 if TYPE_CHECKING:
     import pandas
 
 Methods = str | Callable[..., Any] | Sequence[str | Callable[..., Any]]
-# Keywords are the command line's options, some of which are given several times there.
-_PLURALS = {"strategy": "strategies", "control": "controls", "cue": "cues", "text_column": "text_columns"}
+# Keywords are named like the command line's options. These options can be repeated, so their settings are plural.
+_PLURAL_SETTINGS = {
+    "strategy": "strategies",
+    "control": "controls",
+    "cue": "cues",
+    "text_column": "text_columns",
+    "include_path": "include_paths",
+    "method": "methods",
+}
+_INTERNAL_SETTINGS = {"functions", "skips_misfits", "model_name", "is_own", "labels_in_order"}  # not keywords
+
+
+def evaluate(
+    task: str | os.PathLike[str] | None = None,
+    *,
+    data: Any = None,
+    model: Any = None,
+    tokenizer: Any = None,
+    method: Methods = (),
+    limit: int | None = None,
+    budget: str | None = None,
+    output: str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> "Evaluation":
+    """Rank attribution methods on a task, or on your own data and model.
+
+    Args:
+        task: A task's name, such as "sst2", or its YAML file. Leave it out to use `data`.
+        data: A file, a DataFrame, a data set, a dict of columns, or a list of texts, pairs or dicts.
+        model: The model to explain: a hub id, a folder, a transformers model or pipeline, or a function from a list
+            of texts to each text's label probabilities.
+        tokenizer: The tokenizer, if `model` is a transformers model in memory.
+        method: One or more methods, each a name such as "kernelshap:samples=256" or a function of an `Item`.
+        limit: How many examples to sample. By default the profile decides.
+        budget: A time limit, such as "20m". The methods and the sample size are chosen to fit it.
+        output: A folder for the result files. Without it, none are written.
+        **options: Most other options of `cfbench evaluate`, such as `strategy="erase"` or `text_column="review"`.
+    """
+    deadline = time.monotonic() + parse_budget(str(budget)) if budget else None
+    options = {"fitness": True, "limit": limit} | options
+    with _settings(data, model, tokenizer, method, options) as settings:
+        plans = evaluation_plans([os.fspath(task or "")], settings, has_budget=bool(budget))
+        if len(plans) > 1:
+            raise UserError("cfbench.evaluate takes one task and one profile. Call it once for each.")
+        if output:
+            ensure_writable(Path(output), "Give another folder as output.")
+
+        from cfbench.run.evaluation import evaluate_plans
+
+        results = [result for plan_results in evaluate_plans(plans, None, deadline=deadline) for result in plan_results]
+    evaluation = Evaluation(results)
+    if output:
+        evaluation.save(output)
+    return evaluation
+
+
+def explain(
+    text: str | Sequence[str],
+    *,
+    task: str | os.PathLike[str] | None = None,
+    data: Any = None,
+    model: Any = None,
+    tokenizer: Any = None,
+    method: str | Callable[..., Any] | None = None,
+    **options: Any,
+) -> "Explanation":
+    """Score one text, or one pair of texts, with one method, and make the edits that test those scores.
+
+    The keywords mean the same as in `evaluate`. The default method is gradnorm2, or erasure if `model` is a function.
+    """
+    texts = list(text) if isinstance(text, Sequence) and not isinstance(text, str) else [text]
+    if not texts or not all(isinstance(entry, str) for entry in texts):
+        raise UserError("cfbench.explain takes a text first, or a pair of texts.")
+    with _settings(data, model, tokenizer, method or (), options) as settings:
+        if len(split_names(name for name in settings.methods if "=" not in name)) > 1 or "all" in settings.methods:
+            raise UserError("cfbench.explain takes one method. Call it once for each.")
+        return Explanation(*explained(os.fspath(task or ""), texts, settings)[0])
 
 
 class Explanation:
-    """One method's scores for one text, with each strategy's edits."""
+    """One method's scores for one example, with each strategy's edits.
+
+    Attributes:
+        method: The method's name, with any options.
+        fields: The example's texts, by field name.
+        target: The label that the model predicts.
+        foil: The runner-up label, toward which the text is edited.
+        margin: The target's score minus the foil's.
+        units: The tokens, words or sentences that were scored.
+        scores: One score for each unit, or None if the method failed.
+        error: Why the method failed, if it did.
+        flipped_at: For each strategy, the percentage of units whose replacement flipped the prediction, or None.
+    """
 
     def __init__(self, method: str, record: Record) -> None:
         self.method, self._record = method, record
         self.fields: Fields = record.fields or {}
         self.target, self.foil, self.margin = record.target, record.foil, record.margin
         self.units = [
-            Unit(one.field, one.start, one.end, self.fields[one.field][one.start : one.end]) for one in record.units
+            Unit(span.field, span.start, span.end, self.fields[span.field][span.start : span.end])
+            for span in record.units
         ]
         self.scores: list[float] | None = record.scores
         self.error: str | None = record.error
-        self.flipped_at: dict[str, int | None] = {name: own.flipped_at for name, own in record.strategies.items()}
+        self.flipped_at: dict[str, int | None] = {name: search.flipped_at for name, search in record.strategies.items()}
 
     def to_dataframe(self, table: str = "units") -> "pandas.DataFrame":
-        """`units` with their scores, or `edits`."""
+        """Return the table "units" (each unit with its score) or "edits" (each edited text with its outcome)."""
         scores = self.scores or [math.nan] * len(self.units)
         tables: dict[str, list[Finding]] = {
             "units": [
@@ -66,19 +154,19 @@ class Explanation:
                 for step in search.steps
             ],
         }
-        return _frame(tables, table)
+        return _dataframe(tables, table)
 
     def __repr__(self) -> str:
         top = sorted(zip(self.scores or [], self.units, strict=False), key=lambda pair: -pair[0])[:5]
-        found = f"highest {[unit.text for _, unit in top]}" if self.scores else f"failed with {self.error!r}"
-        return f"<Explanation by {self.method}: {self.target!r} rather than {self.foil!r}, {found}>"
+        outcome = f"highest {[unit.text for _, unit in top]}" if self.scores else f"failed with {self.error!r}"
+        return f"<Explanation by {self.method}: {self.target!r} rather than {self.foil!r}, {outcome}>"
 
     def _repr_html_(self) -> str:
         return explanation_fragment(self.method, self._record)
 
 
 class Evaluation:
-    """Methods ranked on one task and predictor."""
+    """The results of several methods on one task and model."""
 
     def __init__(self, results: list[Result]) -> None:
         self._results = {result.summary.method: result for result in results}
@@ -89,16 +177,17 @@ class Evaluation:
 
     @cached_property
     def answer(self) -> Answer:
+        """Which method to use: the cheapest that beats `random` and is not significantly worse than the best."""
         return answer(self._board)
 
     def explanations(self, method: str) -> list[Explanation]:
-        """In the sample's order."""
+        """Return the method's explanation of each example, in the sample's order."""
         if method not in self._results:
             raise unknown("method", method, self._results)
         return [Explanation(method, record) for record in self._results[method].records]
 
     def to_dataframe(self, table: str = "rankings") -> "pandas.DataFrame":
-        """`rankings`, `examples`, `breakdown`, or another table of `cfbench report`."""
+        """Return the table "rankings", "examples" or "breakdown", or any other table of `cfbench report`."""
         examples = [
             {"method": method, "strategy": name, "flipped_at": search.flipped_at}
             | record.model_dump(include={"id", "gold", "target", "foil"})
@@ -107,14 +196,13 @@ class Evaluation:
             for record in result.records
             for name, search in record.strategies.items()
         ]
-        return _frame(
-            find_all([self._board]) | {"examples": examples, "breakdown": list(breakdown(self._board))}, table
-        )
+        tables = find_all([self._board]) | {"examples": examples, "breakdown": list(breakdown(self._board))}
+        return _dataframe(tables, table)
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
-        """Write the result files as `cfbench evaluate --output` does. Returns the path of their report.html.
+        """Write the result files as `cfbench evaluate --output` does, and return the path of their report.html.
 
-        The report also shows the methods that the folder already has for this set-up.
+        The report also shows any methods that the folder already has for the same set-up.
         """
         from cfbench.reports.html import write_report_page
 
@@ -130,7 +218,7 @@ class Evaluation:
         return answer_fragment(self._board)
 
 
-def _frame(tables: dict[str, list[Finding]], name: str) -> "pandas.DataFrame":
+def _dataframe(tables: dict[str, list[Finding]], name: str) -> "pandas.DataFrame":
     import pandas
 
     if name not in tables:
@@ -138,82 +226,27 @@ def _frame(tables: dict[str, list[Finding]], name: str) -> "pandas.DataFrame":
     return pandas.DataFrame(tables[name])
 
 
-_PLURALS |= {"include_path": "include_paths", "method": "methods"}
-_INTERNAL = {"functions", "skips_misfits", "model_name", "is_own", "labels_in_order"}
-
-
-def evaluate(
-    task: str | os.PathLike[str] | None = None,
-    *,
-    data: Any = None,
-    model: Any = None,
-    tokenizer: Any = None,
-    method: Methods = (),
-    limit: int | None = None,
-    budget: str | None = None,
-    output: str | os.PathLike[str] | None = None,
-    **options: Any,
-) -> Evaluation:
-    """Rank methods on a `task`, or on your own `data` and `model`.
-
-    `data` is a file, a DataFrame, a data set, a dict of columns, or a list of texts, pairs or dicts. `model` is a hub
-    id, a folder, a transformers model with its `tokenizer`, or a function from texts to probabilities. Most other
-    options of `cfbench evaluate` are keywords. Files are written only where `output` names a folder.
-    """
-    deadline = time.monotonic() + seconds_of(str(budget)) if budget else None
-    options = {"fitness": True, "limit": limit} | options
-    with _settings(data, model, tokenizer, method, options) as settings:
-        plans = evaluation_plans([os.fspath(task or "")], settings, has_budget=bool(budget))
-        if len(plans) > 1:
-            raise UserError("cfbench.evaluate takes one task and one profile. Call it for each.")
-        if output:
-            ensure_writable(Path(output), "Give another folder as output.")
-
-        from cfbench.run.evaluation import evaluate_plans
-
-        results = [one for own in evaluate_plans(plans, None, deadline=deadline) for one in own]
-    found = Evaluation(results)
-    if output:
-        found.save(output)
-    return found
-
-
-def explain(
-    text: str | Sequence[str],
-    *,
-    task: str | os.PathLike[str] | None = None,
-    data: Any = None,
-    model: Any = None,
-    tokenizer: Any = None,
-    method: str | Callable[..., Any] | None = None,
-    **options: Any,
-) -> Explanation:
-    """One method's scores for a text or a pair, with the edits that test them. The keywords are `evaluate`'s."""
-    texts = [text] if isinstance(text, str) else list(text) if isinstance(text, Sequence) else []
-    if not texts or not all(isinstance(one, str) for one in texts):
-        raise UserError("cfbench.explain takes a text first, or a pair of texts.")
-    with _settings(data, model, tokenizer, method or (), options) as settings:
-        if len(split_names(one for one in settings.methods if "=" not in one)) > 1 or "all" in settings.methods:
-            raise UserError("cfbench.explain takes one method. Call it for each.")
-        return Explanation(*explained(os.fspath(task or ""), texts, settings)[0])
-
-
 @contextmanager
 def _settings(data: Any, model: Any, tokenizer: Any, method: Methods, options: dict[str, Any]) -> Iterator[Settings]:
+    """Yield the settings for a call's keywords. Data and a model in memory can be loaded until the block ends."""
     forget_functions()
-    known = {field.name: field for field in fields(Settings) if field.name not in _INTERNAL}
-    values: dict[str, Any] = {"profile": ""}
-    for key, value in ({"method": method} | options).items():
-        if (name := _PLURALS.get(key, key)) not in known:
-            raise unknown("option", key, [*known.keys() - _PLURALS.values(), *_PLURALS])
-        if value is not None and not (key == "batch_size" and value == "auto"):
-            values[name] = _as_list(name, value) if known[name].default == () else _as_text(value)
-    functions = {one: _as_method(one) for one in values["methods"] if callable(one)}
-    values["methods"] = [functions[one].name if callable(one) else one for one in values["methods"]]
+    known = {field.name: field for field in fields(Settings) if field.name not in _INTERNAL_SETTINGS}
+    values: dict[str, Any] = {"profile": ""}  # its default is chosen later: it depends on whether there is a task
+    for keyword, value in ({"method": method} | options).items():
+        if (name := _PLURAL_SETTINGS.get(keyword, keyword)) not in known:
+            raise unknown("option", keyword, [*known.keys() - _PLURAL_SETTINGS.values(), *_PLURAL_SETTINGS])
+        if value is None or (keyword == "batch_size" and value == "auto"):
+            continue
+        if known[name].default == ():
+            values[name] = _as_list(name, value)
+        else:
+            values[name] = os.fspath(value) if isinstance(value, os.PathLike) else value
+    functions = {entry: _as_method(entry) for entry in values["methods"] if callable(entry)}
+    values["methods"] = [functions[entry].name if callable(entry) else entry for entry in values["methods"]]
     values["functions"] = list(functions.values())
-    with _gradients_allowed(), data_path(data) as path, model_settings(model, tokenizer) as own:
+    with _gradients_allowed(), data_path(data) as path, model_settings(model, tokenizer) as model_values:
         try:
-            settings = TypeAdapter(Settings).validate_python(own | values | {"data": path})
+            settings = TypeAdapter(Settings).validate_python(model_values | values | {"data": path})
         except ValidationError as error:
             problem = error.errors()[0]
             raise UserError(f"The option '{problem['loc'][0]}': {problem['msg']}.") from error
@@ -222,7 +255,7 @@ def _settings(data: Any, model: Any, tokenizer: Any, method: Methods, options: d
 
 @contextmanager
 def _gradients_allowed() -> Iterator[None]:
-    """Suspends the caller's torch.inference_mode or torch.no_grad, which would break gradient methods and training."""
+    """Suspend the caller's torch.inference_mode or torch.no_grad, which would break gradient methods and training."""
     if (torch := sys.modules.get("torch")) is None:
         yield
         return
@@ -230,23 +263,20 @@ def _gradients_allowed() -> Iterator[None]:
         yield
 
 
-def _as_list(name: str, value: Any) -> list[Any]:
+def _as_list(setting: str, value: Any) -> list[Any]:
+    """Convert a keyword's value to the list that the command line would give. A dict becomes KEY=VALUE entries."""
     if isinstance(value, Mapping):
-        return [f"{key}={'' if own is None else own}" for key, own in value.items()]
-    if isinstance(value, str) and name in BY_COMMAS:
+        return [f"{key}={'' if entry is None else entry}" for key, entry in value.items()]
+    if isinstance(value, str) and setting in BY_COMMAS:
         return split_names([value])
     entries = [value] if isinstance(value, str | int | os.PathLike) or callable(value) else value
-    return [one if callable(one) else str(one) for one in entries]
-
-
-def _as_text(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
+    return [entry if callable(entry) else str(entry) for entry in entries]
 
 
 def _as_method(function: Callable[..., Any]) -> registry.Method:
-    """A plain function of an item goes by its own name."""
-    if found := registry.method_of(function):
-        return found
+    """Return the method that `@method` made of the function, or else a new method named after the function."""
+    if method := registry.method_of(function):
+        return method
     if not registry.is_name(name := getattr(function, "__name__", None)):
         raise UserError('A method needs a name. Define it with def, or give it @cfbench.method("my-method").')
     return registry.Method(str(name), function, batched=False, version=1)

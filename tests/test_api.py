@@ -1,3 +1,5 @@
+"""The Python interface, with models and data in memory."""
+
 from pathlib import Path
 
 import pandas
@@ -31,7 +33,7 @@ def test_a_model_in_memory_gives_the_commands_result_and_stays_as_it_was(cli, sa
     assert set(found.to_dataframe()["method"]) == {"gim", "random"} and len(found.to_dataframe("examples")) == 12
     assert found.answer.headline in repr(found) and found.answer.headline in found._repr_html_()
     assert [one.fields["text"] in TEXTS for one in found.explanations("gim")] == [True] * 6
-    assert not list(Path("cache").glob("lent-*"))
+    assert not list(Path("cache").glob("in-memory-*"))
 
 
 def test_an_adapter_in_memory_is_explained_with_its_changes():
@@ -98,7 +100,7 @@ def test_functions_in_memory_are_never_answered_from_the_cache():
         ({"task": "demo", "unit": "words"}, "'unit'"),
         ({"task": "xnli5", "method": "random"}, "one task"),
         ({"data": TEXTS}, "--model"),
-        ({"data": TEXTS, "model": 7}, "is no model"),
+        ({"data": TEXTS, "model": 7}, "can't be used as the model"),
     ],
 )
 def test_a_wrong_call_gets_a_message(options, words):

@@ -1,1 +1,1 @@
-"""The command line. Heavy libraries are imported only when a command needs them."""
+"""The command line. `main` lists the commands and says which module defines each of them."""

@@ -1,4 +1,7 @@
-"""The commands that run the pipeline: evaluate, explain and export."""
+"""The commands that run the predictor on a sample: evaluate, explain, export and detect.
+
+Modules that need torch are imported inside the commands, so that --help and wrong input get a quick answer.
+"""
 
 import time
 from pathlib import Path
@@ -7,47 +10,89 @@ from typing import Any
 import click
 
 from cfbench.cli import options
-from cfbench.cli.options import read_settings
+from cfbench.cli.parsing import parse_seeds, read_settings
 from cfbench.config.settings import Settings, split_names
 from cfbench.core.console import duration, note, stdout
 from cfbench.core.errors import UserError
 from cfbench.core.files import ensure_writable
 from cfbench.leaderboard.running import missing_plans
 from cfbench.leaderboard.suites import load_suite
-from cfbench.reports.tables import LEGEND
+from cfbench.reports.cells import print_table
+from cfbench.reports.tables import DETECTION_LEGEND, LEGEND, detection_table
 from cfbench.reports.terminal import print_answer, print_board, print_explanation
 from cfbench.results.boards import make_boards
+from cfbench.results.detection import SIZES, Protocol
 from cfbench.results.files import record_json, summary_path
 from cfbench.run.explaining import explained
 from cfbench.run.plan import make_plan
-from cfbench.run.planning import evaluation_plans, one_task, seconds_of
-
-
-def _seeds(_context: click.Context, _option: click.Parameter, value: str | None) -> list[int]:
-    try:
-        return list(dict.fromkeys(int(seed) for seed in value.split(","))) if value is not None else []
-    except ValueError:
-        raise click.BadParameter(f"{value!r} is not a list of whole numbers, such as 0,1,2.") from None
+from cfbench.run.planning import (
+    DEFAULT_DETECTION_METHODS,
+    detection_plan,
+    evaluation_plans,
+    load_tasks,
+    one_task,
+    parse_budget,
+)
 
 
 @click.command()
 @options.tasks
-@options.suite(None, "Run what is missing of a leaderboard's suite: for --method, or else for its own methods.")
+@options.suite(
+    None,
+    "Run a leaderboard suite, such as submission, for --method (by default, for the suite's own methods). Results "
+    "that are already in --output are skipped.",
+)
 @options.limit
-@click.option("--budget", metavar="TIME", help="Such as 20m: picks the methods and the sample size to fit.")
+@click.option(
+    "--budget", metavar="TIME", help="A time limit, such as 20m. The methods and the sample size are chosen to fit it."
+)
 @options.output
 @options.dry_run
 @options.attribution
-@click.option("--attributions", multiple=True, metavar="[NAME=]FILE", help="Scores that were computed elsewhere.")
+@click.option(
+    "--attributions",
+    multiple=True,
+    metavar="[NAME=]FILE",
+    help="Evaluate a file of scores from another tool as a method, such as mine=scores.jsonl. 'cfbench export' writes "
+    "the examples to score.",
+)
 @options.search
-@click.option("--seeds", callback=_seeds, metavar="N,N…", help="A run for each of these, in place of --seed.")
-@click.option("--ood", is_flag=True, help="Measure how many edits are out of distribution. Implies --all-levels.")
-@click.option("--control", "controls", multiple=True, help="placebo, reversed, oracle, by commas, or all.")
-@click.option("--aopc", is_flag=True, help="Measure comprehensiveness and sufficiency. Implies --all-levels.")
-@click.option("--naopc", is_flag=True, help="Normalise those too, by a costly beam search. Implies --aopc.")
-@click.option("--beams", type=click.IntRange(1, 100), default=Settings.beams, show_default=True, help="For --naopc.")
-@click.option("--fitness/--no-fitness", default=True, help="Check each editor against a placebo. [default: yes]")
-@click.option("--log_samples", is_flag=True, hidden=True, expose_value=False)  # lm-eval's; samples are always written
+@click.option(
+    "--seeds", callback=parse_seeds, metavar="N,N…", help="Run once for each seed, such as 0,1,2, in place of --seed."
+)
+@click.option(
+    "--ood",
+    is_flag=True,
+    help="Measure how many edited texts are out of distribution for the predictor, which must be a causal language "
+    "model. Implies --all-levels.",
+)
+@click.option(
+    "--control",
+    "controls",
+    multiple=True,
+    help="Comma-separated control experiments, or 'all': placebo (steer the editor toward the predicted label), "
+    "reversed (replace the lowest-scored units first), oracle (search greedily for the best units).",
+)
+@click.option(
+    "--aopc",
+    is_flag=True,
+    help="Also measure comprehensiveness and sufficiency (area over the perturbation curve). Implies --all-levels.",
+)
+@click.option("--naopc", is_flag=True, help="Also measure normalised AOPC, with a slow beam search. Implies --aopc.")
+@click.option(
+    "--beams",
+    type=click.IntRange(1, 100),
+    default=Settings.beams,
+    show_default=True,
+    help="The beam width of the search for --naopc.",
+)
+@click.option(
+    "--fitness/--no-fitness",
+    default=True,
+    help="Check that each editor flips more predictions when steered toward another label than toward the predicted "
+    "one. [default: --fitness]",
+)
+@click.option("--log_samples", is_flag=True, hidden=True, expose_value=False)  # from lm-eval; samples are always logged
 def evaluate(
     tasks: tuple[str, ...],
     suite: str | None,
@@ -55,29 +100,38 @@ def evaluate(
     dry_run: bool,
     seeds: list[int],
     budget: str | None,
-    **chosen: Any,
+    **option_values: Any,
 ) -> None:
     """Score attribution methods on tasks, or on your own --data and --model, and write the results.
 
-    Several profiles go by commas.
+    Each method scores the units (by default the tokens) of each text. A strategy then replaces the top-scored units,
+    for example by having an editor model rewrite them, until the prediction flips. The fewer units that takes, the
+    more faithful the method. Here --profile also takes a comma-separated list, for one run with each.
+
+    \b
+    Examples:
+      cfbench evaluate --task sst2 --profile quick --method gradnorm2,random
+      cfbench evaluate --data reviews.csv --model ./my-classifier --budget 20m
     """
-    started = time.monotonic()
-    settings, deadline = read_settings(chosen), started + seconds_of(budget) if budget else None
+    start_time = time.monotonic()
+    settings = read_settings(option_values)
+    deadline = start_time + parse_budget(budget) if budget else None
     if seeds and settings.seed not in (Settings.seed, *seeds):
         raise click.UsageError("Give --seed or --seeds, not both.")
     if suite and (seeds or budget):
         raise click.UsageError("A suite sets the seed and the sample. Leave out --seeds and --budget.")
-    if not suite:
+    if suite:
+        plans = missing_plans(load_suite(suite), split_names(tasks), settings, output)
+        if not plans:
+            return
+    else:
         plans = evaluation_plans(tasks, settings, seeds, bool(budget), dry_run)
-    elif not (plans := missing_plans(load_suite(suite), split_names(tasks), settings, output)):
-        return
     if not dry_run:
         options.check_output(output)
 
-    from cfbench.reports.html import write_report_page
     from cfbench.run.evaluation import evaluate_plans
 
-    finished = []
+    finished = []  # the summary files of each plan
     for results in evaluate_plans(plans, output, dry_run, deadline):
         for board in make_boards(results):
             print_board(board)
@@ -85,29 +139,43 @@ def evaluate(
         note(f"Results are in {finished[-1][0].parent}")
     if finished:
         stdout.print(LEGEND, style="dim")
-        note(f"Significance between methods, rank agreement, validity and figures: cfbench report {output}")
-        note(f"Finished in {duration(time.monotonic() - started)}.")
-    for paths in finished:
-        page = paths[0].with_name("report.html")
-        if budget or settings.data:
-            board = write_report_page(page)
-            if len(board.summaries) > len(paths):
-                note(f"The answer covers all {len(board.summaries)} methods that the folder has for this set-up.")
-            print_answer(board)
-            note(f"The report, with heat maps and edits: {page}")
-        elif page.exists():
-            write_report_page(page)
+        note(f"For significance tests, rank agreement, validity checks and figures, run: cfbench report {output}")
+        note(f"Finished in {duration(time.monotonic() - start_time)}.")
+    for summary_files in finished:
+        _update_report(summary_files, recommends_a_method=bool(budget or settings.data))
+
+
+def _update_report(summary_files: list[Path], recommends_a_method: bool) -> None:
+    """Write report.html beside a plan's results and print its recommendation, or else only refresh an existing page."""
+    from cfbench.reports.html import write_report_page
+
+    page = summary_files[0].with_name("report.html")
+    if recommends_a_method:
+        board = write_report_page(page)
+        if len(board.summaries) > len(summary_files):
+            note(f"The answer covers all {len(board.summaries)} methods that the folder has for this set-up.")
+        print_answer(board)
+        note(f"The report, with heat maps and edits: {page}")
+    elif page.exists():
+        write_report_page(page)
 
 
 @click.command()
-@options.task_if_any
-@click.option("--text", "texts", multiple=True, required=True, help="The text. Give it twice for a pair.")
-@click.option("--json", "as_json", is_flag=True, help="Print a samples row for each method instead.")
+@options.optional_task
+@click.option("--text", "texts", multiple=True, required=True, help="The text to explain. Give it twice for a pair.")
+@click.option("--json", "as_json", is_flag=True, help="Print one line of JSON for each method, as in a samples file.")
 @options.attribution
 @options.search
-def explain(task_name: str | None, texts: tuple[str, ...], as_json: bool, **chosen: Any) -> None:
-    """Show one text's attributions (by default gradnorm2's), and the edits that test them."""
-    for method, record in explained(task_name, texts, read_settings(chosen)):
+def explain(task_name: str | None, texts: tuple[str, ...], as_json: bool, **option_values: Any) -> None:
+    """Show one text's attributions, and the edits that test them.
+
+    Give a --task, or your own --model. The default method is gradnorm2, or erasure if the model is a function.
+
+    \b
+    Example:
+      cfbench explain --task demo --profile quick --text "A warm, funny film."
+    """
+    for method, record in explained(task_name, texts, read_settings(option_values)):
         if as_json:
             click.echo(record_json(record))
         else:
@@ -116,25 +184,33 @@ def explain(task_name: str | None, texts: tuple[str, ...], as_json: bool, **chos
 
 
 @click.command()
-@options.task_if_any
+@options.optional_task
 @options.limit
 @click.option(
     "--output",
     type=click.Path(dir_okay=False, path_type=Path),
-    help="A new .jsonl, .json, .csv, .tsv, .parquet or .xlsx file. [default: print JSON Lines]",
+    help="The file to create: .jsonl, .json, .csv, .tsv, .parquet or .xlsx. [default: print JSON Lines]",
 )
 @options.attribution
 @click.option(
-    "--strategy", "strategies", multiple=True, help="With --data, the evaluation's: it decides the rows kept apart."
+    "--strategy",
+    "strategies",
+    multiple=True,
+    help="With --data, the strategies that you will evaluate with. They decide which rows are held out of the sample.",
 )
-def export(task_name: str | None, output: Path | None, **chosen: Any) -> None:
-    """Write the sample's texts, targets and foils, for a tool that scores them elsewhere.
+def export(task_name: str | None, output: Path | None, **option_values: Any) -> None:
+    """Write the sampled examples to a file, for another tool to score.
 
-    With --method the rows hold that method's scores. Either way, evaluate --attributions reads them back.
+    Each row has the text, the predicted label (target) and the runner-up (foil). With --method, it also has that
+    method's scores. 'cfbench evaluate --attributions' reads the scored file back.
+
+    \b
+    Example:
+      cfbench export --task sst2 --profile quick --output sample.jsonl
     """
-    plan = make_plan(*one_task(task_name, read_settings(chosen)), with_defaults=False)
+    plan = make_plan(*one_task(task_name, read_settings(option_values)), with_defaults=False)
     if len(plan.methods) > 1:
-        raise UserError("A file holds one method's scores. Name one with --method, or none.")
+        raise UserError("A file holds one method's scores. Name one with --method, or leave that option out.")
     if output and options.is_first_process():
         if output.exists():
             raise UserError(f"{output} exists, and may hold your scores. Give another --output, or remove it.")
@@ -143,7 +219,7 @@ def export(task_name: str | None, output: Path | None, **chosen: Any) -> None:
     from cfbench.run.exporting import FORMATS, exported_rows, json_lines, write_rows
 
     rows, total = exported_rows(plan)
-    if not rows:  # only the first process has them
+    if not rows:  # only the first process gets the rows
         return
     message = f"Wrote {len(rows):,} of {total:,} rows"
     if output:
@@ -154,3 +230,76 @@ def export(task_name: str | None, output: Path | None, **chosen: Any) -> None:
     else:
         click.echo(json_lines(rows), nl=False)
     note(message + ("; --limit gives more." if plan.limit <= len(rows) < total else "."))
+
+
+@click.command()
+@options.tasks
+@click.option(
+    "--method",
+    "methods",
+    multiple=True,
+    help="Comma-separated methods whose perturbed texts are tested, or 'all'. "
+    f"[default: {', '.join(DEFAULT_DETECTION_METHODS)}; none if only --strategy is given]",
+)
+@click.option(
+    "--generator",
+    "generators",
+    multiple=True,
+    help="Comma-separated generators (the language models that fill in words for lime-lm, ime-ilm and ime-elm), such "
+    "as mlm,cmlm, or 'all'. Those methods are tested with each.",
+)
+@click.option(
+    "--strategy",
+    "strategies",
+    multiple=True,
+    help="Comma-separated strategies whose edited texts are tested, such as prompted,mask, or 'all'.",
+)
+@click.option(
+    "--limit", type=click.IntRange(min=20), default=2000, show_default=True, help="How many texts to sample per task."
+)
+@click.option(
+    "--repeats",
+    type=click.IntRange(1, 1000),
+    default=5,
+    show_default=True,
+    help="How many times to split the texts and train a forest. The table shows the mean accuracy.",
+)
+@click.option(
+    "--trees",
+    type=click.Choice(SIZES),
+    default=SIZES[-1],
+    show_default=True,
+    help="The number of trees in the largest forest to try.",
+)
+@options.output
+@options.profile("quick")
+@options.predictor
+@click.option("--seed", default=0, show_default=True, help="The seed for sampling, perturbing and splitting the texts.")
+@options.machine
+def detect(
+    tasks: tuple[str, ...], generators: tuple[str, ...], repeats: int, trees: int, output: Path, **option_values: Any
+) -> None:
+    """Measure how easily a method's or a strategy's perturbed texts are told from real ones.
+
+    A random forest learns to tell them apart from the predictor's hidden states. An accuracy of 0.5 means that the
+    perturbed texts look natural to the predictor.
+
+    \b
+    Example:
+      cfbench detect --task sst2 --strategy all
+    """
+    if not split_names(tasks):
+        raise UserError("No task was named. Give --task; 'cfbench ls tasks' lists them.")
+    loaded_tasks, settings = load_tasks(tasks, read_settings(option_values))
+    plans = [detection_plan(task, settings, split_names(generators)) for task in loaded_tasks]
+    options.check_output(output)
+
+    from cfbench.run.detection import detect_plans
+
+    results = []
+    for result, path in detect_plans(plans, Protocol(repeats=repeats, most_trees=trees), output):
+        results.append(result)
+        note(f"Results are in {path}")
+    if results:
+        print_table(detection_table(results))
+        stdout.print(DETECTION_LEGEND, style="dim")

@@ -1,4 +1,7 @@
-"""The `cfbench` command."""
+"""The entry point of the `cfbench` command: it finds the subcommand and turns errors into messages and exit codes.
+
+This module imports no heavy library, not even NumPy or pydantic, so that `cfbench --help` answers at once.
+"""
 
 import ctypes
 import importlib
@@ -14,50 +17,55 @@ from cfbench import __version__
 from cfbench.core.console import complain
 from cfbench.core.errors import Stopped, UserError, brief, causes, is_full_disk
 
-# Each is the function of that name in the file of that name, which is imported only when the command is called.
+# For each command, the module of this package that defines it under the same name, and its line in `cfbench --help`.
+# A module is imported only when one of its commands is called.
 COMMANDS = {
-    "evaluate": "Score attribution methods on tasks, and write the results.",
-    "report": "Rank, test and check results; write tables and figures for a paper.",
-    "explain": "Show one text's attributions, and the edits that test them.",
-    "export": "Write the sample for a tool that scores it elsewhere.",
-    "new": "Write a working method or task file to start from.",
-    "validate": "Check method, task, score and result files.",
-    "detect": "Measure how easily perturbed texts are told from real ones.",
-    "train": "Train an editor or a predictor.",
-    "leaderboard": "Turn results into a Markdown and an HTML leaderboard.",
-    "submit": "Put a suite's results on the board, for a pull request.",
-    "review": "Check a checkout as a pull request is checked.",
-    "ls": "List the tasks, methods, strategies, profiles or suites.",
-    "cache": "Show the stored work and trained models, or clear them.",
-    "completion": "Print the script that completes names in a shell.",
+    "evaluate": ("evaluate", "Score attribution methods on a task or on your own data."),
+    "explain": ("evaluate", "Show one text's attributions and the edits that test them."),
+    "export": ("evaluate", "Write the sampled examples for another tool to score."),
+    "detect": ("evaluate", "Measure how easily perturbed texts are told from real ones."),
+    "train": ("train", "Train an editor or a predictor."),
+    "report": ("reports", "Rank and compare results; write tables and figures."),
+    "leaderboard": ("reports", "Build a leaderboard site from results."),
+    "new": ("contributing", "Create a working method or task file to start from."),
+    "validate": ("contributing", "Check method, task, profile, score and result files."),
+    "submit": ("contributing", "Add your results to the leaderboard, for a pull request."),
+    "review": ("contributing", "Run the leaderboard's pull request checks on a checkout."),
+    "ls": ("installation", "List the tasks, methods, strategies, profiles or suites."),
+    "cache": ("installation", "Show or clear the cached work and trained models."),
+    "completion": ("installation", "Print a tab completion script for your shell."),
 }
-SHARED_MODULES = {"explain": "evaluate", "export": "evaluate", "submit": "leaderboard", "review": "leaderboard"}
-RESUMING = "Finished work is kept, and the same command carries on."
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's parameter numbers
+HOW_TO_RESUME = "Finished work is kept; run the same command again to continue."
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # the numbers of these mallopt parameters in glibc's malloc.h
 
 
-class Commands(click.Group):
+class LazyGroup(click.Group):
+    """A command group that imports each command on first use, and reports expected errors without a traceback."""
+
     def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
-        module = f"cfbench.cli.{SHARED_MODULES.get(name, name)}"
-        return getattr(importlib.import_module(module), name) if name in COMMANDS else None
+        if name not in COMMANDS:
+            return None
+        module, _ = COMMANDS[name]
+        return getattr(importlib.import_module(f"cfbench.cli.{module}"), name)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
-            formatter.write_dl(list(COMMANDS.items()))
+            formatter.write_dl([(name, summary) for name, (_, summary) in COMMANDS.items()])
 
     def invoke(self, ctx: click.Context) -> Any:
+        """Run the command. The exit status is 2 for wrong input, and 1 for a run that had to stop."""
         try:
             return super().invoke(ctx)
         except KeyboardInterrupt as interruption:
-            complain(" ".join(["Interrupted.", *getattr(interruption, "__notes__", ()), RESUMING]))
+            complain(" ".join(["Interrupted.", *getattr(interruption, "__notes__", ()), HOW_TO_RESUME]))
         except Exception as error:
             if is_full_disk(error):
                 complain(
-                    f"The disk is full ({brief(causes(error)[-1])}). Make room; "
-                    f"'cfbench cache' shows what it holds. {RESUMING}"
+                    f"The disk is full ({brief(causes(error)[-1])}). Free some space; "
+                    f"'cfbench cache' shows how much the cache uses. {HOW_TO_RESUME}"
                 )
             elif isinstance(error, Stopped):
-                complain(f"{error} {RESUMING}")
+                complain(f"{error} {HOW_TO_RESUME}")
             elif isinstance(error, UserError):
                 complain(str(error))
                 ctx.exit(2)
@@ -67,25 +75,34 @@ class Commands(click.Group):
 
 
 @click.group(
-    cls=Commands,
-    commands=[click.Command(name) for name in COMMANDS],
+    cls=LazyGroup,
+    commands=[click.Command(name) for name in COMMANDS],  # placeholders, so that click knows the names
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(__version__)
 def main() -> None:
-    """Rank attribution methods by how few words an editor must rewrite to flip a prediction."""
+    """Rank attribution methods by how few words an editor model must rewrite to flip a prediction.
+
+    Run 'cfbench COMMAND --help' for a command's options.
+
+    \b
+    Example:
+      cfbench evaluate --task demo --profile quick --method gradnorm2,random
+    """
     reuse_freed_memory()
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a narrow locale must not cost a finished run its table
+        # A character that the terminal's encoding lacks must not stop a finished run from printing its table.
+        sys.stdout.reconfigure(errors="replace")
 
 
 def reuse_freed_memory() -> None:
-    """By default glibc unmaps a freed tensor, and the next one of its size is faulted in again page by page.
+    """Tell glibc to keep freed memory for reuse, which speeds up models on a CPU.
 
-    This changes the whole process, so only the command line calls it, before torch is imported.
+    By default glibc unmaps a freed tensor, and the next tensor of that size is faulted in again page by page.
+    The setting affects the whole process, so only the command line calls this, before torch is imported.
     """
     if platform.libc_ver()[0] == "glibc":
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then asks for huge pages
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # makes torch ask for huge pages
         libc = ctypes.CDLL(None)
-        libc.mallopt(_MMAP_THRESHOLD, 32 * 2**20)
-        libc.mallopt(_TRIM_THRESHOLD, 256 * 2**20)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)

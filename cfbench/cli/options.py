@@ -1,116 +1,43 @@
-"""Options that several commands share. Their names are those of the fields of `Settings`."""
+"""The options that several commands share, with their help texts and their tab completion.
+
+Most options are named after the field of `Settings` that they fill; `parsing.read_settings` collects them.
+"""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
-from typing import Any, get_args, get_type_hints
+from typing import Any
 
 import click
+from click.shell_completion import CompletionItem
 
-from cfbench.cli import completion
-from cfbench.config.files import read_yaml
-from cfbench.config.settings import BY_COMMAS, Settings, split_names
-from cfbench.core.errors import UserError, unknown
+from cfbench.attribution.registry import find_methods
+from cfbench.cli.parsing import parse_batch_size, read_config
+from cfbench.config.profile import TOKEN_STRATEGIES, load_profile, profile_files
+from cfbench.config.task import TaskIndex
+from cfbench.core.errors import UserError
 from cfbench.core.files import ensure_writable
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
-OUTPUT = click.Path(file_okay=False, path_type=Path)
-MODEL_ARGUMENTS = {
-    "pretrained": "model",
-    "revision": "revision",
-    "peft": "adapter",
-    "dtype": "dtype",
-    "device": "device",
-    "max_length": "max_tokens",
-    "trust_remote_code": "trust_remote_code",
-}
-_BACKENDS = ("hf", "huggingface", "hf-auto")  # what lm-eval's --model names
+OUTPUT = click.Path(file_okay=False, path_type=Path)  # a folder that need not exist yet
 
 
-def read_settings(chosen: dict[str, Any]) -> Settings:
-    own = dict(chosen)
-    if own.pop("apply_chat_template", False):
-        if own["prompt_style"] not in (None, "chat"):
-            raise UserError("--apply-chat-template is --prompt-style chat. Give one of the two.")
-        own["prompt_style"] = "chat"
-    arguments = _model_arguments(own.pop("model_args", None) or "")
-    revision = arguments.pop("revision", None)
-    if own.get("model") in _BACKENDS and "model" in arguments:
-        own["model"] = None
-    for name, value in arguments.items():
-        if own[name] not in (getattr(Settings, name), value):
-            raise UserError(f"--model_args and --{name.replace('_', '-')} say different things. Give one of the two.")
-        own[name] = value
-    if revision not in (None, "main"):  # lm-eval's default, which it also accepts with a folder
-        role = "model" if own.get("model") else "adapter"
-        own[role] = _at_revision(own.get(role), revision)
-    for name in own.keys() & BY_COMMAS:
-        own[name] = split_names(own[name])
-    own["profile"] = own["profile"] or ""  # the default depends on whether there is a task
-    return Settings(**own)
+def is_first_process() -> bool:
+    """Return whether this process writes the output. Under a launcher such as torchrun, only rank 0 does."""
+    return int(os.environ.get("WORLD_SIZE") or 1) < 2 or os.environ.get("RANK") == "0"
 
 
-def _at_revision(name: str | None, revision: str) -> str:
-    if not (name and revision):
-        raise UserError("--model_args revision needs a model and a value, as in pretrained=OWNER/MODEL,revision=v1.")
-    if Path(name).exists() or ":" in name:
-        raise UserError(f"Only a model on the hub has revisions, and {name} is local. Leave out revision={revision}.")
-    if "@" in name:
-        raise UserError(f"{name} names a revision already. Leave out revision={revision}.")
-    return f"{name}@{revision}"
+def check_output(folder: Path) -> None:
+    """Refuse an --output folder that can't be written, before any long work starts."""
+    if is_first_process():
+        ensure_writable(folder, "Give another folder with --output.")
 
 
-def _model_arguments(text: str) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    kinds = {"dtype": click.Choice(get_args(get_type_hints(Settings)["dtype"])), "max_length": click.INT}
-    for entry in split_names([text]):
-        key, _, value = (part.strip() for part in entry.partition("="))
-        if key not in MODEL_ARGUMENTS:
-            raise unknown("key of --model_args:", key, MODEL_ARGUMENTS)
-        kind = kinds.get(key, click.BOOL if key == "trust_remote_code" else click.STRING)
-        try:
-            found[MODEL_ARGUMENTS[key]] = kind.convert(
-                "float32" if value == "float" else value.strip("'\""), None, None
-            )
-        except click.BadParameter as error:
-            raise UserError(f"--model_args {entry}: {error.message}") from error
-    return found
+def _combine(*options: Decorator) -> Decorator:
+    """Return one decorator that adds all these options, in this order."""
 
-
-def read_config(context: click.Context, _option: click.Parameter, path: Path | None) -> None:
-    """The file's values become the options' defaults, so the command line wins."""
-    if path is None or context.resilient_parsing:
-        return
-    options = {
-        spelling.lstrip("-").replace("-", "_"): (option, spelling in option.secondary_opts)
-        for option in context.command.params
-        for spelling in (option.name or "", *option.opts, *option.secondary_opts)
-        if option.name != "config"
-    }
-    defaults = {}
-    for key, value in read_yaml(path).items():
-        if (name := str(key).replace("-", "_")) not in options:
-            raise UserError(f"{path}: {unknown('option', name, options)}")
-        option, is_negated = options[name]
-        if value is None:
-            continue
-        entries = [f"{a}={'' if b is None else b}" for a, b in value.items()] if isinstance(value, dict) else value
-        entries = [str(entry) for entry in (entries if isinstance(entries, list) else [entries])]
-        if "trust_remote_code" in (name, *_model_arguments(",".join(entries) if name == "model_args" else "")):
-            raise UserError(f"{path} can't allow remote code. Give --trust-remote-code on the command line.")
-        try:
-            own: Any = entries if option.multiple else ",".join(entries)
-            own = not click.BOOL.convert(own, None, None) if is_negated else own
-            option.type_cast_value(context, own)
-        except click.BadParameter as error:
-            raise UserError(f"{path}: '{key}': {error.message}") from error
-        defaults[option.name] = own
-    context.default_map = defaults
-
-
-def _together(*options: Decorator) -> Decorator:
     def apply(command: Callable[..., Any]) -> Callable[..., Any]:
         for option in reversed(options):
             command = option(command)
@@ -119,43 +46,55 @@ def _together(*options: Decorator) -> Decorator:
     return apply
 
 
-def _batch_size(_context: click.Context, _option: click.Parameter, value: str) -> int | None:
-    if value.partition(":")[0] == "auto":  # lm-eval also has auto:N
-        return None
-    if value.isdecimal() and int(value) > 0:
-        return int(value)
-    raise click.BadParameter(f"{value!r} is neither a positive number nor 'auto'.")
+# Tab completion
 
 
-def is_first_process() -> bool:
-    """Under a launcher, the one that writes the output."""
-    return int(os.environ.get("WORLD_SIZE") or 1) < 2 or os.environ.get("RANK") == "0"
+def _completer(list_names: Callable[[click.Context], Iterable[str]]) -> Callable[..., list[CompletionItem]]:
+    """Return a callback that completes the last name of a comma-separated list, or else a file's name."""
+
+    def complete(context: click.Context, _option: click.Parameter, typed: str) -> list[CompletionItem]:
+        before, comma, last = typed.rpartition(",")
+        try:
+            names = [name for name in sorted(list_names(context)) if name.startswith(last)]
+        except UserError:
+            names = []
+        return [CompletionItem(before + comma + name) for name in names] or [CompletionItem(typed, type="file")]
+
+    return complete
 
 
-def check_output(folder: Path) -> None:
-    if is_first_process():
-        ensure_writable(folder, "Give another folder with --output.")
+def _task_names(context: click.Context) -> list[str]:
+    index = TaskIndex(context.params.get("include_paths") or ())
+    return [*index.files, *index.groups]
 
 
-def profile(default: str | None) -> Decorator:
-    return click.option(
-        "--profile",
-        default=default,
-        shell_complete=completion.profiles,
-        help=f"A profile's name or YAML file. [default: {default or 'small; without --task, quick'}]",
-    )
+def _profile_names(context: click.Context) -> list[str]:
+    return list(profile_files(context.params.get("include_paths") or ()))
 
 
-def suite(default: str | None, purpose: str = "A suite's name or YAML file.") -> Decorator:
-    return click.option("--suite", default=default, show_default=True, help=purpose)
+def _method_names(_context: click.Context) -> list[str]:
+    # Methods under --include-path are left out: finding them runs their files, which a key press must never do.
+    return ["all", *find_methods()]
 
 
-_task = partial(click.option, "--task", shell_complete=completion.tasks)
-task = _task("task_name", required=True, help="A task's name or YAML file.")
-task_if_any = _task("task_name", help="A task's name or YAML file.")
-tasks = _task("--tasks", "tasks", multiple=True, help="Tasks, groups or YAML files, by commas.")
-output = click.option(
-    "--output", "--output_path", type=OUTPUT, default="results", show_default=True, help="Where results go."
+def _strategy_names(context: click.Context) -> list[str]:
+    return ["all", *TOKEN_STRATEGIES, *load_profile(context.params.get("profile") or "small").editors]
+
+
+# What to run on
+
+_task = partial(click.option, "--task", shell_complete=_completer(_task_names))
+_TASK_HELP = "A task's name, such as sst2, or its YAML file. 'cfbench ls tasks' lists the names."
+task = _task("task_name", required=True, help=_TASK_HELP)
+optional_task = _task("task_name", help=_TASK_HELP)
+tasks = _task(
+    "--tasks",
+    "tasks",
+    multiple=True,
+    help="Comma-separated tasks, task groups or YAML files, such as sst2,snli. 'cfbench ls tasks' lists the names.",
+)
+limit = click.option(
+    "--limit", type=click.IntRange(min=1), help="How many examples to sample per task. [default: set by the profile]"
 )
 include_path = click.option(
     "--include-path",
@@ -163,113 +102,218 @@ include_path = click.option(
     "include_paths",
     type=FOLDER,
     multiple=True,
-    help="A folder with more tasks, profiles and methods.",
+    help="A folder with your own methods, tasks or profiles. Can be repeated.",
 )
-dry_run = click.option(
-    "--dry-run", is_flag=True, help="Only print the work, the downloads and the time that it will take."
+
+
+def profile(default: str | None) -> Decorator:
+    return click.option(
+        "--profile",
+        default=default,
+        shell_complete=_completer(_profile_names),
+        help="A preset of models and sample size: a name from 'cfbench ls profiles', or a YAML file. "
+        f"[default: {default or 'small with --task, otherwise quick'}]",
+    )
+
+
+def suite(default: str | None, help_text: str) -> Decorator:
+    return click.option("--suite", default=default, show_default=True, help=help_text)
+
+
+# The user's own table, in place of a task
+
+own_data = _combine(
+    click.option(
+        "--data",
+        type=click.Path(exists=True, path_type=Path),
+        help="Your own table of texts, such as reviews.csv, or a folder of tables. Use it with --model, in place of "
+        "--task.",
+    ),
+    click.option(
+        "--text-column",
+        "text_columns",
+        multiple=True,
+        help="The column of --data with the texts, by name or by number from 1. Give it twice for pairs of texts. "
+        "[default: detected]",
+    ),
+    click.option(
+        "--label-column", help="The column of --data with the true labels, or 'none' for no labels. [default: detected]"
+    ),
+    click.option(
+        "--header/--no-header",
+        default=True,
+        help="Whether --data has a row of column names. With --no-header, the columns are called 1, 2, and so on.",
+    ),
+    click.option("--sheet", help="The sheet to read, if --data is a workbook."),
+    click.option("--encoding", help="The text encoding of --data, such as cp1252. [default: detected]"),
+    click.option(
+        "--labels",
+        multiple=True,
+        help="Comma-separated labels, such as negative,positive: the words that a causal language model chooses "
+        "between, or names for a classifier's outputs in their order.",
+    ),
+    click.option(
+        "--label-map",
+        multiple=True,
+        metavar="VALUE=LABEL,…",
+        help="The label that each value in the label column stands for, such as 1=negative,5=positive,3= (nothing "
+        "after = means no label).",
+    ),
+    click.option(
+        "--prompt",
+        help="The prompt for a causal language model, ending just before the label, such as "
+        "'Review: {text}\\nSentiment:'. Placeholders name columns of --data.",
+    ),
+    click.option(
+        "--cue",
+        "cues",
+        multiple=True,
+        metavar="LABEL=WORDS",
+        help="Words that steer the 'prompted' editor toward a label, such as 'spam=win a free prize :'. Can be "
+        "repeated. [default: made from the labels' names or the data]",
+    ),
+    click.option(
+        "--train-share",
+        type=click.FloatRange(0, 1, min_open=True, max_open=True),
+        help="The fraction of the rows of --data to hold out for training, cues or calibration, such as 0.3. They "
+        "are never evaluated. [default: 0.5 or 0.25 if the run needs such rows, otherwise none]",
+    ),
 )
-model = click.option("--model", help="Another predictor: a hub id, a folder, a LoRA adapter, or FILE.py:FUNCTION.")
+
+# The predictor: the model whose decisions are explained
+
 prompt_style = click.option(
     "--prompt-style",
     type=click.Choice(["plain", "chat", "tuned"]),
-    help="Which of the task's prompts a causal model gets.",
+    help="Which of the task's prompts a causal language model gets: plain text, a chat message, or the one used in "
+    "fine-tuning.",
 )
-predictor = _together(
-    model,
-    click.option("--adapter", help="A LoRA adapter to put on --model."),
+predictor = _combine(
+    click.option(
+        "--model",
+        help="The model to explain (the predictor): a Hugging Face hub id, a folder, a LoRA adapter, or a function "
+        "given as FILE.py:FUNCTION. [default: set by the profile]",
+    ),
+    click.option("--adapter", help="A LoRA adapter (a hub id or a folder) to load on top of --model."),
     prompt_style,
-    click.option("--num-fewshot", "--num_fewshot", type=click.IntRange(min=0), help="Solved examples in the prompt."),
+    click.option(
+        "--num-fewshot",
+        "--num_fewshot",
+        type=click.IntRange(min=0),
+        help="How many labelled training examples to put into a causal language model's prompt.",
+    ),
     click.option(
         "--apply-chat-template", "--apply_chat_template", is_flag=True, help="The same as --prompt-style chat."
     ),
-    click.option("--calibrate", is_flag=True, help="Subtract each label's mean score on training texts."),
-    click.option("--max-tokens", type=click.IntRange(min=8), help="Cut longer texts to this many, with any prompt."),
-    click.option("--trust-remote-code", "--trust_remote_code", is_flag=True, help="Run the predictor's own code."),
     click.option(
-        "--model-args", "--model_args", metavar="KEY=VALUE,…", help="As in lm-eval: pretrained, revision, peft, dtype."
+        "--calibrate",
+        is_flag=True,
+        help="Correct the model's bias toward a label by subtracting each label's mean score on training texts.",
+    ),
+    click.option(
+        "--max-tokens", type=click.IntRange(min=8), help="Truncate texts to this many tokens, counting any prompt."
+    ),
+    click.option(
+        "--trust-remote-code",
+        "--trust_remote_code",
+        is_flag=True,
+        help="Allow Python code that ships with the predictor's files to run.",
+    ),
+    click.option(
+        "--model-args",
+        "--model_args",
+        metavar="KEY=VALUE,…",
+        help="Model options as lm-eval takes them, such as pretrained=gpt2,dtype=float32. The other keys are "
+        "revision, peft, device, max_length and trust_remote_code.",
     ),
 )
-machine = _together(
-    click.option("--device", default="auto", show_default=True, help="cpu, cuda, cuda:N or mps."),
+
+# The hardware, and where files are found
+
+machine = _combine(
+    click.option("--device", default="auto", show_default=True, help="Where models run: cpu, cuda, cuda:N or mps."),
     click.option(
         "--dtype",
         type=click.Choice(["auto", "float32", "bfloat16", "float16"]),
         default="auto",
-        help="auto is bfloat16 on a GPU that has it, otherwise float32.",
+        help="The models' precision. auto means bfloat16 on a GPU that supports it, otherwise float32. [default: auto]",
     ),
     click.option(
         "--batch-size",
         "--batch_size",
         default="auto",
-        callback=_batch_size,
+        callback=parse_batch_size,
         metavar="N|auto",
-        help="Rows in one pass. auto fills a pass by tokens.",
+        help="How many inputs go through a model at once. auto sizes each batch by its tokens. [default: auto]",
     ),
     click.option(
         "--device-map",
         type=click.Choice(["auto"]),
-        help="Spread a model that is larger than one card over all of them.",
+        help="Spread a model that is too large for one GPU over all GPUs.",
     ),
-    click.option("--data-dir", type=FOLDER, help="Searched for data before the hub. [default: CFBENCH_DATA_DIR]"),
+    click.option(
+        "--data-dir",
+        type=FOLDER,
+        help="A folder with local copies of the tasks' data sets, searched before the Hugging Face hub. "
+        "[default: $CFBENCH_DATA_DIR]",
+    ),
     include_path,
 )
-limit = click.option("--limit", type=click.IntRange(min=1), help="Examples for each task. [default: the profile's]")
-methods = click.option(
-    "--method",
-    "methods",
-    multiple=True,
-    shell_complete=completion.methods,
-    help="Methods, by commas, or all. Options go as in kernelshap:samples=256.",
-)
-config = click.option(
-    "--config",
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    is_eager=True,
-    expose_value=False,
-    callback=read_config,
-    help="A YAML file with any of these options.",
-)
-own_data = _together(
-    click.option("--data", type=click.Path(exists=True, path_type=Path), help="Your own table, in place of --task."),
-    click.option("--text-column", "text_columns", multiple=True, help="Its texts' column. Twice for a pair."),
-    click.option("--label-column", help="Its labels' column, or none."),
-    click.option("--header/--no-header", default=True, help="Without a header, the columns are 1, 2, …"),
-    click.option("--sheet", help="A workbook's sheet."),
-    click.option("--encoding", help="Such as cp1252, where the guess is wrong."),
-    click.option("--labels", multiple=True, help="By commas: a causal LM's label words, or names for the outputs."),
-    click.option("--label-map", multiple=True, metavar="VALUE=LABEL,…", help="What the file's values stand for."),
-    click.option("--prompt", help="For a causal LM, such as 'Review: {text}\\nSentiment:'."),
-    click.option("--cue", "cues", multiple=True, metavar="LABEL=WORDS", help="What steers the editor to a label."),
+
+# The stages of a run
+
+attribution = _combine(
     click.option(
-        "--train-share",
-        type=click.FloatRange(0, 1, min_open=True, max_open=True),
-        help="Of the rows, kept apart from the evaluation. [default: none, unless something must learn]",
+        "--config",
+        type=click.Path(exists=True, dir_okay=False, path_type=Path),
+        is_eager=True,
+        expose_value=False,
+        callback=read_config,
+        help="A YAML file of options, with lines such as 'limit: 100'. The command line overrides it.",
     ),
-)
-attribution = _together(
-    config,
     own_data,
-    methods,
+    click.option(
+        "--method",
+        "methods",
+        multiple=True,
+        shell_complete=_completer(_method_names),
+        help="Comma-separated attribution methods, or 'all'. A method's options follow a colon, as in "
+        "ig,kernelshap:samples=256. 'cfbench ls methods' lists the names.",
+    ),
     profile(None),
     predictor,
-    click.option("--seed", default=0, show_default=True, help="Picks the sample and breaks ties."),
-    click.option("--method-seed", type=int, help="The methods' randomness. [default: --seed]"),
+    click.option("--seed", default=0, show_default=True, help="The seed for sampling examples and breaking ties."),
+    click.option("--method-seed", type=int, help="The seed for the methods' own randomness. [default: --seed]"),
     click.option(
         "--unit",
         type=click.Choice(["token", "word", "sentence"]),
         default="token",
         show_default=True,
-        help="What gets a score and is replaced.",
+        help="The pieces of a text that methods score and strategies replace.",
     ),
     machine,
 )
-search = _together(
+search = _combine(
     click.option(
         "--strategy",
         "strategies",
         multiple=True,
-        shell_complete=completion.strategies,
-        help="Strategies, by commas, or all. Options go as in causal:decoding=free. [default: the profile's]",
+        shell_complete=_completer(_strategy_names),
+        help="How the top-scored units are replaced: comma-separated names from 'cfbench ls strategies', or 'all'. "
+        "Options follow a colon, as in erase,causal:decoding=free. [default: set by the profile]",
     ),
-    click.option("--all-levels", is_flag=True, help="Go on after the first flip."),
+    click.option(
+        "--all-levels",
+        is_flag=True,
+        help="Edit at every level (10%, 20%, … 50% of the units) instead of stopping when the prediction flips.",
+    ),
+)
+
+# The output
+
+output = click.option(
+    "--output", "--output_path", type=OUTPUT, default="results", show_default=True, help="The folder for the results."
+)
+dry_run = click.option(
+    "--dry-run", is_flag=True, help="Only print the work to be done, the downloads and the estimated time."
 )

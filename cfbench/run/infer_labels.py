@@ -1,43 +1,69 @@
-"""The model's labels, and which of them each value in the file stands for."""
+"""Working out the labels of the user's model, and which label each value in their table stands for.
+
+Values are matched to labels by the user's --label-map, by name or by number (`match_values`). Where none of those
+settles it, the model's predictions on some rows decide (`match_by_predictions`). Values are compared by their
+`spelling`, which ignores case and spaces.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from cfbench.config.task import TableOptions
+import numpy as np
+
+from cfbench.config.settings import Settings
+from cfbench.config.task import TableOptions, Task
 from cfbench.core import limits
-from cfbench.core.console import warn
+from cfbench.core.console import note, warn
 from cfbench.core.errors import UserError, unknown
+from cfbench.core.text import Example
+from cfbench.data.examples import load_split
 from cfbench.data.labels import by_name, spelling
 from cfbench.data.tables import read_table
 from cfbench.models.files import model_config
+from cfbench.predictors.interface import Capability
 from cfbench.predictors.source import PredictorSource
 from cfbench.predictors.user_functions import call_function, find_function
+from cfbench.run.plan import make_plan
 
-MISSING = {"na", "n/a", "#n/a", "nan", "null", "?", "-", "unlabeled", "unlabelled"}
-NO_LABEL = MISSING | {"none", "unknown"}  # these two may be classes, unless the model says otherwise
-_TRUTHS = {"false": 0, "no": 0, "true": 1, "yes": 1}
+MISSING = {"na", "n/a", "#n/a", "nan", "null", "?", "-", "unlabeled", "unlabelled"}  # never a label
+NO_LABEL = MISSING | {"none", "unknown"}  # these two are labels only if the model has an output of that name
+ROWS_TO_MATCH = 80  # at least this many rows are predicted, where the predictions decide the matching
+_BOOLEANS = {"false": 0, "no": 0, "true": 1, "yes": 1}
 
 
 class LabelValue(NamedTuple):
-    """A label as the file first spells it."""
+    """A value of the label column, as the table first spells it."""
 
     text: str
-    place: str
+    place: str  # the file and line, for error messages
 
 
-Matches = dict[str, int | None]  # by a value's `spelling`: its label's position, or None for no label
+Matches = dict[str, int | None]  # from a value's `spelling` to its label's position, or to None for no label
 
 
-def says_nothing(name: str) -> bool:
-    return bool(re.fullmatch(r"((label|class)[ _-]?)?(-?\d+|[a-z])( stars?)?|true|false|yes|no", spelling(name)))
+# The model's labels
 
 
-def output_names(source: PredictorSource, trial: str | tuple[str, ...]) -> list[str]:
-    """What a classifier or a function calls its outputs. A function is tried on this text."""
-    if source.family == "function":
-        probabilities, names = call_function(find_function(source.model), [trial, trial])
+def takes_prompt(source: PredictorSource) -> bool:
+    """Return whether the model is told the labels in words, so that any words can be its labels."""
+    return Capability.PROMPT in source.capabilities
+
+
+def has_classification_head(source: PredictorSource) -> bool:
+    """Return whether the model's files define a fixed list of outputs."""
+    return source.has_weights and not takes_prompt(source)
+
+
+def output_names(source: PredictorSource, trial_input: str | tuple[str, ...]) -> list[str]:
+    """Return the names of a classifier's or a function's outputs. A function is called on `trial_input` to find them.
+
+    Outputs without names are called LABEL_0, LABEL_1 and so on, as in transformers.
+    """
+    if not source.has_weights:
+        probabilities, names = call_function(find_function(source.model), [trial_input, trial_input])
         count = probabilities.shape[1]
     elif source.adapter and source.adapter_has_head:
         from cfbench.models.loading import adapter_outputs
@@ -47,36 +73,100 @@ def output_names(source: PredictorSource, trial: str | tuple[str, ...]) -> list[
         config = model_config(source.model)
         names = [str(name) for _, name in sorted((config.get("id2label") or {}).items(), key=lambda pair: int(pair[0]))]
         if config.get("problem_type") == "multi_label_classification":
-            warn(f"{source.model} gives several labels at once. cfbench explains its highest against its second.")
+            warn(
+                f"{source.model} gives several labels at once. cfbench explains why its top label beats its "
+                "second-best."
+            )
         count = len(names) or config.get("num_labels", 2)
     if count < 2:
         raise UserError(f"{source.model} has one output. Wrap it in a function that gives each label's probability.")
     return names or [f"LABEL_{number}" for number in range(count)]
 
 
+def are_named(outputs: Sequence[str]) -> bool:
+    """Return whether the outputs have names of their own, as opposed to LABEL_0, LABEL_1 and so on."""
+    return not all(name.startswith("LABEL_") for name in outputs)
+
+
+def is_generic(name: str) -> bool:
+    """Return whether a label's name says nothing about its texts, like 'LABEL_0', 'B', '3 stars' or 'yes'."""
+    return bool(re.fullmatch(r"((label|class)[ _-]?)?(-?\d+|[a-z])( stars?)?|true|false|yes|no", spelling(name)))
+
+
+def choose_labels(
+    given: Sequence[str], outputs: list[str], values: Mapping[str, LabelValue], source: PredictorSource
+) -> tuple[list[str], bool]:
+    """Return the task's labels, and whether they stand for a classifier's outputs by position instead of by name.
+
+    `given` is --labels, and `outputs` is empty for a model that has no fixed outputs, such as a causal language model.
+    """
+    if not outputs:
+        in_table = sorted(value.text for key, value in values.items() if key not in MISSING)
+        if takes_prompt(source) and all(key.lstrip("-").isdecimal() for key in values):
+            in_table = []  # a language model can't know what class numbers mean
+        if len(labels := list(given) or in_table) < 2:
+            raise UserError(f"{source.model} needs the words to choose from, as in --labels negative,positive.")
+        return labels, False
+
+    listed = ", ".join(outputs[:20])
+    if given and len(given) != len(outputs):
+        raise UserError(
+            f"--labels names {len(given)} labels, and the model has {len(outputs)} outputs ({listed}). "
+            "Give one name for each output, in their order."
+        )
+    # --labels either lists the outputs' own names in some order, or gives each output a new name.
+    is_reordered = bool(given) and set(by_name(given, outputs)) == set(range(len(outputs)))
+    if not source.has_weights and are_named(outputs) and given and not is_reordered:
+        raise UserError(f"The function names its labels itself ({listed}). Leave out --labels.")
+    if is_reordered and not are_named(outputs):  # as in LABEL_1,LABEL_0: a predictor takes such outputs by position
+        given = [label for _, label in sorted(zip(by_name(given, outputs), given, strict=True))]
+    for position, (label, namesake) in enumerate(zip(given, by_name(given, outputs), strict=True)):
+        if not is_reordered and namesake not in (None, position) and not is_generic(label):
+            raise UserError(
+                f"--labels gives the name {label!r} to the model's output {outputs[position]!r}, although another "
+                f"output already has that name. Name the outputs in their order: {listed}."
+            )
+    return list(given) or outputs, has_classification_head(source) and not is_reordered
+
+
+def position_of(label: str, labels: Sequence[str]) -> int:
+    """Return the position of the label that the user named, in full or shortened."""
+    if (position := by_name([label], labels)[0]) is None:
+        raise unknown("label", label, labels)
+    return position
+
+
+# The table's values
+
+
 def read_values(paths: Sequence[Path], texts: Sequence[str], column: str, table: TableOptions) -> dict[str, LabelValue]:
-    """The column's values in rows that have a text, by their `spelling`."""
+    """Return the distinct values of the label `column` by their `spelling`, ignoring rows with empty `texts`."""
     values: dict[str, LabelValue] = {}
     seen = set()
     for path in paths:
         for place, row in read_table(path, [*texts, column], table):
             if isinstance(cell := row[column], (list, dict)):
                 raise UserError(
-                    f"{path}, {place}: '{column}' must hold one label. Give another --label-column, or none."
+                    f"{path}, {place}: '{column}' must hold one label. Give another --label-column, or "
+                    "--label-column none."
                 )
             if cell not in seen and all(str(row[text] or "").strip() for text in texts):
                 seen.add(cell)
-                if spelled := spelling(cell):
-                    values.setdefault(spelled, LabelValue(str(cell).strip(), f"{path}, {place}"))
+                if key := spelling(cell):
+                    values.setdefault(key, LabelValue(str(cell).strip(), f"{path}, {place}"))
                 if len(values) > limits.LABELS:
                     raise UserError(
                         f"The column '{column}' of {path} has over {limits.LABELS:,} values, the limit for labels. "
-                        "Give another --label-column, or none."
+                        "Give another --label-column, or --label-column none."
                     )
     return values
 
 
-def given_matches(entries: Sequence[str], labels: Sequence[str]) -> Matches:
+# Matching values to labels by name or by number
+
+
+def parse_label_map(entries: Sequence[str], labels: Sequence[str]) -> Matches:
+    """Parse the VALUE=LABEL entries of --label-map."""
     matches: Matches = {}
     for entry in entries:
         value, equals, label = entry.rpartition("=")
@@ -86,78 +176,150 @@ def given_matches(entries: Sequence[str], labels: Sequence[str]) -> Matches:
     return matches
 
 
-def position_of(label: str, labels: Sequence[str]) -> int:
-    if (position := by_name([label], labels)[0]) is None:
-        raise unknown("label", label, labels)
-    return position
+def match_values(values: Mapping[str, LabelValue], labels: Sequence[str], label_map: Matches) -> Matches | None:
+    """Match each value to a label, or return None where only the model's predictions can tell.
 
-
-def match_values(values: Mapping[str, LabelValue], labels: Sequence[str], given: Matches) -> Matches | None:
-    """By name, or by number. None where only the model's predictions can tell.
-
-    Two different values share a label only where `given` says so.
+    Two different values may share a label only if `label_map` says so.
     """
-    matches = _match_each(values, labels, given)
-    first_of: dict[int, str] = {}
+    matches = _match_by_name_or_number(values, labels, label_map)
+    first_value_of: dict[int, str] = {}
     for value, position in (matches or {}).items():
-        if position is None or value in given:
+        if position is None or value in label_map:
             continue
-        if (first := first_of.setdefault(position, value)).replace("_", " ") != value.replace("_", " "):
-            one, other, label = values[first].text, values[value].text, labels[position]
+        first_value = first_value_of.setdefault(position, value)
+        if first_value.replace("_", " ") != value.replace("_", " "):
+            first, second, label = values[first_value].text, values[value].text, labels[position]
             raise UserError(
-                f"{values[value].place}: {one!r} and {other!r} would both be read as the label {label!r}. Say what "
-                f"each means, as in --label-map '{one}={label},{other}={label}' if they are the same."
+                f"{values[value].place}: {first!r} and {second!r} would both be read as the label {label!r}. Say what "
+                f"each means, as in --label-map '{first}={label},{second}={label}' if they are the same."
             )
     return matches
 
 
-def _match_each(values: Mapping[str, LabelValue], labels: Sequence[str], given: Matches) -> Matches | None:
+def _match_by_name_or_number(
+    values: Mapping[str, LabelValue], labels: Sequence[str], label_map: Matches
+) -> Matches | None:
     named = dict(zip(values, by_name(list(values), labels), strict=True))
     matches: Matches = {value: None for value in values if value in NO_LABEL and named[value] is None}
-    numbered = _by_number([value for value in values if value not in matches], labels)
-    matches |= {value: position for value, position in named.items() if position is not None} | given
-    if not (left := [value for value in values if value not in matches]):
+    numbered = _match_by_number([value for value in values if value not in matches], labels)
+    matches |= {value: position for value, position in named.items() if position is not None} | label_map
+    if not (unmatched := [value for value in values if value not in matches]):
         return matches
-    # Names go before positions. The exception is a scale that is counted from another start, such as 0 to 4 beside
-    # '1 star' to '5 stars'.
+
+    # Names take precedence over numbers. The exception is a scale that is counted from another start, such as the
+    # values 0 to 4 for the labels '1 star' to '5 stars'.
     overrides_a_name = any(named[value] not in (None, position) for value, position in (numbered or {}).items())
-    if numbered and not given and (not overrides_a_name or _is_rising_scale(labels)):
-        is_short = len(set(numbered.values()) - {None}) in range(2, len(labels)) and not all(map(says_nothing, labels))
-        return None if is_short else matches | numbered
-    is_untouched = all(position is None for position in matches.values())
-    if is_untouched and not given and len(left) <= len(labels):
+    if numbered and not label_map and (not overrides_a_name or _is_rising_scale(labels)):
+        # The values 0 and 1 need not be the first two of negative, neutral and positive.
+        covers_only_some = len(set(numbered.values()) - {None}) in range(2, len(labels))
+        return None if covers_only_some and not all(map(is_generic, labels)) else matches | numbered
+
+    none_matched = all(position is None for position in matches.values())
+    if none_matched and not label_map and len(unmatched) <= len(labels):
         return None
-    if is_untouched and (numbered := _by_number(left, labels)):
+    if none_matched and (numbered := _match_by_number(unmatched, labels)):
         return matches | numbered
-    odd = next((value for value in left if not (is_untouched and _by_number([value], labels))), left[0])
+    # Prefer to report a value that could not be a label's number even on its own.
+    culprit = next(
+        (value for value in unmatched if not (none_matched and _match_by_number([value], labels))), unmatched[0]
+    )
+    text, place = values[culprit]
     raise UserError(
-        f"{values[odd].place}: the label {values[odd].text!r} is none of the model's ({', '.join(labels[:20])}). "
-        f"Correct it, or say what each value means, as in --label-map '{values[odd].text}={labels[0]}' (with nothing "
-        "after = for no label), or give --label-column none."
+        f"{place}: the label {text!r} is none of the model's ({', '.join(labels[:20])}). Correct it, or say what each "
+        f"value means, as in --label-map '{text}={labels[0]}' (with nothing after = for no label), or give "
+        "--label-column none."
     )
 
 
 def _is_rising_scale(labels: Sequence[str]) -> bool:
-    numbers = [int(found[0]) for label in labels if (found := re.match(r"-?\d{1,9}", spelling(label)))]
+    """Return whether all labels begin with a number, in ascending order."""
+    numbers = [int(match[0]) for label in labels if (match := re.match(r"-?\d{1,9}", spelling(label)))]
     return len(numbers) == len(labels) and numbers == sorted(numbers)
 
 
-def _by_number(values: Sequence[str], labels: Sequence[str]) -> Matches | None:
+def _match_by_number(values: Sequence[str], labels: Sequence[str]) -> Matches | None:
+    """Read all the values as truth values or as class numbers. Return None if they are neither."""
     if not values:
         return None
-    count, truths = len(labels), [(_TRUTHS | {"0": 0, "1": 1}).get(spelling(label)) for label in labels]
-    if count == 2 and set(values) <= _TRUTHS.keys() | ({"0", "1"} if truths == [1, 0] else set()):
-        return {value: (int(_TRUTHS.get(value, value)) + (truths == [1, 0])) % 2 for value in values}
+    count = len(labels)
+    # False is the first label and true the second, unless the labels themselves are such as 'yes', 'no'.
+    true_comes_first = [(_BOOLEANS | {"0": 0, "1": 1}).get(spelling(label)) for label in labels] == [1, 0]
+    if count == 2 and set(values) <= _BOOLEANS.keys() | ({"0", "1"} if true_comes_first else set()):
+        truths = {value: int(_BOOLEANS.get(value, value)) for value in values}
+        return {value: 1 - truth if true_comes_first else truth for value, truth in truths.items()}
+
     numbers = {}
     for value in values:
-        if not (number := re.fullmatch(r"(?:label_)?(-?\d{1,9})", value)):
+        if not (match := re.fullmatch(r"(?:label_)?(-?\d{1,9})", value)):
             return None
-        numbers[value] = int(number[1])
+        numbers[value] = int(match[1])
     ascending = sorted(set(numbers.values()))
     if ascending[0] >= 0 and ascending[-1] < count:
         return dict(numbers)
-    if len(ascending) == count:  # from 1, or -1 and 1, or 0 and 4
+    if len(ascending) == count:  # such as 1 to 5, or -1 and 1, or 0 and 4
         return {value: ascending.index(number) for value, number in numbers.items()}
-    if ascending == [-1] or (count > 2 and ascending == list(range(-1, count))):  # the hub's mark for no label
+    # In data sets on the Hugging Face hub, -1 means no label.
+    if ascending == [-1] or (count > 2 and ascending == list(range(-1, count))):
         return {value: number if number >= 0 else None for value, number in numbers.items()}
     return None
+
+
+# Matching values to labels by the model's predictions
+
+
+def match_by_predictions(task: Task, settings: Settings, values: Sequence[str], may_predict: bool) -> Matches:
+    """Match each value to the output that the model mostly predicts for its rows. Return {} where that is unclear.
+
+    `task` is provisional: it reads `values[i]` as label number i.
+    """
+    column = task.doc_to_target
+    if not may_predict:
+        note(f"A real run tries to match the values of {column!r} to the outputs by the model's predictions.")
+        return {}
+    if not 0 < len(values) <= len(task.labels):
+        note(f"The values of {column!r} don't seem to be this model's labels, so they are not used.")
+        return {}
+
+    from cfbench.run.quality import best_matching
+
+    labelled = task.model_copy(
+        update={"table": task.table and task.table.model_copy(update={"labels_optional": False})}
+    )
+    examples = load_split(labelled, task.test_split, seed="matching", most=max(ROWS_TO_MATCH, 5 * len(values))).examples
+    scored = score_examples(task, settings, examples)
+    pairs = [(example.label or 0, int(np.argmax(scores))) for example, scores in scored]
+    if not (pairs and (matching := best_matching(pairs, len(task.labels)))):
+        warn(
+            f"Can't tell which of {', '.join(task.labels[:20])} the values of {column!r} "
+            f"({', '.join(values[:20])}) stand for, so they are not used. If they are the labels, give --label-map, or "
+            "--labels with a name for each output in order."
+        )
+        return {}
+    positions, agreement = matching
+    note(f"The file's labels are matched to the outputs by {len(pairs)} predictions, of which {agreement:.0%} agree.")
+    return dict(zip(values, positions, strict=False))
+
+
+def score_examples(task: Task, settings: Settings, examples: list[Example]) -> list[tuple[Example, Sequence[float]]]:
+    """Run the predictor, and return the examples that it accepts with their label scores.
+
+    All processes of a run get the same list.
+    """
+    from cfbench.core.processes import join_process_group
+    from cfbench.run.model_manager import PREDICTOR
+    from cfbench.run.starting import started
+
+    plan = make_plan(
+        task, replace(settings, methods=(), attributions=(), strategies=(), ood=False), with_defaults=False
+    )
+    scored = []
+    with started([plan]) as runs:
+        for run in runs:
+            run.models.check()
+            run.models.train_missing([PREDICTOR])
+            scored = [
+                (prediction.example, prediction.scores)
+                for prediction in run.executor.predictions(examples)
+                if prediction and not isinstance(prediction, str)  # a string says why the example was refused
+            ]
+    return join_process_group().share(scored)

@@ -1,4 +1,8 @@
-"""A causal model's prompt, as a user writes it on the command line, in the terms of a task file."""
+"""Translating the user's --prompt for a causal language model into the keys of a task file.
+
+A placeholder such as {review} names either an editable field (a text to explain) or a fixed field (another column,
+which is filled in but never scored or edited). Throughout, `fields` and `fixed` map a field's name to its column.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -7,45 +11,45 @@ from typing import Any
 from cfbench.core.errors import UserError
 from cfbench.data.headers import folded
 
-# {name} or {{name}}. After a backslash, the braces are text.
-_PLACE = re.compile(r"\\\{(?P<literal>[^{}\n]*?)\\?\}|\{\{(?P<double>[^{}\n]*)\}\}|\{(?P<single>[^{}\n]*)\}")
-_JINJA_WORDS = {"true", "false", "none", "not", "self"}
+# {name} or {{name}}. After a backslash, the braces are literal text.
+_BRACES = re.compile(r"\\\{(?P<literal>[^{}\n]*?)\\?\}|\{\{(?P<double>[^{}\n]*)\}\}|\{(?P<single>[^{}\n]*)\}")
+_JINJA_KEYWORDS = {"true", "false", "none", "not", "self"}  # these can't name a field
 
 
-def places_in(prompt: str | None) -> list[str]:
-    """What stands in braces, in order and without repeats."""
-    matches = _PLACE.finditer((prompt or "").replace("\\n", "\n"))
-    return list(dict.fromkeys(_name(match) for match in matches if match["literal"] is None))
+def placeholders_in(prompt: str | None) -> list[str]:
+    """Return whatever stands in unescaped braces, in order and without repeats."""
+    matches = _BRACES.finditer((prompt or "").replace("\\n", "\n"))
+    return list(dict.fromkeys(_content(match) for match in matches if match["literal"] is None))
 
 
-def is_name(place: str) -> bool:
-    """Whether braces around this are surely a placeholder. Those of JSON or of a list, such as {yes, no}, are not."""
-    return bool(re.fullmatch(r"(\w[\w .-]*)?", place))
+def looks_like_name(placeholder: str) -> bool:
+    """Return whether this was surely meant as a placeholder, unlike the content of JSON or of {yes, no}."""
+    return bool(re.fullmatch(r"(\w[\w .-]*)?", placeholder))
 
 
 def fixed_fields(prompt: str | None, fields: Mapping[str, str], columns: Sequence[str]) -> dict[str, str]:
-    """A name for each of the table's `columns` that the prompt holds besides its editable `fields`."""
-    places, texts = places_in(prompt), _text_names(prompt, fields)
-    taken, fixed = {*fields, *fields.values(), *_JINJA_WORDS}, dict[str, str]()
-    for place in places:
-        if folded(place) in texts:
+    """Return a field for each of the table's `columns` that the prompt mentions and that is not editable."""
+    editable_names = _editable_names(prompt, fields)
+    reserved = {*fields, *fields.values(), *_JINJA_KEYWORDS}
+    fixed: dict[str, str] = {}
+    for placeholder in placeholders_in(prompt):
+        if folded(placeholder) in editable_names:
             continue
-        alike = [column for column in columns if column and folded(column) == folded(place)]
-        if len(alike) > 1 and place not in alike:
+        candidates = [column for column in columns if column and folded(column) == folded(placeholder)]
+        if len(candidates) > 1 and placeholder not in candidates:
             raise UserError(
-                f"{{{place}}} in --prompt could be the column {alike[0]!r} or {alike[1]!r}. Spell it as one."
+                f"{{{placeholder}}} in --prompt could be the column {candidates[0]!r} or {candidates[1]!r}. "
+                "Spell it exactly like the one that you mean."
             )
-        if alike and (column := place if place in alike else alike[0]) not in fixed.values():
-            name = re.sub(r"[^a-z0-9]+", "_", folded(column)).strip("_")
-            name = name if name[:1].isalpha() else f"column_{columns.index(column) + 1}"
-            while name in taken or name in fixed:
-                name += "_"
-            fixed[name] = column
-        elif not alike and is_name(place):
-            known = f"The columns are {', '.join(filter(None, columns))}." if columns else "Give a --text for each."
+        if candidates:
+            column = placeholder if placeholder in candidates else candidates[0]
+            if column not in fixed.values():
+                fixed[_field_name(column, columns, reserved | fixed.keys())] = column
+        elif looks_like_name(placeholder):
+            hint = f"The columns are {', '.join(filter(None, columns))}." if columns else "Give a --text for each."
             raise UserError(
-                f"The placeholder {{{place}}} in --prompt names no column. {known} "
-                f"To send the braces as text, write \\{{{place}}}."
+                f"The placeholder {{{placeholder}}} in --prompt names no column. {hint} "
+                f"To send the braces as text, write \\{{{placeholder}}}."
             )
     return fixed
 
@@ -53,58 +57,77 @@ def fixed_fields(prompt: str | None, fields: Mapping[str, str], columns: Sequenc
 def prompt_keys(
     prompt: str | None, fields: Mapping[str, str], labels: Sequence[str], fixed: Mapping[str, str] | None = None
 ) -> dict[str, Any]:
-    """`doc_to_text` and `chat`. `fields` has each field's column, and a prompt may call it by either name."""
+    """Return the task keys `doc_to_text` and `chat`. Without a prompt, they ask which label fits the text."""
     if prompt is None:
-        asked = _literal(
+        instruction = _escape(
             f"Which fits the text below: {', '.join(labels[:-1])} or {labels[-1]}? Answer with one word.\n"
         )
-        template = asked + "".join(f"{field.capitalize()}: {{{{{field}}}}}\n" for field in fields) + "Answer:"
+        template = instruction + "".join(f"{field.capitalize()}: {{{{{field}}}}}\n" for field in fields) + "Answer:"
     else:
-        template = _template(prompt.replace("\\n", "\n"), fields, fixed or {})
-    # A last line without a text, such as "Answer:", is how the assistant's answer begins.
-    question, _, last = template.rpartition("\n")
-    if "{" in last or last.rstrip().endswith(("?", ".")):
-        question, last = template, ""
-    return {"doc_to_text": template, "chat": {"user": question.rstrip(), "answer": last}}
+        template = _jinja_template(prompt.replace("\\n", "\n"), fields, fixed or {})
+    # In a chat, a last line such as "Answer:" begins the assistant's reply. A line with a text in it, or a whole
+    # sentence, stays in the user's message.
+    message, _, reply = template.rpartition("\n")
+    if "{" in reply or reply.rstrip().endswith(("?", ".")):
+        message, reply = template, ""
+    return {"doc_to_text": template, "chat": {"user": message.rstrip(), "answer": reply}}
 
 
-def _name(match: re.Match[str]) -> str:
-    return (match["double"] or match["single"] or "").strip()
-
-
-def _text_names(prompt: str | None, fields: Mapping[str, str]) -> dict[str, str]:
-    """The editable field that each name stands for.
-
-    Where the prompt calls a field by its column, the field's own name (such as `text`) is free to mean another column.
-    """
-    places = set(map(folded, places_in(prompt)))
-    names = {folded(column): field for field, column in fields.items()}
-    names |= {folded(field): field for field, column in fields.items() if folded(column) not in places}
-    return names | ({"": next(iter(fields))} if len(fields) == 1 else {})
-
-
-def _template(prompt: str, fields: Mapping[str, str], fixed: Mapping[str, str]) -> str:
-    names = {folded(column): name for name, column in fixed.items()} | _text_names(prompt, fields)
-    exact = {column: name for name, column in fixed.items()}
-    parts, used, reached = list[str](), list[str](), 0
-    for match in _PLACE.finditer(prompt):
+def _jinja_template(prompt: str, fields: Mapping[str, str], fixed: Mapping[str, str]) -> str:
+    """Rewrite each placeholder as {{field}}, and escape all other braces."""
+    by_exact_name = {column: name for name, column in fixed.items()}
+    by_folded_name = {folded(column): name for name, column in fixed.items()} | _editable_names(prompt, fields)
+    parts: list[str] = []
+    editable_used: list[str] = []
+    position = 0
+    for match in _BRACES.finditer(prompt):
         if match["literal"] is not None:
-            piece = _literal(f"{{{match['literal']}}}")
-        elif field := exact.get(_name(match)) or names.get(folded(_name(match))):
-            piece = f"{{{{{field}}}}}"
-            used += [field] if field in fields else []
+            replacement = _escape(f"{{{match['literal']}}}")
+        elif field := by_exact_name.get(_content(match)) or by_folded_name.get(folded(_content(match))):
+            replacement = f"{{{{{field}}}}}"
+            if field in fields:
+                editable_used.append(field)
         else:
             continue
-        parts += [_literal(prompt[reached : match.start()]), piece]
-        reached = match.end()
-    if sorted(used) != sorted(fields):
+        parts += [_escape(prompt[position : match.start()]), replacement]
+        position = match.end()
+    if sorted(editable_used) != sorted(fields):
         wanted = " and ".join(f"{{{field}}}" for field in fields)
         raise UserError(
             f"--prompt must hold {wanted} exactly once, and stop just before the label. "
-            "--text-column says which columns are the texts to explain."
+            "To explain other columns, name them with --text-column."
         )
-    return "".join(parts) + _literal(prompt[reached:])
+    return "".join(parts) + _escape(prompt[position:])
 
 
-def _literal(text: str) -> str:
+def _editable_names(prompt: str | None, fields: Mapping[str, str]) -> dict[str, str]:
+    """Map each name by which the prompt may refer to an editable field to that field.
+
+    A field goes by its column's name or by its own, and a single field also by empty braces. Where the prompt uses the
+    column's name, the field's own name (such as `text`) is free to mean another column.
+    """
+    placeholders = set(map(folded, placeholders_in(prompt)))
+    names = {folded(column): field for field, column in fields.items()}
+    names |= {folded(field): field for field, column in fields.items() if folded(column) not in placeholders}
+    if len(fields) == 1:
+        names[""] = next(iter(fields))
+    return names
+
+
+def _field_name(column: str, columns: Sequence[str], taken: set[str]) -> str:
+    """Make an unused template variable's name from a column's name."""
+    name = re.sub(r"[^a-z0-9]+", "_", folded(column)).strip("_")
+    if not name[:1].isalpha():
+        name = f"column_{columns.index(column) + 1}"
+    while name in taken:
+        name += "_"
+    return name
+
+
+def _content(match: re.Match[str]) -> str:
+    return (match["double"] or match["single"] or "").strip()
+
+
+def _escape(text: str) -> str:
+    """Escape the text so that Jinja renders it unchanged."""
     return text.replace("{", '{{ "{" }}')

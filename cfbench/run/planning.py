@@ -1,4 +1,4 @@
-"""From what the command line or a Python call names to plans: of tasks, or of the user's own model and file."""
+"""Turning what a command or a Python call asks for into tasks and plans."""
 
 import re
 from collections.abc import Sequence
@@ -6,40 +6,52 @@ from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
+from cfbench.attribution.registry import find_methods
 from cfbench.config.profile import load_profile
-from cfbench.config.settings import IN_PLACE_OF_A_TASK, Settings, split_names
+from cfbench.config.settings import IN_PLACE_OF_A_TASK, Settings, parse_names, split_names
 from cfbench.config.task import Task, TaskIndex
 from cfbench.core.console import note
-from cfbench.core.errors import UserError
-from cfbench.run.plan import Plan, evaluation_plan
+from cfbench.core.errors import UserError, unknown
+from cfbench.run.plan import Plan, evaluation_plan, make_plan
 
-MOST_IN_A_BUDGET = 1000  # examples, unless a limit is given
-_SECONDS = {"h": 3600, "m": 60, "s": 1}
+MAX_BUDGET_EXAMPLES = 1000  # where the sample stops growing under a budget, unless a limit is given
+DEFAULT_DETECTION_METHODS = ("lime", "ime", "lime-lm", "ime-ilm", "ime-elm")
+_SECONDS_PER_UNIT = {"h": 3600, "m": 60, "s": 1}
 
 
-def tasks_of(
-    names: Sequence[str], settings: Settings, texts: int = 0, may_predict: bool = True
+def load_tasks(
+    names: Sequence[str], settings: Settings, text_count: int = 0, may_predict: bool = True
 ) -> tuple[list[Task], Settings]:
-    """The named tasks, or else the user's own. Only where so many `texts` are given does that need no file."""
+    """Load the named tasks or, if none is named, infer one from the user's model and data.
+
+    `text_count` is the number of texts that the caller supplies itself, as `explain` does; then no data file is
+    needed. The settings are returned too, completed with the default profile and with whatever was inferred.
+    """
     if names := split_names(names):
         for field, option in IN_PLACE_OF_A_TASK.items():
             if (getattr(settings, field) or None) != (getattr(Settings, field) or None):
-                raise UserError(f"{option} is for a run without --task. Give one of the two, or say it in a task file.")
+                raise UserError(
+                    f"{option} is for a run without --task. Leave out one of the two, or put the setting in a task "
+                    "file."
+                )
         return TaskIndex(settings.include_paths).load(names), replace(settings, profile=settings.profile or "small")
+
     has_model = settings.model or settings.adapter
-    if not (settings.data or (texts and has_model)):
-        own = "--model" if texts else "--data and --model"
-        raise UserError(f"No task was named. Give --task ('cfbench ls tasks' lists them), or your own {own}.")
+    if not (settings.data or (text_count and has_model)):
+        alternative = "--model" if text_count else "--data and --model"
+        raise UserError(f"No task was named. Give --task ('cfbench ls tasks' lists them), or your own {alternative}.")
     if not (has_model or settings.profile):
         raise UserError("--data needs the model that is to be explained. Give it with --model.")
+
     from cfbench.run.infer_task import infer_task
 
-    task, settings = infer_task(replace(settings, profile=settings.profile or "quick"), texts or 1, may_predict)
+    task, settings = infer_task(replace(settings, profile=settings.profile or "quick"), text_count or 1, may_predict)
     return [task], settings
 
 
-def one_task(name: str | None, settings: Settings, texts: int = 0) -> tuple[Task, Settings]:
-    tasks, settings = tasks_of([name or ""], settings, texts)
+def one_task(name: str | None, settings: Settings, text_count: int = 0) -> tuple[Task, Settings]:
+    """Do what `load_tasks` does, for a command that takes exactly one task."""
+    tasks, settings = load_tasks([name or ""], settings, text_count)
     if len(tasks) != 1:
         raise UserError(f"'{name}' is a group. Name one of its tasks: {', '.join(task.task for task in tasks)}.")
     return tasks[0], settings
@@ -48,34 +60,75 @@ def one_task(name: str | None, settings: Settings, texts: int = 0) -> tuple[Task
 def evaluation_plans(
     names: Sequence[str], settings: Settings, seeds: Sequence[int] = (), has_budget: bool = False, dry_run: bool = False
 ) -> list[Plan]:
-    """One for each task, profile and seed."""
-    answers = has_budget or bool(settings.data)
-    if answers and not (settings.methods or settings.attributions):
+    """Return a plan for each combination of task, profile and seed."""
+    # A run with a budget or on the user's own data ends by recommending a method, so by default it tries them all.
+    recommends_a_method = has_budget or bool(settings.data)
+    if recommends_a_method and not (settings.methods or settings.attributions):
         settings = replace(settings, methods=["all"])
-    tasks, settings = tasks_of(names, settings, may_predict=not dry_run)
+    tasks, settings = load_tasks(names, settings, may_predict=not dry_run)
     profiles = [settings.profile] if Path(settings.profile).is_file() else split_names([settings.profile])
     plans = []
     for task, profile, seed in product(tasks, dict.fromkeys(profiles), seeds or [settings.seed]):
-        own = replace(settings, profile=profile, seed=seed)
-        plans.append(evaluation_plan(task, _for_a_budget(task, own) if has_budget else own, answers))
+        run_settings = replace(settings, profile=profile, seed=seed)
+        if has_budget:
+            run_settings = _with_budget_defaults(task, run_settings)
+        plans.append(evaluation_plan(task, run_settings, recommends_a_method))
     return plans
 
 
-def _for_a_budget(task: Task, settings: Settings) -> Settings:
-    """The time goes into examples, under the one strategy that the answer rests on."""
+def _with_budget_defaults(task: Task, settings: Settings) -> Settings:
+    """Default to one strategy and a high limit, so that the time goes into more examples.
+
+    The recommendation rests on a single strategy anyway. An editor that needs no training is preferred.
+    """
     if not settings.strategies:
         profile = load_profile(settings.profile, task, settings.include_paths)
         untrained = [
             name for name in profile.strategies if name in profile.editors and not profile.editors[name].training
         ]
         settings = replace(settings, strategies=[*untrained, *profile.strategies][:1])
-        note(f"Under a budget only {settings.strategies[0]} runs. --strategy adds others.")
-    return replace(settings, limit=settings.limit or MOST_IN_A_BUDGET)
+        note(f"Under a budget only the strategy {settings.strategies[0]} runs. Give --strategy to choose others.")
+    return replace(settings, limit=settings.limit or MAX_BUDGET_EXAMPLES)
 
 
-def seconds_of(budget: str) -> float:
+def parse_budget(budget: str) -> float:
+    """Return the seconds in a duration such as '90s', '20 minutes' or '1h30m'."""
     text = budget.lower().replace(" ", "")
     parts = re.findall(r"(\d+(?:\.\d+)?)(h(?:ours?|rs?)?|m(?:inutes?|ins?)?|s(?:econds?|ecs?)?)", text)
-    if "".join(map("".join, parts)) != text or not (seconds := sum(float(n) * _SECONDS[unit[0]] for n, unit in parts)):
+    seconds = sum(float(number) * _SECONDS_PER_UNIT[unit[0]] for number, unit in parts)
+    if not seconds or "".join(number + unit for number, unit in parts) != text:
         raise UserError(f"Can't read the budget '{budget}'. Give a time with its unit, such as 90s, 20m or 1h30m.")
     return seconds
+
+
+def detection_plan(task: Task, settings: Settings, generators: list[str]) -> Plan:
+    """Return the plan of `cfbench detect`. A method that takes a generator appears once for each of `generators`."""
+    known = find_methods(settings.include_paths)
+    perturbing = sorted(name for name, method in known.items() if method.perturbs)
+    defaults = () if settings.strategies and not generators else DEFAULT_DETECTION_METHODS
+    choices = parse_names(perturbing if split_names(settings.methods) == ["all"] else settings.methods or defaults)
+    for choice in choices:
+        if choice.name not in known:
+            raise unknown("method", choice.name, perturbing)
+        if choice.name not in perturbing:
+            raise UserError(f"{choice.name} has no perturbations to detect. Choose from: {', '.join(perturbing)}.")
+        if unsupported := sorted(choice.options.keys() - {"generator"}):
+            raise UserError(
+                "Detection draws one perturbation of each text in a fixed way, so 'generator' is the only method "
+                f"option that it takes. Leave out {choice.name}'s '{unsupported[0]}'."
+            )
+    need_generator = [choice for choice in choices if known[choice.name].uses == "generator" and not choice.options]
+    if generators and not need_generator:
+        raise UserError("None of these methods takes --generator. Leave it out, or add lime-lm, ime-ilm or ime-elm.")
+
+    profile = load_profile(settings.profile, task, settings.include_paths)
+    if generators == ["all"]:
+        generators = list(profile.generators)
+    labels = []
+    for choice in choices:
+        if choice in need_generator:
+            default = known[choice.name].options(profile.method_options.get(choice.name, {}))["generator"]
+            labels += [f"{choice.name}:generator={name}" for name in generators or [default]]
+        else:
+            labels.append(choice.label)
+    return make_plan(task, replace(settings, methods=labels), with_defaults=False)

@@ -1,3 +1,5 @@
+"""The controls and extra metrics of `cfbench evaluate`, and what `cfbench report` makes of them."""
+
 import json
 from pathlib import Path
 
@@ -12,7 +14,7 @@ def report(cli):
 def test_every_control_and_metric_in_one_run(cli, profile):
     line = f"evaluate --task demo --profile {profile} --method erasure,kernelshap --strategy prompted,att-zero,mask"
     line += " --limit 3 --unit word --ood --naopc --beams 1 --control all"
-    assert "seek the oracle under prompted" in cli(f"{line} --dry-run").stdout
+    assert "search for the oracle under prompted" in cli(f"{line} --dry-run").stdout
     shown = cli(line).stdout
     assert all(title in shown for title in ("Editors' fitness", "Controls", "Out of distribution", "Classic metrics"))
     for row in reading.read("results", "erasure")[1]:

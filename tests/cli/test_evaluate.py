@@ -1,3 +1,5 @@
+"""Whole runs of `cfbench evaluate` on tiny models."""
+
 import json
 from pathlib import Path
 

@@ -1,11 +1,15 @@
+"""The commands other than `evaluate`, and the help texts of all commands."""
+
 import json
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
+import click
 import pytest
 
-from cfbench.cli.main import COMMANDS
+from cfbench.cli.main import COMMANDS, main
 
 
 def test_explain_prints_the_row_that_evaluate_writes(cli, profile):
@@ -73,3 +77,22 @@ def test_help_and_ls_import_nothing_heavy(cli):
         assert not unwanted & set(said.splitlines()[-1].split())
     for command in COMMANDS:
         assert command in cli("--help").stdout and "Usage" in cli(f"{command} --help").stdout
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_the_help_explains_every_option_and_its_examples_use_real_ones(name):
+    def resolve(words):
+        command = main
+        while isinstance(command, click.Group) and words:
+            command = command.get_command(click.Context(command), words.pop(0))
+        return command
+
+    command = resolve([name])
+    assert "Example" in command.help
+    for part in [command, *getattr(command, "commands", {}).values()]:
+        assert all(option.help or option.hidden for option in part.params if isinstance(option, click.Option))
+        for line in part.help.splitlines():
+            if line.strip().startswith("cfbench "):
+                words = shlex.split(line)[1:]
+                spellings = {spelling for option in resolve(words).params for spelling in option.opts}
+                assert {word for word in words if word.startswith("--")} <= spellings

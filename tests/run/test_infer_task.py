@@ -12,7 +12,7 @@ from cfbench.data.examples import load_split
 from cfbench.data.labels import read_label
 from cfbench.predictors.prompts import build_prompt
 from cfbench.run.infer_cues import cue_from_texts, cues_from_names
-from cfbench.run.infer_labels import LabelValue, given_matches, match_values
+from cfbench.run.infer_labels import LabelValue, match_values, parse_label_map
 from cfbench.run.infer_prompt import prompt_keys
 from cfbench.run.infer_task import infer_task
 
@@ -131,7 +131,7 @@ def test_what_is_unclear_is_asked_for(task_of, columns, more, words):
 )
 def test_values_are_matched_to_labels(values, labels, given, expected):
     values, labels = values.split(), labels.split()
-    found = match_values({value: LabelValue(value, "") for value in values}, labels, given_matches(given, labels))
+    found = match_values({value: LabelValue(value, "") for value in values}, labels, parse_label_map(given, labels))
     assert [found[value] for value in values] == expected
 
 

@@ -11,8 +11,8 @@ import tiny
 
 from cfbench.cli.main import main
 from cfbench.results.files import read_results
-from cfbench.run import budget
-from cfbench.run.planning import seconds_of
+from cfbench.run import budget, pipeline
+from cfbench.run.planning import parse_budget
 
 MARKUP = "<script>alert(1)</script> a <b>good</b> film"
 
@@ -82,14 +82,14 @@ def test_a_function_skips_what_cannot_apply_by_name(run):
         top = record.units[record.scores.index(max(record.scores))]
         assert MARKUP[top.start : top.end] == "good" and record.strategies["erase"].flipped_at == 10
     Path("logits.py").write_text("def f(texts):\n    return [[3.0, -1.0] for _ in texts]\n")
-    assert "no probabilities" in run("--model logits.py:f", status=2).stderr
+    assert "not probabilities" in run("--model logits.py:f", status=2).stderr
 
 
 def test_a_trained_editor_learns_from_other_rows_than_are_evaluated(cli, saved, profile):
     pandas.DataFrame({"text": tiny.TEXTS[:30], "label": [0, 1] * 15}).to_excel("a.xlsx", index=False)
     command = f"evaluate --data a.xlsx --model {saved('bert')} --profile {profile} --method random --strategy cmlm"
     assert "learns from labels" in cli(f"{command} --label-column none", status=2).stderr
-    assert "50% of the rows are kept apart" in cli(f"{command} --limit 30").stderr
+    assert "50% of the rows are held out" in cli(f"{command} --limit 30").stderr
     assert 5 < results()["random"].summary.n < 25
 
 
@@ -116,19 +116,19 @@ def test_remote_code_runs_only_with_the_flag(run, saved, monkeypatch, tmp_path):
 def test_a_budget_grows_the_sample_by_the_clock(cli, profile, monkeypatch):
     clock = [0.0]
 
-    def search(run, labels, search=budget.Run.search):
+    def search(run, *arguments, search=pipeline.search):
         clock[0] = 10.0 * run.plan.limit  # ten seconds an example, far more than was estimated for
-        search(run, labels)
+        return search(run, *arguments)
 
     for module in ("cfbench.run.budget", "cfbench.cli.evaluate"):
         monkeypatch.setattr(f"{module}.time", type("Clock", (), {"monotonic": lambda: clock[0]}))
-    monkeypatch.setattr(budget.Run, "search", search)
-    monkeypatch.setattr(budget.Timing, "an_example", lambda _, method: 1000 if method.label == "sig" else 2)
+    monkeypatch.setattr(pipeline, "search", search)
+    monkeypatch.setattr(budget.CostModel, "an_example", lambda _, method: 1000 if method.label == "sig" else 2)
     said = cli(f"evaluate --task demo --profile {profile} --method sig,gradnorm2,gradinp --budget 4m").stderr
     assert "The budget leaves out: sig." in said
     assert results().keys() == {"gradnorm2", "gradinp", "random"}
     assert 20 <= results()["random"].summary.n <= 24 and results()["random"].summary.results.keys() == {"prompted"}
-    assert [seconds_of(text) for text in ("90s", "1h 30m", "2.5min")] == [90, 5400, 150]
+    assert [parse_budget(text) for text in ("90s", "1h 30m", "2.5min")] == [90, 5400, 150]
     assert "with its unit" in cli("evaluate --task demo --budget 20", status=2).stderr
 
 
@@ -152,7 +152,7 @@ def test_a_config_file_and_lm_evals_spellings_give_the_same_run(cli, saved):
 
 def test_a_new_task_runs_as_it_is_written(cli, profile):
     cli("new task 2026")
-    assert "sound" in cli("validate tasks/2026.yaml").stdout
+    assert "the task 2026 is valid" in cli("validate tasks/2026.yaml").stdout
     cli(f"evaluate --task tasks/2026.yaml --profile {profile} --method random --strategy prompted --limit 2")
     assert results()["random"].summary.task == "2026"
 

@@ -1,0 +1,136 @@
+"""Turning option values into `Settings`, including lm-eval's spellings and the options file of `--config`."""
+
+from pathlib import Path
+from typing import Any, get_args, get_type_hints
+
+import click
+
+from cfbench.config.files import read_yaml
+from cfbench.config.settings import BY_COMMAS, Settings, split_names
+from cfbench.core.errors import UserError, unknown
+
+# The keys of lm-eval's --model_args, each with the setting that it stands for.
+MODEL_ARGUMENTS = {
+    "pretrained": "model",
+    "revision": "revision",
+    "peft": "adapter",
+    "dtype": "dtype",
+    "device": "device",
+    "max_length": "max_tokens",
+    "trust_remote_code": "trust_remote_code",
+}
+_LM_EVAL_BACKENDS = ("hf", "huggingface", "hf-auto")  # in lm-eval, --model names a backend and not a model
+
+
+def read_settings(option_values: dict[str, Any]) -> Settings:
+    """Build the settings from a command's option values, translating those that are spelled as in lm-eval."""
+    values = dict(option_values)
+    if values.pop("apply_chat_template", False):
+        if values["prompt_style"] not in (None, "chat"):
+            raise UserError("--apply-chat-template means --prompt-style chat. Give only one of the two options.")
+        values["prompt_style"] = "chat"
+
+    arguments = _parse_model_arguments(values.pop("model_args", None) or "")
+    revision = arguments.pop("revision", None)
+    if values.get("model") in _LM_EVAL_BACKENDS and "model" in arguments:
+        values["model"] = None
+    for name, value in arguments.items():
+        if values[name] not in (getattr(Settings, name), value):
+            raise UserError(f"--model_args and --{name.replace('_', '-')} say different things. Give only one of them.")
+        values[name] = value
+    if revision not in (None, "main"):  # "main" is lm-eval's default, which it accepts even with a local folder
+        role = "model" if values.get("model") else "adapter"
+        values[role] = _with_revision(values.get(role), revision)
+
+    for name in values.keys() & BY_COMMAS:
+        values[name] = split_names(values[name])
+    values["profile"] = values["profile"] or ""  # its default is chosen later: it depends on whether there is a task
+    return Settings(**values)
+
+
+def _parse_model_arguments(text: str) -> dict[str, Any]:
+    """Parse the KEY=VALUE pairs of --model_args into typed values, keyed by the settings' names."""
+    types = {
+        "dtype": click.Choice(get_args(get_type_hints(Settings)["dtype"])),
+        "max_length": click.INT,
+        "trust_remote_code": click.BOOL,
+    }
+    arguments: dict[str, Any] = {}
+    for entry in split_names([text]):
+        key, _, value = (part.strip() for part in entry.partition("="))
+        if key not in MODEL_ARGUMENTS:
+            raise unknown("key of --model_args:", key, MODEL_ARGUMENTS)
+        value = "float32" if value == "float" else value.strip("'\"")
+        try:
+            arguments[MODEL_ARGUMENTS[key]] = types.get(key, click.STRING).convert(value, None, None)
+        except click.BadParameter as error:
+            raise UserError(f"--model_args {entry}: {error.message}") from error
+    return arguments
+
+
+def _with_revision(name: str | None, revision: str) -> str:
+    """Return NAME@REVISION, which is how cfbench names one revision of a model on the hub."""
+    if not (name and revision):
+        raise UserError("--model_args revision needs a model and a value, as in pretrained=OWNER/MODEL,revision=v1.")
+    if Path(name).exists() or ":" in name:
+        raise UserError(f"Only a model on the hub has revisions, and {name} is local. Leave out revision={revision}.")
+    if "@" in name:
+        raise UserError(f"{name} names a revision already. Leave out revision={revision}.")
+    return f"{name}@{revision}"
+
+
+def read_config(context: click.Context, _option: click.Parameter, path: Path | None) -> None:
+    """Make the values in the --config file the options' defaults, so that the command line overrides them."""
+    if path is None or context.resilient_parsing:  # parsing is resilient during shell completion
+        return
+    # Every spelling of every option, with whether it is the negative form of a flag, such as --no-header.
+    options = {
+        spelling.lstrip("-").replace("-", "_"): (option, spelling in option.secondary_opts)
+        for option in context.command.params
+        for spelling in (option.name or "", *option.opts, *option.secondary_opts)
+        if option.name != "config"
+    }
+    defaults = {}
+    for key, value in read_yaml(path).items():
+        if (name := str(key).replace("-", "_")) not in options:
+            raise UserError(f"{path}: {unknown('option', name, options)}")
+        option, is_negated = options[name]
+        if value is None:
+            continue
+        entries = _as_entries(value)
+        model_arguments = _parse_model_arguments(",".join(entries)) if name == "model_args" else {}
+        if name == "trust_remote_code" or "trust_remote_code" in model_arguments:
+            raise UserError(f"{path} can't allow remote code. Give --trust-remote-code on the command line.")
+        default: Any = entries if option.multiple else ",".join(entries)
+        try:
+            if is_negated:
+                default = not click.BOOL.convert(default, None, None)
+            option.type_cast_value(context, default)
+        except click.BadParameter as error:
+            raise UserError(f"{path}: '{key}': {error.message}") from error
+        defaults[option.name] = default
+    context.default_map = defaults
+
+
+def _as_entries(value: Any) -> list[str]:
+    """Spell a YAML value as it would be typed on the command line. A mapping becomes KEY=VALUE entries."""
+    if isinstance(value, dict):
+        return [f"{key}={'' if entry is None else entry}" for key, entry in value.items()]
+    return [str(entry) for entry in (value if isinstance(value, list) else [value])]
+
+
+def parse_batch_size(_context: click.Context, _option: click.Parameter, value: str) -> int | None:
+    """Parse --batch-size. None stands for 'auto'."""
+    if value.partition(":")[0] == "auto":  # lm-eval also has auto:N
+        return None
+    if value.isdecimal() and int(value) > 0:
+        return int(value)
+    raise click.BadParameter(f"{value!r} is neither a positive number nor 'auto'.")
+
+
+def parse_seeds(_context: click.Context, _option: click.Parameter, value: str | None) -> list[int]:
+    """Parse --seeds, dropping repeated seeds."""
+    try:
+        return list(dict.fromkeys(int(seed) for seed in value.split(","))) if value is not None else []
+    except ValueError:
+        raise click.BadParameter(f"{value!r} is not a list of whole numbers, such as 0,1,2.") from None
