@@ -58,6 +58,6 @@ benchmark: .venv-benchmark/.installed
 	.venv-benchmark/bin/pip install --quiet --constraint constraints.txt --editable ".[benchmark]"
 	touch $@
 
-# Needs no setup and no network: PYTHON is any Python with a CUDA build of torch. See docs/speed.md.
+# Needs no setup and no network: PYTHON is any Python with a CUDA build of torch. See docs/running.md.
 gpu-check:
 	$(PYTHON) benchmarks/gpu_check.py $(OPTIONS)

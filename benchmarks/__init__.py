@@ -1,1 +1,1 @@
-"""Speed, memory and robustness measurements. docs/speed.md says how to run them."""
+"""Speed, memory and robustness measurements. docs/findings.md says how to run them."""

@@ -156,7 +156,7 @@ def compare(architecture: str, family: str) -> tuple[str, str]:
         except UserError as error:
             return REFUSED, str(error).replace(folder, "the model")
     predictor.truncates = True
-    texts = [predictor.as_taken({"text": text}) for text in ("Good.", TEXTS[0], " ".join(TEXTS[1:5]))]
+    texts = [predictor.prepare({"text": text}) for text in ("Good.", TEXTS[0], " ".join(TEXTS[1:5]))]
     guard = ModelGuard(predictor)
     outputs = [ids[0] for ids in predictor.label_ids] if family == "causal" else [0, 1]
     rows, limits = [one.row for one in texts], []

@@ -14,8 +14,7 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from cfbench.models.hardware import Hardware
-from cfbench.models.onednn import prefers_onednn
-from cfbench.run.estimates import matrix_rate
+from cfbench.models.onednn import onednn_linear, prefers_onednn
 
 _STATUS = Path("/proc/self/status")
 
@@ -59,7 +58,22 @@ def metered(hardware: Hardware, counts: bool = True) -> Iterator[Reading]:
 
 
 def _rate_now(hardware: Hardware) -> float:
-    return matrix_rate.__wrapped__(hardware.device, hardware.dtype, prefers_onednn(hardware.device, hardware.dtype))
+    """Measure the operations a second of matrix products that are as large as a pass's."""
+    device, dtype = hardware.device, hardware.dtype
+    linear = onednn_linear if prefers_onednn(device, dtype) else torch.nn.functional.linear
+    rows, width, repeats = (768, 768, 1) if device.type == "cpu" else (8192, 2048, 8)
+    if device.type == "cpu" and dtype != torch.float32:  # emulated, it can be hundreds of times slower
+        rows = 16
+    values, weights = (torch.randn(count, width).to(device, dtype) for count in (rows, 4 * width))
+    rates: list[float] = []
+    began = time.perf_counter()
+    while len(rates) < 3 or time.perf_counter() - began < 0.6:
+        started = time.perf_counter()
+        for _ in range(repeats):
+            product = linear(values, weights)
+        product[0, 0].item()
+        rates.append(repeats * 2 * rows * weights.numel() / (time.perf_counter() - started))
+    return sorted(rates)[3 * len(rates) // 4]  # above the median, since whatever disturbs a timing slows it
 
 
 def _reset_peak(is_cuda: bool) -> float:

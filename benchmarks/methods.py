@@ -16,7 +16,7 @@ from cfbench.attribution.choosing import ChosenMethod
 from cfbench.attribution.running import attribute
 from cfbench.core.console import note
 from cfbench.models.loading import load_model
-from cfbench.predictors.base import Predictor
+from cfbench.predictors.base import TransformerPredictor
 from cfbench.predictors.predictions import Prediction
 from cfbench.predictors.source import resolve_source
 from cfbench.run.plan import Plan
@@ -28,7 +28,7 @@ Explain = Callable[[], Sequence[Any]]
 
 
 def compare_methods(
-    plan: Plan, predictor: Predictor, predictions: list[Prediction], rivals: Sequence[str], repeats: int
+    plan: Plan, predictor: TransformerPredictor, predictions: list[Prediction], rivals: Sequence[str], repeats: int
 ) -> bool:
     """Prints a table, and returns whether the answers agree wherever the definitions do."""
     source, hardware = resolve_source(plan.predictor), predictor.hardware
@@ -104,7 +104,7 @@ def largest_difference(first: Sequence[Any], second: Sequence[Any]) -> float:
     return float(np.max([np.abs(a - b).max() / np.abs(a).max() for a, b in pairs]))  # NaN where a method failed
 
 
-def _own(method: ChosenMethod, predictor: Predictor, predictions: list[Prediction]) -> list[Any]:
+def _own(method: ChosenMethod, predictor: TransformerPredictor, predictions: list[Prediction]) -> list[Any]:
     return [one.scores for one in attribute([(prediction, method) for prediction in predictions], predictor, 0)]
 
 

@@ -4,7 +4,7 @@ import importlib.util
 import os
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, cast
 
 import click
 
@@ -70,9 +70,10 @@ def _measure(plan: Any, against: list[str], repeats: int) -> bool:
     from benchmarks.whole_run import compare_whole_run
     from cfbench.core.processes import ProcessGroup
     from cfbench.models.hardware import choose_hardware
-    from cfbench.run.estimates import announce
+    from cfbench.run.estimates import print_estimate
     from cfbench.run.model_manager import PREDICTOR
-    from cfbench.run.pipeline import Run
+    from cfbench.run.pipeline import predict
+    from cfbench.run.starting import Run
     from cfbench.run.worker import Worker
 
     settings, is_whole = plan.settings, bool({"plain", "alone"} & set(against))
@@ -81,15 +82,16 @@ def _measure(plan: Any, against: list[str], repeats: int) -> bool:
     worker = Worker([plan], hardware, ProcessGroup())
     run = Run(plan, worker)
     examples = in_seeded_order(load_split(plan.task, plan.task.test_split, settings.data_dir).examples, 0)
+    run.models.check()
     if is_whole:
-        announce(run, examples, dry_run=True)
-        for label in run.manager.training_jobs:
-            run.manager.folder(label)
-    run.predict(examples)
-    run.manager.load(PREDICTOR)
+        print_estimate(run, examples, dry_run=True)
+    run.models.train_missing(run.models.training_jobs if is_whole else [PREDICTOR])
+    predictions = predict(run, examples).predictions
+    run.models.load(PREDICTOR)
     rivals = [name for name in against if name in RIVALS]
-    agree = not rivals or compare_methods(plan, worker.predictor, run.predictions, rivals, repeats)
-    return (not is_whole or compare_whole_run(run, worker, examples, "plain" in against)) and agree
+    agree = not rivals or compare_methods(plan, cast(Any, worker.predictor), predictions, rivals, repeats)
+    sample = [prediction.example for prediction in predictions]
+    return (not is_whole or compare_whole_run(run, worker, sample, "plain" in against)) and agree
 
 
 if __name__ == "__main__":

@@ -18,10 +18,11 @@ from cfbench.core.console import progress
 from cfbench.core.text import Example
 from cfbench.editors.loading import load_editor
 from cfbench.results.schema import Record
-from cfbench.run.pipeline import Run
+from cfbench.run.pipeline import run_pipeline
+from cfbench.run.starting import Run
 from cfbench.run.worker import Worker
 
-JOBS = {"predict": "predicting", "attribute": "attributing", "edit": "editing", "judge": "verdicts"}
+JOBS = {"predict": "predicting", "attribute": "attributing", "edit": "editing", "score": "scoring edits"}
 
 
 def compare_whole_run(run: Run, worker: Worker, examples: list[Example], with_plain: bool) -> bool:
@@ -29,10 +30,7 @@ def compare_whole_run(run: Run, worker: Worker, examples: list[Example], with_pl
     plan, hardware = run.plan, run.hardware
     Cache().clear()
     with _by_stage() as stages, metered(hardware) as own:
-        run.predict(examples)
-        run.attribute()
-        run.search(list(plan.strategies))
-        records = {method.label: run.records(method) for method in plan.methods}
+        records = {result.summary.method: result.records for result in run_pipeline(run, examples=examples)}
     loading = stages.pop("loading", 0.0)
     own.seconds -= loading
     stages["cache and records"] = own.seconds - sum(stages.values())
@@ -42,31 +40,31 @@ def compare_whole_run(run: Run, worker: Worker, examples: list[Example], with_pl
     readings = {"cfbench": own}
     found: list[dict[str, Any]] = []
     if with_plain:
-        readings["plain loop"], found = _plain_loop(run, worker)
+        readings["plain loop"], found = _plain_loop(run, worker, examples)
     rows = [
-        [name, f"{one.seconds / len(run.predictions):.3f}", f"{one.seconds / own.seconds:.1f}"]
+        [name, f"{one.seconds / len(examples):.3f}", f"{one.seconds / own.seconds:.1f}"]
         + [megabytes(one.peak_bytes), f"{one.share:.0%} of {one.rate / 1e9:,.0f} GFLOP/s" if one.operations else ""]
         for name, one in readings.items()
     ]
-    title = f"{len(plan.methods)} methods under {len(plan.strategies)} strategies, {len(run.predictions)} examples"
+    title = f"{len(plan.methods)} methods under {len(plan.strategies)} strategies, {len(examples)} examples"
     print_table(title, ["by", "s an example", "times cfbench's", "peak memory", "matrix rate"], rows)
     return not with_plain or _agree(records, found, hardware.dtype_name)
 
 
-def _plain_loop(run: Run, worker: Worker) -> tuple[Reading, list[dict[str, Any]]]:
+def _plain_loop(run: Run, worker: Worker, examples: list[Example]) -> tuple[Reading, list[dict[str, Any]]]:
     plan, predictor = run.plan, plain.plain_predictor(worker.predictor)
     editors = {
         label: plain.plain_editor(
-            load_editor(spec, str(run.manager.folder(label) or spec.model), plan.task, run.hardware)[0]
+            load_editor(spec, str(run.models.trained_folder(label) or spec.model), plan.task, run.hardware)[0]
         )
         for label, spec in plan.strategies.items()
         if spec
     }
     found = []
     with progress("The plain loop") as advance, metered(run.hardware, counts=False) as reading:
-        for prediction in run.predictions:
-            found.append(plain.evaluate(plan, predictor, editors, prediction.example))
-            advance(1 / len(run.predictions))
+        for example in examples:
+            found.append(plain.evaluate(plan, predictor, editors, example))
+            advance(1 / len(examples))
     return reading, found
 
 
@@ -101,6 +99,6 @@ def _by_stage() -> Iterator[dict[str, float]]:
         return run
 
     with ExitStack() as stack:
-        for name, stage in (JOBS | {"load_writer": "loading"}).items():
+        for name, stage in (JOBS | {"load_editor": "loading"}).items():
             stack.enter_context(patch.object(Worker, name, timed(getattr(Worker, name), stage)))
         yield seconds  # type: ignore[misc]

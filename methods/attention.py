@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 )
 def attention(items: list[Item], layer: int = -1) -> list[np.ndarray]:
     """The attention that the answer's position pays the token in one layer, averaged over the heads."""
-    count = items[0].predictor.model.config.num_hidden_layers  # type: ignore[attr-defined]  # a function has no model
+    count = items[0].predictor.model.config.num_hidden_layers  # a function has no model
     if not -count <= layer < count:
         raise UserError(f"The model has no layer {layer}. Give one from 0 to {count - 1}.")
     return _read(items, lambda maps, position: maps[layer, position])

@@ -258,8 +258,8 @@ def simulated_cards():
     with ExitStack() as stack:
         stack.enter_context(patch.multiple(torch.cuda, **CUDA_FUNCTIONS))
         stack.enter_context(patch.multiple(torch.accelerator, empty_cache=nothing))
-        # cfbench times the card with matrix products that would take the CPU minutes.
-        stack.enter_context(patch("cfbench.run.estimates.matrix_rate", cache(lambda *_: 1e12)))
+        # An estimate times passes of a size that suits a real card.
+        stack.enter_context(patch("cfbench.run.timing.TIMINGS", 1))
         stack.enter_context(Operators())
         stack.enter_context(PythonCalls())
         yield

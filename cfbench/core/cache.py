@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing, suppress
 from itertools import count
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -42,9 +43,9 @@ class Cache:
     It uses SQLite's rollback journal, because the faster write-ahead log is unsafe on network file systems.
     """
 
-    def __init__(self) -> None:
-        self.path = cache_dir() / FILE_NAME
-        self._journal = cache_dir() / f"{FILE_NAME}-journal"
+    def __init__(self, folder: Path | None = None) -> None:
+        self.path = (folder or cache_dir()) / FILE_NAME
+        self._journal = self.path.with_name(f"{FILE_NAME}-journal")
 
     def get(self, keys: Iterable[str]) -> dict[str, Any]:
         """Returns the values of the keys that are cached. Damaged entries are reported and removed."""

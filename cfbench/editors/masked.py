@@ -15,7 +15,7 @@ from cfbench.config.profile import EditorSpec
 from cfbench.editors.base import Draft, Editor, Segment
 from cfbench.editors.formats import MaskedFormat
 from cfbench.editors.guidance import Candidates, best_tokens, to_host
-from cfbench.editors.slots import Slot, fill_slots
+from cfbench.editors.slots import FILL_ROUNDS, Slot, fill_slots
 from cfbench.models import probing
 from cfbench.models.batching import map_by_length
 from cfbench.models.hardware import Hardware
@@ -24,7 +24,6 @@ from cfbench.models.readers import checked_reader
 
 T = TypeVar("T")
 R = TypeVar("R")
-ROUNDS = 3  # more follow if slots are still open, because neighbouring slots are never filled in the same round
 
 
 class MaskedModel:
@@ -87,7 +86,7 @@ class MaskedEditor(Editor):
             states.append(
                 FillState(draft, segments, {i: segment.slot for i, segment in enumerate(segments) if segment.slot})
             )
-        rounds_left = ROUNDS
+        rounds_left = FILL_ROUNDS
         while unfinished := [state for state in states if state.open]:
             proposed = self.masked.in_batches(self._propose, unfinished, [state.tokens() for state in unfinished])
             best = iter(to_host(torch.cat(proposed)))

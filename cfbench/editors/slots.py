@@ -8,6 +8,9 @@ import regex
 from cfbench.core.text import UNSPACED, splice
 from cfbench.editors.scripts import UNSPACED_SCRIPTS, can_begin, can_end, commonest_script
 
+# A masked editor fills the slots in this many rounds. More follow if slots are still open, because neighbouring slots
+# are never filled in the same round.
+FILL_ROUNDS = 3
 # The punctuation that an editor may write. Brackets and quotes are left out, because they come in pairs and the
 # editor fills one slot at a time.
 SENTENCE_ENDS = frozenset(".!?。！？؟।۔")

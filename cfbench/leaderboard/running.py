@@ -1,13 +1,12 @@
 """Running a suite, and repeating a submitted result from an empty cache."""
 
-import os
 import random
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from cfbench.attribution.choosing import ChosenMethod
 from cfbench.attribution.registry import find_methods
 from cfbench.config.profile import ModelSpec
 from cfbench.config.settings import Settings
+from cfbench.core.cache import Cache
 from cfbench.core.console import note
 from cfbench.core.errors import UserError
 from cfbench.core.selection import LEVELS
@@ -26,9 +26,6 @@ from cfbench.results.lazy import LazyResult
 from cfbench.results.schema import Record, Result, counted_levels
 from cfbench.run.plan import Plan, evaluation_plan
 from cfbench.run.planning import one_task
-
-if TYPE_CHECKING:
-    from cfbench.run.pipeline import Run
 
 # All other settings are the suite's.
 FREE = ("methods", "attributions", "include_paths", "data_dir", "device", "batch_size", "device_map")
@@ -123,7 +120,8 @@ def _is_of(result: Result, method: ChosenMethod) -> bool:
 
 def repeat(suite: Suite, results: Sequence[Result], count: int, settings: Settings) -> Iterator[tuple[Result, int]]:
     """Yields each result that could be repeated, with how many examples were. One that differs is refused."""
-    from cfbench.run.evaluation import setup_of
+    from cfbench.run.pipeline import run_pipeline
+    from cfbench.run.starting import started
 
     known = find_methods(settings.include_paths)
     for run in suite.runs:
@@ -140,21 +138,20 @@ def repeat(suite: Suite, results: Sequence[Result], count: int, settings: Settin
         ]
         if len(examples) < len(ids):
             raise UserError(f"This copy of {run.task} lacks some of the suite's examples. Use the hub's.")
-        with _started_afresh(replace(plan, settings=replace(plan.settings, fitness=False))) as runs:
-            for going in runs:
-                going.predict(examples)
-                going.attribute()
-                going.search(list(plan.strategies))
-                for method in plan.methods:
-                    summary = own[method.label].summary
-                    editors = {label: going.strategy_identity(label) for label in plan.strategies}
-                    if (setup_of(going).model, editors) != (summary.setup.model, summary.strategies):
-                        note(
-                            f"{method.label} on {run.name} can't be repeated: it ran with other weights than are here."
-                        )
-                    else:
-                        require_alike(own[method.label], going.records(method))
-                        yield own[method.label], len(examples)
+        plan = replace(plan, settings=replace(plan.settings, fitness=False))
+        # An empty cache, since stored work would only repeat itself. Trained models are still found as usual.
+        with TemporaryDirectory() as folder, started([plan], Cache(Path(folder))) as runs:
+            for again in (result for going in runs for result in run_pipeline(going, examples=examples)):
+                method, claimed = again.summary.method, own[again.summary.method]
+                if _models_of(again) != _models_of(claimed):
+                    note(f"{method} on {run.name} can't be repeated: it ran with other weights than are here.")
+                else:
+                    require_alike(claimed, again.records)
+                    yield claimed, len(examples)
+
+
+def _models_of(result: Result) -> tuple[object, ...]:
+    return result.summary.setup.model, result.summary.strategies
 
 
 def draws_tokens(result: Result) -> bool:
@@ -187,23 +184,3 @@ def require_alike(result: Result, again: Sequence[Record]) -> None:
                 f"{name} doesn't repeat on {len(differing)} of {len(again)} examples under {strategy}: "
                 f"{again[first].id} flips at {found[first]}, not at {told[first]}. Run it again."
             )
-
-
-@contextmanager
-def _started_afresh(plan: Plan) -> Iterator[list["Run"]]:
-    """Runs with an empty store of work, since stored work would only repeat itself.
-
-    A run opens that store as it starts. Trained models and downloads are looked up later, in the usual cache.
-    """
-    from cfbench.run.starting import started
-
-    earlier = os.environ.get("CFBENCH_CACHE_DIR")
-    with TemporaryDirectory() as folder, ExitStack() as stack:
-        os.environ["CFBENCH_CACHE_DIR"] = folder
-        try:
-            runs = stack.enter_context(started([plan]))
-        finally:
-            del os.environ["CFBENCH_CACHE_DIR"]
-            if earlier is not None:
-                os.environ["CFBENCH_CACHE_DIR"] = earlier
-        yield runs

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from transformers.pytorch_utils import Conv1D
 
 from cfbench.config.profile import Lora
 from cfbench.core.digests import keyed_rng
@@ -18,6 +17,7 @@ def with_lora(model: Any, lora: Lora, embeddings: bool = False) -> Any:
     With `embeddings`, the input embeddings and the output layer get adapters too.
     """
     import peft
+    from transformers.pytorch_utils import Conv1D
 
     layers = {layer for layer in model.base_model.modules() if isinstance(layer, torch.nn.Linear | Conv1D)}
     if embeddings:

@@ -1,7 +1,6 @@
-"""The one door to the model being explained: it sorts, batches, drops duplicates and counts cost."""
+"""What all predictors on a transformers model share: token replacements, batched scores, and gradients."""
 
-from abc import ABC, abstractmethod
-from collections import Counter, defaultdict
+from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import count
@@ -10,50 +9,59 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from cfbench.core.errors import UserError, unknown
+from cfbench.core.errors import UserError
 from cfbench.core.text import Fields
 from cfbench.models import probing
 from cfbench.models.batching import BatchLimit, in_passes, on_device
 from cfbench.models.hardware import Hardware
 from cfbench.models.loading import context_window
-from cfbench.predictors.encoding import Encoded, Encoder, Row, as_taken
+from cfbench.predictors.encoding import Encoder, truncated
 from cfbench.predictors.feeding import FIRST_PATCH, Feeder
-from cfbench.predictors.interface import Probe
+from cfbench.predictors.interface import Capability, Encoded, Predictor, Probe, Row
+from cfbench.predictors.source import capabilities_of
 
-REPLACEMENTS = ("erase", "unk", "mask", "att-zero", "pad")
 R = TypeVar("R")
-Forward = Callable[[Sequence[Row]], torch.Tensor]  # (rows, labels): one pass, uncalibrated
+Forward = Callable[[Sequence[Row]], torch.Tensor]  # one pass, which gives uncalibrated scores (rows, labels)
 Objective = Callable[[torch.Tensor], torch.Tensor]  # from label scores (labels,) to one value
-Pass = Callable[[Forward, list[int]], R]  # given the numbers of the rows that go into one pass
+Pass = Callable[[Forward, list[int]], R]  # does the work of one pass, given the numbers of the rows that go into it
 
 
-class Predictor(ABC):
-    """Nothing is kept from one call to the next, so a method may patch the model at any time."""
+class TransformerPredictor(Predictor):
+    """A subclass says how rows are batched (`in_passes`) and how the model's output becomes label scores."""
 
-    truncates = False  # a text beyond the window is cut, and not left out
+    family: str
+    truncates = False  # whether a text beyond the window is cut, and not left out
     reads_mask = True  # whether an attention mask hides tokens from the model
 
     def __init__(self, model: Any, encoder: Encoder, labels: Sequence[str], hardware: Hardware) -> None:
-        self.model = model
-        self.encoder = encoder
-        self.tokenizer = encoder.tokenizer
-        self.labels = list(labels)
-        self.hardware = hardware
+        super().__init__(labels)
+        self.model, self.encoder, self.tokenizer, self.hardware = model, encoder, encoder.tokenizer, hardware
+        self.capabilities = capabilities_of(self.family, model.config.model_type)
         self.window = context_window(model, self.tokenizer)
         with probing.refusing_failures(model):
             self.feeder = Feeder(model, self.tokenizer)
-        self.offsets = np.zeros(len(labels))  # calibration: subtracted from every score
-        # Tokens asked for "forward" and "backward" before any sharing, by the id() of the Encoded that they were for.
-        self.usage: defaultdict[int | None, Counter[str]] = defaultdict(Counter)
-        self.identity: dict[str, Any] = {}  # what results record of it
-        self._budgets = {kind: hardware.budget(kind) for kind in ("forward", "backward")}
+        self._limits = {kind: hardware.budget(kind) for kind in ("forward", "backward")}
+
+    @abstractmethod
+    def in_passes(self, rows: Sequence[Row], limit: BatchLimit, run: Pass[R]) -> list[tuple[list[int], R]]:
+        """Split the rows into passes in the fastest way, and `run` each. Return its rows' numbers with each answer."""
+
+    @abstractmethod
+    def plain_forward(self, rows: Sequence[Row]) -> torch.Tensor:
+        """Run a `Forward` in which every layer sees whole rows, padded on the right, as hooks on the layers expect."""
+
+    @abstractmethod
+    def _features(self, rows: Sequence[Row]) -> torch.Tensor:
+        """Return `features` for one pass."""
+
+    # Checks when the model loads
 
     def _limit_passes(self, optimisations: frozenset[str]) -> None:
-        """From now on, passes hold only rows that this model answers rightly together."""
-        for kind in self._budgets:
-            budget = self._budgets[kind] = self.hardware.budget(kind)
-            budget.allows_padding = probing.PADDING in optimisations
-            budget.rows = budget.rows if probing.BATCHING in optimisations else 1
+        """Batch and pad rows only if that gave the plain model's answers."""
+        for limit in self._limits.values():
+            limit.allows_padding = probing.PADDING in optimisations
+            if probing.BATCHING not in optimisations:
+                limit.rows = 1
 
     @torch.no_grad()
     def _check_replacements(self, ids: Sequence[int], logits: Callable[[Sequence[Row]], torch.Tensor]) -> None:
@@ -69,49 +77,42 @@ class Predictor(ABC):
                 return logits([row._replace(ids=_with(row.ids, dict(zip(inner, count(FIRST_PATCH, -1)))))])
 
         self.feeder.works = not changed.isfinite().all() or probing.agrees(fed, changed, self.hardware.dtype)
+        if not self.feeder.works:
+            self.capabilities -= {Capability.GRADIENTS, Capability.HIDDEN_STATES}
+
+    @property
+    def description(self) -> str:
+        return f"A {self.model.config.model_type} model"
 
     def require_strategy(self, strategy: str) -> None:
-        """Refuse a token strategy that would not do to this model what it says."""
-        if strategy not in REPLACEMENTS:
-            raise unknown("token strategy", strategy, REPLACEMENTS)
+        super().require_strategy(strategy)
         if strategy == "att-zero" and not self.reads_mask:
             raise UserError(
-                f"A {self.model.config.model_type} model ignores its attention mask, so att-zero would hide nothing. "
+                f"{self.description} ignores its attention mask, so att-zero would hide nothing. "
                 "Leave it out with --strategy, and use a method such as lime in place of erasure."
             )
-        if strategy in ("pad", "mask", "unk") and self.feeder.stand_ins[strategy].id < 0:
+        if strategy in self.feeder.stand_ins and self.feeder.stand_ins[strategy].id < 0:
             self.feeder.require_working()
 
-    @abstractmethod
-    def in_passes(self, rows: Sequence[Row], budget: BatchLimit, run: Pass[R]) -> list[tuple[list[int], R]]:
-        """Cut the rows into passes as suits this model, and `run` each. Its rows' numbers come with each answer."""
-
-    @abstractmethod
-    def plain_forward(self, rows: Sequence[Row]) -> torch.Tensor:
-        """A `Forward` in which every layer sees whole rows, padded on the right, as hooks on them expect."""
-
-    def in_plain_passes(self, rows: Sequence[Row], run: Pass[R], backward: bool) -> list[tuple[list[int], R]]:
-        return in_padded_passes(self.plain_forward, rows, self._budgets["backward" if backward else "forward"], run)
+    # Inputs and their variants
 
     @property
     def stand_ins(self) -> dict[str, tuple[str, str]]:
-        """For `pad`, `mask` and `unk`: the rule that gives each, and how records spell it."""
-        return {role: (one.rule, one.spelling) for role, one in self.feeder.stand_ins.items()}
+        return {role: (stand_in.rule, stand_in.spelling) for role, stand_in in self.feeder.stand_ins.items()}
 
     def encode(self, fields: Fields) -> Encoded:
         return self.encoder.encode(fields)
 
+    def prepare(self, fields: Fields) -> Encoded:
+        return truncated(self.encode, fields, self.window) if self.truncates else self.encode(fields)
+
     def row_of(self, fields: Fields) -> Row:
-        """For a method's own variant of a text, which loses its last tokens where it has outgrown the window."""
         encoded = self.encode(fields)
-        excess = len(encoded.row.ids) - self.window
+        excess = encoded.size - self.window
         return without(encoded.row, set(encoded.text_tokens[-excess:])) if excess > 0 else encoded.row
 
-    def as_taken(self, fields: Fields) -> Encoded:
-        return as_taken(self.encode, fields, self.window, self.truncates)
-
     def variant(self, encoded: Encoded, keep: Sequence[bool] | np.ndarray, strategy: str) -> Row:
-        """The row with every unit that is not kept replaced. It works on ids, so nothing is tokenised again."""
+        """This works on token ids, so nothing is tokenised again."""
         self.require_strategy(strategy)
         gone = {i for kept, positions in zip(keep, encoded.unit_tokens, strict=True) if not kept for i in positions}
         row = encoded.row
@@ -121,47 +122,65 @@ class Predictor(ABC):
             return row._replace(attention=_with(row.attention, dict.fromkeys(gone, 0)))
         return row._replace(ids=_with(row.ids, dict.fromkeys(gone, self.feeder.stand_ins[strategy].id)))
 
+    # Scores and features
+
+    @torch.no_grad()
+    def _scores(self, rows: Sequence[Row]) -> np.ndarray:
+        return self._for_distinct(rows, self.in_passes).astype(np.float64)
+
+    @torch.no_grad()
+    def features(self, rows: Sequence[Row]) -> np.ndarray:
+        """Return (rows, width): the input of the output layer, at the position where the answer is read."""
+        return self._for_distinct(rows, partial(in_padded_passes, self._features))
+
+    def _for_distinct(self, rows: Sequence[Row], in_batches: Callable[..., Any]) -> np.ndarray:
+        """Compute each distinct row once, and return the answers in the order of `rows`."""
+        # A model without special tokens has nothing left of a text that is all erased.
+        rows = [row if row.ids else Row((self.feeder.stand_ins["pad"].id,), (1,), (0,)) for row in rows]
+        distinct = list(dict.fromkeys(rows))
+        with self.feeder.feeding():
+            passes = in_batches(
+                distinct, self._limits["forward"], lambda forward, numbers: forward([distinct[i] for i in numbers])
+            )
+        answers = torch.cat([answer for _, answer in passes]).detach().cpu().numpy()  # the only wait for the device
+        position = dict(zip((distinct[i] for numbers, _ in passes for i in numbers), count()))
+        return answers[[position[row] for row in rows]]
+
+    def in_plain_passes(self, rows: Sequence[Row], run: Pass[R], backward: bool) -> list[tuple[list[int], R]]:
+        """Like `in_passes`, with `plain_forward` as the pass."""
+        return in_padded_passes(self.plain_forward, rows, self._limits["backward" if backward else "forward"], run)
+
+    # Embeddings, hidden states and gradients
+
     def embeddings(self, encoded: Encoded) -> torch.Tensor:
-        """(text tokens, width)"""
+        """Return (text tokens, width)."""
         return self.feeder.embed([encoded.row.ids[i] for i in encoded.text_tokens])
 
     def stand_in_embedding(self, role: str) -> torch.Tensor:
-        """(width,): what `pad`, `mask` or `unk` puts in a token's place."""
+        """Return (width,): the vector that `pad`, `mask` or `unk` puts in a token's place."""
         return self.feeder.embed([self.feeder.stand_ins[role].id])[0]
 
-    @torch.no_grad()
-    def scores(self, rows: Sequence[Row], owners: Sequence[Encoded] = ()) -> np.ndarray:
-        """(rows, labels), in float64. `owners` may say of each row whose variant it is, for the cost."""
-        if not rows:
-            return np.zeros((0, len(self.labels)))
-        for i, row in enumerate(rows):
-            self.usage[id(owners[i]) if owners else None]["forward"] += len(row.ids)
-        return self._label_scores(rows) - self.offsets
-
-    def _label_scores(self, rows: Sequence[Row]) -> np.ndarray:
-        return self._for_each(rows, self.in_passes).astype(np.float64)
-
     def scores_at(self, encoded: Encoded, embeddings: torch.Tensor) -> torch.Tensor:
-        """(rows, labels) from one plain pass with these embeddings (rows, text tokens, width). It has a gradient."""
-        asked, tokens = self.usage[id(encoded)], len(embeddings) * len(encoded.row.ids)
+        """Return differentiable scores (rows, labels) for these embeddings (rows, text tokens, width), in one pass."""
+        usage, tokens = self.usage[id(encoded)], len(embeddings) * encoded.size
         points = embeddings.flatten(0, 1).to(self.hardware.device, self.hardware.dtype)
         with self.feeder.feeding(points):
             scores = self.plain_forward(_patched_rows([encoded] * len(embeddings)))
-        asked["forward"] += tokens
+        usage["forward"] += tokens
         if scores.requires_grad:
-            scores.register_hook(lambda _: asked.update(backward=tokens))
+            scores.register_hook(lambda _: usage.update(backward=tokens))
         return scores.cpu() - torch.from_numpy(self.offsets).float()
 
     def hidden_states(self, encoded: Encoded, layer: int, objective: Objective | None = None) -> torch.Tensor:
-        """(text tokens, width) in float32 on the CPU: a layer's hidden states, or the objective's gradient at them."""
+        """Return a layer's hidden states, or the objective's gradient at them: (text tokens, width) on the CPU."""
         found: list[Any] = []
 
-        def ask(_model: Any, arguments: Any, named: dict[str, Any]) -> Any:
+        def request_states(_model: Any, arguments: Any, named: dict[str, Any]) -> Any:
             return arguments, named | {"output_hidden_states": True}
 
         with (
             torch.set_grad_enabled(objective is not None),
-            self.model.register_forward_pre_hook(ask, with_kwargs=True),
+            self.model.register_forward_pre_hook(request_states, with_kwargs=True),
             self.model.register_forward_hook(lambda _, __, output: found.append(output.hidden_states or ())),
         ):
             (scores,) = self.scores_at(encoded, self.embeddings(encoded).unsqueeze(0).requires_grad_())
@@ -176,34 +195,13 @@ class Predictor(ABC):
             gradients = torch.autograd.grad(objective(scores), states)
         return torch.stack([one.float().cpu()[:, encoded.text_tokens].sum(0) for one in gradients]).sum(0)
 
-    @torch.no_grad()
-    def features(self, rows: Sequence[Row]) -> np.ndarray:
-        """(rows, width): what the last layer reads, at the place where the answer is taken."""
-        return self._for_each(rows, partial(in_padded_passes, self._features))
-
-    @abstractmethod
-    def _features(self, rows: Sequence[Row]) -> torch.Tensor:
-        """From one pass."""
-
-    def _for_each(self, rows: Sequence[Row], cut: Callable[..., Any]) -> np.ndarray:
-        # A model without special tokens has nothing left of a text that is all erased.
-        rows = [row if row.ids else Row((self.feeder.stand_ins["pad"].id,), (1,), (0,)) for row in rows]
-        distinct = list(dict.fromkeys(rows))
-        with self.feeder.feeding():
-            passes = cut(
-                distinct, self._budgets["forward"], lambda forward, numbers: forward([distinct[i] for i in numbers])
-            )
-        answers = torch.cat([answer for _, answer in passes]).detach().cpu().numpy()  # the one wait for the device
-        place = dict(zip((distinct[i] for numbers, _ in passes for i in numbers), count()))
-        return answers[[place[row] for row in rows]]
-
     def gradients(self, probes: Sequence[Probe]) -> list[torch.Tensor]:
-        """For each probe (objectives, text tokens, width), in float32 on the CPU. All have as many objectives."""
+        """Return (objectives, text tokens, width) on the CPU for each probe. All must have as many objectives."""
         if not probes:
             return []
         passes = self.in_passes(
             _patched_rows(probe.encoded for probe in probes),
-            self._budgets["backward"],
+            self._limits["backward"],
             lambda forward, numbers: self._gradients(forward, [probes[i] for i in numbers]),
         )
         order = [i for numbers, _ in passes for i in numbers]
@@ -215,7 +213,7 @@ class Predictor(ABC):
 
     @torch.enable_grad()
     def _gradients(self, forward: Forward, probes: list[Probe]) -> torch.Tensor:
-        """(objectives, the text tokens of all the probes, width)"""
+        """Return (objectives, the text tokens of all the probes, width), from one forward pass."""
         sizes = [len(probe.encoded.text_tokens) for probe in probes]
         embeddings = self.feeder.embed([p.encoded.row.ids[i] for p in probes for i in p.encoded.text_tokens])
         parts = zip(probes, embeddings.split(sizes), strict=True)
@@ -237,15 +235,16 @@ class Predictor(ABC):
 
 
 def in_padded_passes(
-    forward: Forward, rows: Sequence[Row], budget: BatchLimit, run: Pass[R]
+    forward: Forward, rows: Sequence[Row], limit: BatchLimit, run: Pass[R]
 ) -> list[tuple[list[int], R]]:
-    order = sorted(range(len(rows)), key=lambda i: len(rows[i].ids))
-    lengths = [len(rows[i].ids) for i in order]
-    return in_passes(lambda numbers: (numbers, run(forward, numbers)), order, lengths, budget, pads=True)
+    """Split the rows into passes of similar length, so that little padding is needed."""
+    order = sorted(range(len(rows)), key=lambda i: rows[i].size)
+    lengths = [rows[i].size for i in order]
+    return in_passes(lambda numbers: (numbers, run(forward, numbers)), order, lengths, limit, pads=True)
 
 
 def input_of(layer: Any, forward: Forward, rows: Sequence[Row]) -> torch.Tensor:
-    """(rows, width). A layer that gets every position is read at each row's last."""
+    """Return the layer's input (rows, width). If it gets every position, that of each row's last token."""
     given: list[torch.Tensor] = []
     with layer.register_forward_pre_hook(lambda _, arguments: given.append(arguments[0].float())):
         forward(rows)
@@ -253,7 +252,7 @@ def input_of(layer: Any, forward: Forward, rows: Sequence[Row]) -> torch.Tensor:
 
 
 def _patched_rows(texts: Iterable[Encoded]) -> list[Row]:
-    """Their rows, with the ids of patches, one after another, in place of the text's tokens."""
+    """Return their rows, with each text token's id replaced by the id of the next vector given to the feeder."""
     ids = count(FIRST_PATCH, -1)
     return [one.row._replace(ids=_with(one.row.ids, {i: next(ids) for i in one.text_tokens})) for one in texts]
 

@@ -15,14 +15,22 @@ from cfbench.models.heads import Place
 from cfbench.models.prefix_tree import GAP, PrefixTree
 from cfbench.models.readers import PlainReader, Reader, Readers
 from cfbench.models.tokens import common_prefix_length
-from cfbench.predictors.base import Pass, Predictor, R, input_of
-from cfbench.predictors.encoding import PromptEncoder, Row
+from cfbench.predictors.base import Pass, R, TransformerPredictor, input_of
+from cfbench.predictors.encoding import PromptEncoder
 from cfbench.predictors.feeding import FIRST_PATCH
+from cfbench.predictors.interface import Row
 
 MOST_LOGITS = 2**28  # in one pass: a gigabyte
 
 
-class CausalPredictor(Predictor):
+class CausalPredictor(TransformerPredictor):
+    """A label's score is the logit of its first token after the prompt.
+
+    Where two labels share their first token, it is the sum of the log-probabilities of all the label's tokens.
+    """
+
+    family = "causal"
+
     def __init__(
         self, model: Any, encoder: PromptEncoder, labels: Sequence[str], fields: Sequence[str], hardware: Hardware
     ) -> None:
@@ -39,11 +47,11 @@ class CausalPredictor(Predictor):
         with probing.refusing_failures(model):
             self._check_replacements(ids, lambda rows: _logits(self.readers.plain, rows, [(0, len(ids) - 1)]))
 
-    def in_passes(self, rows: Sequence[Row], budget: BatchLimit, run: Pass[R]) -> list[tuple[list[int], R]]:
+    def in_passes(self, rows: Sequence[Row], limit: BatchLimit, run: Pass[R]) -> list[tuple[list[int], R]]:
         def through(reader: Reader, numbers: list[int]) -> tuple[list[int], R]:
             return numbers, run(partial(self._forward, reader), numbers)
 
-        # The tree has no node for a hidden token, so a row that is read at one takes the plain path.
+        # The prefix tree leaves out hidden tokens, so a row whose last token is hidden takes the plain path.
         longest_label = max(map(len, self.label_ids))
         shared = {
             i: _with_gaps(row)
@@ -53,13 +61,13 @@ class CausalPredictor(Predictor):
         alone = sorted(set(range(len(rows))) - shared.keys(), key=lambda i: len(rows[i].ids))
         copies = len(self.labels) if self.sums_log_probabilities else 1
         lengths = [copies * len(rows[i].ids) for i in alone]
-        passes = in_passes(partial(through, self.readers.plain), alone, lengths, budget, True)
+        passes = in_passes(partial(through, self.readers.plain), alone, lengths, limit, True)
 
         order = sorted(shared, key=shared.__getitem__)
         tails = sum(len(ids) - 1 for ids in self.label_ids)
         pairs = zip([(), *(shared[i] for i in order)], (shared[i] for i in order), strict=False)
         new_tokens = [len(row) - common_prefix_length(before, row) + tails for before, row in pairs]
-        return passes + in_passes(partial(through, self.readers.fastest(0)), order, new_tokens, budget, False)
+        return passes + in_passes(partial(through, self.readers.fastest(0)), order, new_tokens, limit, False)
 
     def plain_forward(self, rows: Sequence[Row]) -> torch.Tensor:
         untrimmed = self.readers.plain.optimisations - {probing.TRIMMING}
@@ -70,7 +78,7 @@ class CausalPredictor(Predictor):
         if not self.sums_log_probabilities:
             vocabulary = on_device([ids[0] for ids in self.label_ids], self.hardware.device)
             return _logits(reader, rows, list(enumerate(ends)), vocabulary)
-        # Each row goes on with each label's tokens.
+        # Each row is continued once with each label's tokens.
         continued = [_continued(row, ids[:-1]) for row in rows for ids in self.label_ids]
         answers = [(end, ids) for end in ends for ids in self.label_ids]
         places = [(i, end + step) for i, (end, ids) in enumerate(answers) for step in range(len(ids))]
@@ -107,7 +115,7 @@ def _continued(row: Row, ids: Sequence[int]) -> Row:
 
 
 class Scored(NamedTuple):
-    """A row up to its last scored token."""
+    """A row up to the last token whose likelihood is wanted."""
 
     ids: tuple[int, ...]
     attention: tuple[int, ...]
@@ -116,10 +124,10 @@ class Scored(NamedTuple):
 
 @torch.no_grad()
 def mean_nll(predictor: CausalPredictor, texts: Sequence[tuple[Row, Sequence[int]]]) -> list[float | None]:
-    """Nats for each token at the given positions of each row, or None where no token can be scored."""
+    """Return each row's mean negative log-likelihood at the given positions, or None where none can be scored."""
     wanted = [_scored(row, positions) for row, positions in texts]
-    budget = predictor.hardware.budget("forward")
-    budget = replace(budget, tokens=min(budget.tokens, MOST_LOGITS // len(predictor.tokenizer)))
+    limit = predictor.hardware.budget("forward")
+    limit = replace(limit, tokens=min(limit.tokens, MOST_LOGITS // len(predictor.tokenizer)))
     distinct = {one for one in wanted if one}
     # A hidden token is scored too, and the tree has no node for it.
     hiding = sorted((one for one in distinct if not all(one.attention)), key=lambda one: (len(one.ids), one))
@@ -129,14 +137,14 @@ def mean_nll(predictor: CausalPredictor, texts: Sequence[tuple[Row, Sequence[int
         plain, fastest = (
             partial(_losses, one) for one in (predictor.readers.plain, predictor.readers.fastest(longest))
         )
-        passes = in_passes(plain, hiding, [len(one.ids) for one in hiding], budget, pads=True)
-        passes += in_passes(fastest, whole, [len(one.positions) for one in whole], budget, pads=False)
+        passes = in_passes(plain, hiding, [len(one.ids) for one in hiding], limit, pads=True)
+        passes += in_passes(fastest, whole, [len(one.positions) for one in whole], limit, pads=False)
     found = dict(zip(hiding + whole, torch.cat(passes).tolist() if passes else [], strict=True))
     return [found[one] if one else None for one in wanted]
 
 
 def _scored(row: Row, positions: Sequence[int]) -> Scored | None:
-    """A stand-in embedding is no word of the vocabulary, and nothing forecasts the first token in sight."""
+    """Leave out stand-in embeddings, which are not in the vocabulary, and the first visible token."""
     first_seen = row.attention.index(1) if 1 in row.attention else len(row.ids)
     own = tuple(sorted(i for i in positions if i > first_seen and row.ids[i] >= 0))
     return Scored(row.ids[: own[-1] + 1], row.attention[: own[-1] + 1], own) if own else None

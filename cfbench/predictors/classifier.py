@@ -17,11 +17,16 @@ from cfbench.models.hardware import Hardware
 from cfbench.models.heads import can_trim, linear_in_float32, trimmed
 from cfbench.models.loading import takes_token_types
 from cfbench.models.probing import BATCHING, NO_MASK, PADDING, TRIMMING
-from cfbench.predictors.base import Pass, Predictor, R, in_padded_passes, input_of, without
-from cfbench.predictors.encoding import ClassifierEncoder, Row, as_taken
+from cfbench.predictors.base import Pass, R, TransformerPredictor, in_padded_passes, input_of, without
+from cfbench.predictors.encoding import ClassifierEncoder, truncated
+from cfbench.predictors.interface import Row
 
 
-class ClassifierPredictor(Predictor):
+class ClassifierPredictor(TransformerPredictor):
+    """A label's score is the logit of the head's output for that label."""
+
+    family = "classifier"
+
     def __init__(
         self, model: Any, tokenizer: Any, labels: Sequence[str], hardware: Hardware, in_order: bool = False
     ) -> None:
@@ -55,7 +60,7 @@ class ClassifierPredictor(Predictor):
     def _check(self) -> None:
         """Choose the optimisations that give the plain model's logits."""
         model = self.model
-        encoded = as_taken(self.encode, {"text": probing.PROBE_TEXT}, self.window, True)
+        encoded = truncated(self.encode, {"text": probing.PROBE_TEXT}, self.window)
         # A model that pools neighbouring tokens may see padding only after an odd or an even number of them.
         long, short, shorter = (without(encoded.row, set(encoded.text_tokens[kept:])) for kept in (16, 3, 2))
         # Some models take a pad token for padding unless a mask says otherwise.
@@ -86,8 +91,8 @@ class ClassifierPredictor(Predictor):
         self._limit_passes(self.optimisations)
         self._check_replacements(long.ids[:7] + long.ids[-1:], self._forward)
 
-    def in_passes(self, rows: Sequence[Row], budget: BatchLimit, run: Pass[R]) -> list[tuple[list[int], R]]:
-        return in_padded_passes(self._forward, rows, budget, run)
+    def in_passes(self, rows: Sequence[Row], limit: BatchLimit, run: Pass[R]) -> list[tuple[list[int], R]]:
+        return in_padded_passes(self._forward, rows, limit, run)
 
     def _features(self, rows: Sequence[Row]) -> torch.Tensor:
         return input_of(self.last_layer, self._forward, rows)
@@ -123,7 +128,7 @@ def _are_unnamed(config: Any) -> bool:
 
 
 def match_labels(labels: Sequence[str], config: Any, in_order: bool = False) -> list[int]:
-    """For each of the task's labels, the model's output: by name or short form (`neg`), or in order if unnamed."""
+    """Return the model's output for each label: matched by name or short form (`neg`), or in order if unnamed."""
     outputs = [str(config.id2label[i]) for i in range(len(config.id2label))]
     if len(outputs) == len(labels):
         if in_order or _are_unnamed(config):

@@ -1,10 +1,10 @@
-"""From an example's fields to a predictor's tokens, knowing which token belongs to which unit."""
+"""Encoding an example for a transformers model: its tokens, the units that they make up, and truncation."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any
 
 from cfbench.core.errors import UserError
 from cfbench.core.text import Fields, Unit, editable, is_fixed
@@ -15,39 +15,14 @@ from cfbench.models.tokens import (
     segment_starts,
     token_units,
 )
+from cfbench.predictors.interface import Encoded, Row
 from cfbench.predictors.prompts import Prompt, with_label
 
-MOST_CHARACTERS_A_TOKEN = 100  # beyond so many, a text isn't even tokenised
-
-
-class Row(NamedTuple):
-    """One input to the model. A negative id is a stand-in embedding (see stand_ins.py)."""
-
-    ids: tuple[int, ...]
-    attention: tuple[int, ...]
-    types: tuple[int, ...]  # which text of a pair each token is in
-
-
-@dataclass(frozen=True)
-class Encoded:
-    fields: Fields
-    prompt: str
-    row: Row
-    units: list[Unit]
-    unit_tokens: list[list[int]]  # each unit's positions in `row`
-
-    @property
-    def size(self) -> int:
-        """The length of the predictor's input, in which costs and job sizes are counted."""
-        return len(self.row.ids)
-
-    @property
-    def text_tokens(self) -> list[int]:
-        return [position for positions in self.unit_tokens for position in positions]
+MOST_CHARACTERS_A_TOKEN = 100  # a longer text is cut before it is tokenised, which saves time
 
 
 def _encoded(fields: Fields, prompt: str, tokens: Sequence[tuple[Token, str | None]], types: Iterable[int]) -> Encoded:
-    """`tokens` pairs each token with its field, if it has one, and has offsets within that field."""
+    """Group tokens into units. Each token comes with its field, if it has one, and has offsets within that field."""
     found = []
     for field, text in editable(fields).items():
         own = [(i, token.start, token.end) for i, (token, owner) in enumerate(tokens) if owner == field]
@@ -65,7 +40,7 @@ def refuse_fixed_fields(fields: Fields) -> None:
 
 
 class ClassifierEncoder:
-    """A text, or a pair, between the tokenizer's special tokens."""
+    """Puts a text, or a pair, between the tokenizer's special tokens."""
 
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
@@ -91,7 +66,7 @@ class ClassifierEncoder:
 
 
 class PromptEncoder:
-    """The whole prompt tokenised at once, as the model would get it from anyone else."""
+    """Tokenises the whole prompt at once, so that the model gets the same tokens as from any other program."""
 
     def __init__(self, tokenizer: Any, prompt: Prompt) -> None:
         self.tokenizer = tokenizer
@@ -114,7 +89,7 @@ class PromptEncoder:
         return _encoded(fields, prompt, tokens, [0] * len(tokens))
 
     def label_ids(self, labels: Sequence[str], fields: Iterable[str]) -> list[list[int]]:
-        """Each label's tokens where it follows the prompt."""
+        """Return each label's tokens as they are when the label follows the prompt."""
         prompt, _ = self.prompt.fill(dict.fromkeys([*fields, *self.prompt.fixed_fields], "text"))
         opening = [token.id for token in self._tokens(prompt, [])]
         label_ids = []
@@ -152,13 +127,8 @@ def _overlaps(token: Token, span: tuple[int, int]) -> bool:
 Encoder = ClassifierEncoder | PromptEncoder
 
 
-def as_taken(encode: Callable[[Fields], Encoded], fields: Fields, window: int, truncates: bool) -> Encoded:
-    """Cut for a predictor that `truncates`, and otherwise perhaps beyond its window."""
-    return _fitted(encode, fields, window) if truncates else encode(fields)
-
-
-def _fitted(encode: Callable[[Fields], Encoded], fields: Fields, window: int) -> Encoded:
-    """Without the last units of whichever text is longer, as tokenizers truncate.
+def truncated(encode: Callable[[Fields], Encoded], fields: Fields, window: int) -> Encoded:
+    """Encode a text so that it fits the window, by dropping the last units of whichever field is longer.
 
     The prompt and the fixed fields stay whole.
     """
@@ -178,7 +148,7 @@ def _fitted(encode: Callable[[Fields], Encoded], fields: Fields, window: int) ->
 
 
 def with_units(encoded: Encoded, unit: str) -> Encoded:
-    """The same tokens, joined into words or sentences. A token that reaches into the next joins the two."""
+    """Join the units into words or sentences. A token that spans two of them makes them one unit."""
     if unit == "token":
         return encoded
     units: list[Unit] = []

@@ -1,18 +1,17 @@
 """A plain function from texts to probabilities as the predictor."""
 
-import sys
-from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from functools import lru_cache
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from cfbench.core.digests import digest
-from cfbench.core.errors import UserError, unknown
-from cfbench.core.text import Fields, Unit
+from cfbench.core.text import Fields, Unit, splice
 from cfbench.models.tokens import segment_starts
-from cfbench.predictors.base import REPLACEMENTS, Predictor, without
-from cfbench.predictors.encoding import Encoded, Row, refuse_fixed_fields
+from cfbench.predictors.encoding import refuse_fixed_fields
+from cfbench.predictors.interface import REPLACEMENTS, Encoded, Predictor, Texts
 from cfbench.predictors.user_functions import Function, call_function, strings_in
 
 TEXTS_AT_ONCE = 64
@@ -21,18 +20,21 @@ _TRIAL_TEXTS = ("A good film.", "It was awful, and nobody should buy it.", "The 
 
 
 class FunctionPredictor(Predictor):
-    """Its tokens are characters and its units are words. All that it can do with a unit is to delete it."""
+    """Its units are words, its costs are counted in characters, and every replacement deletes the word."""
 
     def __init__(
         self, function: Function, labels: Sequence[str], fields: Sequence[str], batch_size: int | None
     ) -> None:
-        self.labels, self.window, self.offsets = list(labels), sys.maxsize, np.zeros(len(labels))
-        self.usage = defaultdict(Counter)
-        self._function, self._fields, self._batch_size = function, len(fields), batch_size or TEXTS_AT_ONCE
+        super().__init__(labels)
+        self._function, self._batch_size = function, batch_size or TEXTS_AT_ONCE
         # A function has no weights. It is identified by its answers to these texts and by the strings in its code,
-        # and a set-up adds its answers on the sample (see `setup_of`).
-        trial = self.scores([self.encode(dict.fromkeys(fields, text)).row for text in _TRIAL_TEXTS])
+        # and a set-up adds its answers on the sample.
+        trial = self.scores([Texts((text,) * len(fields)) for text in _TRIAL_TEXTS])
         self.identity = {"weights": digest(np.exp(trial).round(4).tolist()), "strings": digest(strings_in(function))}
+
+    @property
+    def description(self) -> str:
+        return "A plain function"
 
     @property
     def stand_ins(self) -> dict[str, tuple[str, str]]:
@@ -40,49 +42,61 @@ class FunctionPredictor(Predictor):
 
     def encode(self, fields: Fields) -> Encoded:
         refuse_fixed_fields(fields)
-        units, tokens, ids, types = [], [], list[int](), list[int]()
-        for number, (field, text) in enumerate(fields.items()):
-            starts, reached = segment_starts(text, "word"), 0
-            for start, end in zip(starts, starts[1:], strict=False):
-                if text[start:end].strip():
-                    units.append(Unit(field, start, end, text[start:end]))
-                    # With the space before it, unless the next word would then join the one before.
-                    first = start if text[end : end + 1].isalnum() else reached
-                    tokens.append(list(range(len(ids) + first, len(ids) + end)))
-                    reached = end
-            ids, types = ids + list(map(ord, text)), types + [number] * len(text)
-        return Encoded(
-            fields, "\n".join(fields.values()), Row(tuple(ids), (1,) * len(ids), tuple(types)), units, tokens
-        )
+        units = [
+            Unit(field, word.start, word.end, text[word.start : word.end])
+            for field, text in fields.items()
+            for word in _words(text)
+        ]
+        return Encoded(fields, "\n".join(fields.values()), Texts(tuple(fields.values())), units, [[] for _ in units])
 
-    def variant(self, encoded: Encoded, keep: Sequence[bool] | np.ndarray, strategy: str) -> Row:
-        if strategy not in REPLACEMENTS:
-            raise unknown("token strategy", strategy, REPLACEMENTS)
-        gone = {i for kept, own in zip(keep, encoded.unit_tokens, strict=True) if not kept for i in own}
-        return without(encoded.row, gone)
-
-    def _label_scores(self, rows: Sequence[Row]) -> np.ndarray:
-        texts = list(map(self._text, rows))
-        distinct = list(dict.fromkeys(texts))
-        parts = (distinct[first : first + self._batch_size] for first in range(0, len(distinct), self._batch_size))
-        found = dict(
-            zip(
-                distinct,
-                (row for part in parts for row in call_function(self._function, part, self.labels)[0]),
-                strict=True,
+    def variant(self, encoded: Encoded, keep: Sequence[bool] | np.ndarray, strategy: str) -> Texts:
+        self.require_strategy(strategy)
+        dropped = [unit for unit, kept in zip(encoded.units, keep, strict=True) if not kept]
+        return Texts(
+            tuple(
+                _without(text, [unit for unit in dropped if unit.field == field])
+                for field, text in encoded.fields.items()
             )
         )
-        return np.log(np.maximum([found[text] for text in texts], LEAST_PROBABILITY))
 
-    def _text(self, row: Row) -> str | tuple[str, ...]:
-        pairs = list(zip(row.ids, row.types, strict=True))
-        texts = ["".join(chr(id_) for id_, own in pairs if own == field).strip() for field in range(self._fields)]
-        return texts[0] if len(texts) == 1 else tuple(texts)
+    def _scores(self, rows: Sequence[Texts]) -> np.ndarray:
+        arguments = [_argument(row) for row in rows]
+        distinct = list(dict.fromkeys(arguments))
+        probabilities = {}
+        for first in range(0, len(distinct), self._batch_size):
+            batch = distinct[first : first + self._batch_size]
+            probabilities.update(dict(zip(batch, call_function(self._function, batch, self.labels)[0], strict=True)))
+        return np.log(np.maximum([probabilities[argument] for argument in arguments], LEAST_PROBABILITY))
 
-    def _lacks(self, *_: Any, **__: Any) -> NoReturn:
-        raise UserError(
-            "A plain function has no embeddings, gradients or layers. Use a method that only asks for scores."
-        )
 
-    embeddings = stand_in_embedding = gradients = scores_at = features = _features = _lacks
-    in_passes = plain_forward = in_plain_passes = _lacks
+class _Word(NamedTuple):
+    start: int
+    end: int
+    deleted_from: int  # the space before a word goes with it, unless the next word would then join the one before
+
+
+@lru_cache(maxsize=64)
+def _words(text: str) -> list[_Word]:
+    words: list[_Word] = []
+    for start, end in pairwise(segment_starts(text, "word")):
+        if text[start:end].strip():
+            previous_end = words[-1].end if words else 0
+            words.append(_Word(start, end, start if text[end : end + 1].isalnum() else previous_end))
+    return words
+
+
+def _without(text: str, units: Sequence[Unit]) -> str:
+    """Delete every word of these units, which are in order. A unit may be a whole sentence."""
+    spans, following = [], 0
+    for word in _words(text):
+        while following < len(units) and units[following].end <= word.start:
+            following += 1
+        if following < len(units) and units[following].start <= word.start:
+            spans.append((word.deleted_from, word.end))
+    return splice(text, spans, [""] * len(spans))
+
+
+def _argument(row: Texts) -> str | tuple[str, ...]:
+    """Return what the function gets for this input: a text, or a tuple for a pair."""
+    texts = tuple(text.strip() for text in row.texts)
+    return texts[0] if len(texts) == 1 else texts

@@ -1,15 +1,91 @@
-"""The interface of every predictor."""
+"""The interface of every predictor, which is the model that is explained.
+
+A predictor does three things: it encodes an example's fields as an input with units, it makes variants of that input
+with some units replaced, and it scores inputs. The pipeline needs nothing else, and never looks inside an input.
+Everything further, such as gradients, is a `Capability` that a predictor has or lacks.
+
+To add a model family, subclass `Predictor` (or `TransformerPredictor` in base.py), describe the family in source.py,
+and build it in loading.py.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import sys
+from abc import ABC, abstractmethod
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from enum import Enum
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from cfbench.core.errors import UserError, unknown
+from cfbench.core.text import Fields, Unit
 
 if TYPE_CHECKING:
     import torch
 
-    from cfbench.predictors.encoding import Encoded
+# The ways in which `Predictor.variant` replaces a unit. All but `pad` are also strategies of the flip search.
+REPLACEMENTS = ("erase", "unk", "mask", "att-zero", "pad")
+
+
+class Capability(Enum):
+    """What a predictor may offer besides scores. Each value is how messages name it."""
+
+    TOKENS = "tokens"  # it has a `model` and a `tokenizer`, and its tokens can be replaced or hidden
+    EMBEDDINGS = "input embeddings"
+    GRADIENTS = "gradients"
+    ATTENTION = "attention weights that cfbench can read"
+    HIDDEN_STATES = "hidden states"
+    PROMPT = "prompt"  # it is told the task and the labels in words
+    LIKELIHOODS = "likelihoods of texts"
+
+
+class Row(NamedTuple):
+    """The input of a predictor that has tokens. A negative id stands for a vector (see feeding.py)."""
+
+    ids: tuple[int, ...]
+    attention: tuple[int, ...]
+    types: tuple[int, ...]  # which text of a pair each token is in
+
+    @property
+    def size(self) -> int:
+        return len(self.ids)
+
+
+class Texts(NamedTuple):
+    """The input of a predictor that takes plain text: one string for each field."""
+
+    texts: tuple[str, ...]
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.texts))
+
+
+# One input of a predictor, such as a `Row` or `Texts`. It is hashable and has a `size`, in which costs are counted.
+Input = Any
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """An example as a predictor takes it."""
+
+    fields: Fields  # after any truncation
+    prompt: str  # the whole input as text, for the records
+    row: Input
+    units: list[Unit]
+    unit_tokens: list[list[int]]  # each unit's positions in a `Row`; empty lists where the predictor has no tokens
+
+    @property
+    def size(self) -> int:
+        return self.row.size
+
+    @property
+    def text_tokens(self) -> list[int]:
+        """The positions of all tokens that belong to a unit."""
+        return [position for positions in self.unit_tokens for position in positions]
 
 
 @dataclass(frozen=True)
@@ -20,3 +96,68 @@ class Probe:
     objectives: Callable[[torch.Tensor], torch.Tensor]  # from label scores (labels,) to one value, or (objectives,)
     move: Callable[[torch.Tensor], torch.Tensor] | None = None  # from the embeddings to where to take the gradient
     relative: bool = False  # the objectives stay the same when all scores shift alike, which can save backward passes
+
+
+class Predictor(ABC):
+    """A predictor keeps no results from one call to the next, so a method may patch the model for a while."""
+
+    capabilities: frozenset[Capability] = frozenset()
+    window = sys.maxsize  # the size of the largest input that it takes
+    model: Any  # these two exist only with `Capability.TOKENS`
+    tokenizer: Any
+
+    def __init__(self, labels: Sequence[str]) -> None:
+        self.labels = list(labels)  # the names of the columns of `scores`
+        self.offsets = np.zeros(len(labels))  # calibration: subtracted from every row of scores
+        self.identity: dict[str, Any] = {}  # what results record about it
+        # The sizes that methods asked for, "forward" and "backward", by the id() of the Encoded that they were for.
+        self.usage: defaultdict[int | None, Counter[str]] = defaultdict(Counter)
+
+    @abstractmethod
+    def encode(self, fields: Fields) -> Encoded:
+        """Encode the whole text, even if it exceeds the window."""
+
+    @abstractmethod
+    def variant(self, encoded: Encoded, keep: Sequence[bool] | np.ndarray, strategy: str) -> Input:
+        """Return the input in which every unit that is not kept is replaced, by one of the `REPLACEMENTS`."""
+
+    @abstractmethod
+    def _scores(self, rows: Sequence[Input]) -> np.ndarray:
+        """Return (rows, labels) in float64, uncalibrated. Batching and dropping duplicates are up to the subclass."""
+
+    @property
+    @abstractmethod
+    def stand_ins(self) -> dict[str, tuple[str, str]]:
+        """For each replacement that puts something in: the rule that results record, and how records spell it."""
+
+    def scores(self, rows: Sequence[Input], owners: Sequence[Encoded] = ()) -> np.ndarray:
+        """Return (rows, labels) in float64. `owners` names the example whose cost each row adds to."""
+        if not rows:
+            return np.zeros((0, len(self.labels)))
+        for i, row in enumerate(rows):
+            self.usage[id(owners[i]) if owners else None]["forward"] += row.size
+        return self._scores(rows) - self.offsets
+
+    def prepare(self, fields: Fields) -> Encoded:
+        """Encode a text as the run treats it: truncated if the run says so, and otherwise whole."""
+        return self.encode(fields)
+
+    def row_of(self, fields: Fields) -> Input:
+        """Encode a method's own variant of a text, so that it fits the window."""
+        return self.encode(fields).row
+
+    def require_strategy(self, strategy: str) -> None:
+        """Refuse a replacement that this predictor can't make."""
+        if strategy not in REPLACEMENTS:
+            raise unknown("token strategy", strategy, REPLACEMENTS)
+
+    def require(self, capability: Capability) -> None:
+        if capability not in self.capabilities:
+            raise UserError(
+                f"{self.description} has no {capability.value}. Use a method that only asks for scores, such as lime."
+            )
+
+    @property
+    def description(self) -> str:
+        """How messages name it, at the start of a sentence."""
+        return "This predictor"

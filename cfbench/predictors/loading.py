@@ -1,15 +1,19 @@
-"""From a profile's predictor settings to a predictor that is ready to ask."""
+"""Building the predictor that a profile's settings describe."""
 
+from collections.abc import Callable
+from functools import partial
 from itertools import islice
 from typing import Any
 
 from cfbench.config.profile import PredictorSpec
 from cfbench.config.task import Task
 from cfbench.core.errors import UserError
-from cfbench.core.text import Example
+from cfbench.core.text import Example, Fields
 from cfbench.data.examples import examples_digest, labels_in_turn
 from cfbench.models.hardware import Hardware
 from cfbench.models.loading import (
+    context_window,
+    empty_model,
     load_config,
     load_model,
     load_tokenizer,
@@ -18,11 +22,12 @@ from cfbench.models.loading import (
 )
 from cfbench.models.placement import for_inference
 from cfbench.models.tiny import tiny_model
-from cfbench.predictors.base import Predictor
+from cfbench.predictors.base import TransformerPredictor
 from cfbench.predictors.causal import CausalPredictor
 from cfbench.predictors.classifier import ClassifierPredictor, match_labels
-from cfbench.predictors.encoding import PromptEncoder
+from cfbench.predictors.encoding import ClassifierEncoder, Encoder, PromptEncoder, truncated
 from cfbench.predictors.function import FunctionPredictor
+from cfbench.predictors.interface import Encoded, Predictor
 from cfbench.predictors.prompts import build_prompt
 from cfbench.predictors.source import PredictorSource, resolve_source
 from cfbench.predictors.user_functions import find_function
@@ -38,7 +43,7 @@ def check_predictor(spec: PredictorSpec, source: PredictorSource, task: Task) ->
 
 
 def load_predictor(spec: PredictorSpec, task: Task, hardware: Hardware, training: list[Example]) -> Predictor:
-    """`training` has the texts for a few-shot prompt and for calibration."""
+    """Load and calibrate the predictor. `training` has the texts for a few-shot prompt and for calibration."""
     source = resolve_source(spec)
     # Few-shot texts come first; calibration takes those after them.
     balanced = labels_in_turn(training)
@@ -47,9 +52,6 @@ def load_predictor(spec: PredictorSpec, task: Task, hardware: Hardware, training
     if any(shot.label is None for shot in balanced[: spec.num_fewshot]):
         raise UserError("Few-shot examples need labels, and these rows have none. Leave out --num-fewshot.")
     predictor = _build(spec, source, task, balanced[: spec.num_fewshot], hardware)
-    predictor.window = min(predictor.window, spec.max_tokens or predictor.window)
-    if spec.truncate and source.family != "function":
-        predictor.truncates, predictor.identity["truncated_to"] = True, predictor.window
     predictor.identity |= {
         "family": source.family,
         "dtype": hardware.dtype_name,
@@ -75,7 +77,7 @@ def _build(
         model = load_model(source.model, source.family, hardware.dtype)
     identity: dict[str, object] = {"weights": weights_digest(model)}
     model = for_inference(model, hardware)
-    predictor: Predictor
+    predictor: TransformerPredictor
     if prompt:
         predictor = CausalPredictor(model, PromptEncoder(tokenizer, prompt), task.labels, list(task.columns), hardware)
         identity |= {
@@ -87,14 +89,32 @@ def _build(
     else:
         predictor = ClassifierPredictor(model, tokenizer, task.labels, hardware, spec.labels_in_order)
         identity["label_outputs"] = predictor.outputs
+    predictor.window = min(predictor.window, spec.max_tokens or predictor.window)
+    if spec.truncate:
+        predictor.truncates, identity["truncated_to"] = True, predictor.window
     predictor.identity = identity
     return predictor
 
 
+def load_encoder(spec: PredictorSpec, task: Task, shots: list[Example]) -> tuple[Callable[[Fields], Encoded], int]:
+    """Return a function like the predictor's `prepare`, and the predictor's window, without loading any weights."""
+    source = resolve_source(spec)
+    if source.family == "function":
+        predictor = FunctionPredictor(find_function(source.model), task.labels, list(task.columns), None)
+        return predictor.prepare, predictor.window
+    tokenizer = load_tokenizer(source.model)
+    encoder: Encoder = ClassifierEncoder(tokenizer)
+    if source.family == "causal":
+        encoder = PromptEncoder(tokenizer, build_prompt(task, source.prompt, tokenizer, shots))
+    window = context_window(empty_model(source.model, source.family), tokenizer)
+    window = min(window, spec.max_tokens or window)
+    return partial(truncated, encoder.encode, window=window) if spec.truncate else encoder.encode, window
+
+
 def _calibrate(predictor: Predictor, examples: list[Example], count: int) -> None:
     """Small models lean toward one label: subtract each label's mean score on training texts."""
-    rows = ((example, predictor.as_taken(example.fields).row) for example in examples)
-    used = list(islice(((example, row) for example, row in rows if len(row.ids) <= predictor.window), count))
+    rows = ((example, predictor.prepare(example.fields).row) for example in examples)
+    used = list(islice(((example, row) for example, row in rows if row.size <= predictor.window), count))
     if not used:
         raise UserError(
             f"No training text is left that fits the model's {predictor.window} tokens with the prompt, so the model "
@@ -106,7 +126,8 @@ def _calibrate(predictor: Predictor, examples: list[Example], count: int) -> Non
 
 def tiny_predictor(
     architecture: str, family: str | None, task: Task, hardware: Hardware, style: str = "chat", **changes: Any
-) -> Predictor:
+) -> TransformerPredictor:
+    """Build a predictor on a tiny random model, for `cfbench validate` and the tests."""
     model, tokenizer = tiny_model(architecture, family, task.labels, **changes)
     model.to(hardware.device, hardware.dtype)
     if model.get_output_embeddings() is None:

@@ -1,4 +1,4 @@
-"""The predictor's answers on the sample: target and foil, and how good those answers are."""
+"""The predictor's decision on each example, and the form in which the cache stores it."""
 
 import math
 from collections.abc import Sequence
@@ -8,60 +8,82 @@ import numpy as np
 
 from cfbench.core.errors import UserError
 from cfbench.core.text import Example, Unit
-from cfbench.predictors.base import Predictor
-from cfbench.predictors.encoding import Encoded, Row, with_units
+from cfbench.predictors.encoding import with_units
+from cfbench.predictors.interface import Encoded, Predictor, Row, Texts
 
 
 class Prediction(NamedTuple):
+    """The decision that is explained: the target rather than the foil.
+
+    The search and the records read scores only through this class, and take the labels' names from it and not from
+    the task. So another kind of decision, or labels that differ from example to example, belongs here.
+    """
+
     example: Example
     encoded: Encoded
-    target: int
-    foil: int
-    scores: Sequence[float]  # of the labels
+    target: int  # the position of the highest score
+    foil: int  # and of the second highest
+    scores: Sequence[float]
+    labels: Sequence[str] = ()  # a name for each score
 
     @property
     def margin(self) -> float:
-        return self.scores[self.target] - self.scores[self.foil]
+        return self.margin_of(self.scores)
 
     @property
     def probability(self) -> float:
-        return probability_of(self.target, self.scores)
+        return self.probability_of(self.scores)
 
+    def margin_of(self, scores: Sequence[float]) -> float:
+        """Return how far the target leads under these scores. Below zero, the decision has flipped."""
+        return scores[self.target] - scores[self.foil]
 
-def probability_of(label: int, scores: Sequence[float]) -> float:
-    highest = max(scores)
-    return math.exp(scores[label] - highest) / math.fsum(math.exp(score - highest) for score in scores)
+    def probability_of(self, scores: Sequence[float]) -> float:
+        """Return the target's probability among the labels under these scores."""
+        highest = max(scores)
+        return math.exp(scores[self.target] - highest) / math.fsum(math.exp(score - highest) for score in scores)
 
 
 def predict_examples(predictor: Predictor, examples: Sequence[Example]) -> list[dict[str, Any]]:
-    """For each example, as plain data: its tokens, units and label scores, or why the predictor can't take it."""
-    looks: list[dict[str, Any]] = []
-    for fields in (example.fields for example in examples):
-        encoded = predictor.as_taken(fields)
-        if len(encoded.row.ids) > predictor.window:
-            looks.append({"excluded": f"longer than the model's window of {predictor.window} tokens"})
+    """Return, as plain data, each example's input, units and scores, or the reason why the predictor can't take it."""
+    answers: list[dict[str, Any]] = []
+    rows = {}
+    for number, example in enumerate(examples):
+        encoded = predictor.prepare(example.fields)
+        if encoded.size > predictor.window:
+            answers.append({"excluded": f"longer than the model's window of {predictor.window} tokens"})
         elif not encoded.units:
-            looks.append({"excluded": "nothing that the model's tokenizer reads"})
+            answers.append({"excluded": "nothing that the model's tokenizer reads"})
         else:
-            units = [(unit.field, unit.start, unit.end) for unit in encoded.units]
-            looks.append({"prompt": encoded.prompt, "row": encoded.row, "units": units, "tokens": encoded.unit_tokens})
-            looks[-1] |= {"cut": encoded.fields} if encoded.fields != fields else {}
-    taken = [look for look in looks if "row" in look]
-    scores = predictor.scores([look["row"] for look in taken])
+            answers.append(_as_stored(example, encoded))
+            rows[number] = encoded.row
+    scores = predictor.scores(list(rows.values()))
     if not np.isfinite(scores).all():
         raise UserError("The predictor's scores are not finite. Use --dtype float32, or check its weights.")
-    for look, own in zip(taken, scores.tolist(), strict=True):
-        look["scores"] = own
-    return looks
+    for number, row_scores in zip(rows, scores.tolist(), strict=True):
+        answers[number]["scores"] = row_scores
+    return answers
 
 
-def read_prediction(example: Example, look: dict[str, Any], unit: str = "token") -> Prediction | str:
-    """The prediction, or the reason why there is none."""
-    if "excluded" in look:
-        return look["excluded"]
-    fields = look.get("cut", example.fields)
-    units = [Unit(field, start, end, fields[field][start:end]) for field, start, end in look["units"]]
-    encoded = Encoded(fields, look["prompt"], Row(*map(tuple, look["row"])), units, look["tokens"])
-    scores = look["scores"]
+def _as_stored(example: Example, encoded: Encoded) -> dict[str, Any]:
+    stored = {
+        "prompt": encoded.prompt,
+        "row": encoded.row if isinstance(encoded.row, Row) else None,
+        "units": [(unit.field, unit.start, unit.end) for unit in encoded.units],
+        "tokens": encoded.unit_tokens,
+    }
+    return stored if encoded.fields == example.fields else stored | {"cut": encoded.fields}
+
+
+def read_prediction(
+    example: Example, stored: dict[str, Any], unit: str = "token", labels: Sequence[str] = ()
+) -> Prediction | str:
+    """Turn an answer of `predict_examples` into a prediction, or into the reason why there is none."""
+    if "excluded" in stored:
+        return stored["excluded"]
+    fields, scores = stored.get("cut", example.fields), stored["scores"]
+    row = Row(*map(tuple, stored["row"])) if stored["row"] else Texts(tuple(fields.values()))
+    units = [Unit(field, start, end, fields[field][start:end]) for field, start, end in stored["units"]]
+    encoded = with_units(Encoded(fields, stored["prompt"], row, units, stored["tokens"]), unit)
     target, foil = sorted(range(len(scores)), key=lambda label: -scores[label])[:2]
-    return Prediction(example, with_units(encoded, unit), target, foil, scores)
+    return Prediction(example, encoded, target, foil, scores, labels)

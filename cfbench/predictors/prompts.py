@@ -1,4 +1,4 @@
-"""The words around the text that make a causal language model a classifier."""
+"""Prompts: the words around the text that make a causal language model a classifier."""
 
 import re
 from collections.abc import Sequence

@@ -1,14 +1,44 @@
-"""Working out what a predictor's name stands for, from its small files alone."""
+"""Which model a predictor's settings name, and what it can do. This reads only the model's small files."""
 
 from dataclasses import dataclass
+from importlib.metadata import version
+from itertools import product
 from pathlib import Path
 from typing import Any, Literal
 
 from cfbench.config.profile import PredictorSpec
 from cfbench.core.errors import UserError
-from cfbench.models.files import adapter_config, is_causal, is_classifier, model_config, read_manifest
+from cfbench.models.architectures import KNOWN
+from cfbench.models.files import (
+    adapter_config,
+    equivalent_revisions,
+    is_causal,
+    is_classifier,
+    may_run_own_code,
+    model_config,
+    read_manifest,
+)
+from cfbench.models.probing import SEES_PADDING
 from cfbench.models.revisions import COMMIT
-from cfbench.predictors.user_functions import is_function
+from cfbench.predictors.interface import Capability
+from cfbench.predictors.user_functions import is_function, revision_of
+
+_TRANSFORMER = frozenset({Capability.TOKENS, Capability.EMBEDDINGS, Capability.GRADIENTS, Capability.HIDDEN_STATES})
+# The model families. Code outside this package asks for a capability, and not for a family's name.
+FAMILIES = {
+    "causal": _TRANSFORMER | {Capability.PROMPT, Capability.LIKELIHOODS},
+    "classifier": _TRANSFORMER,
+    "function": frozenset[Capability](),
+}
+
+
+def capabilities_of(family: str, architecture: str) -> frozenset[Capability]:
+    return FAMILIES[family] | {Capability.ATTENTION} if architecture in KNOWN else FAMILIES[family]
+
+
+def has_tokens(spec: PredictorSpec) -> bool:
+    """Tell from the name alone, without asking the hub, whether the predictor has `Capability.TOKENS`."""
+    return not is_function(spec.model)
 
 
 @dataclass(frozen=True)
@@ -16,10 +46,34 @@ class PredictorSource:
     model: str
     adapter: str | None
     family: Literal["causal", "classifier", "function"]
-    prompt: str
+    prompt: str  # the style
     adapter_has_head: bool
-    trained: dict[str, Any] | None  # how cfbench trained it, if it did
+    trained: dict[str, Any] | None  # the recipe, if cfbench trained it
     architecture: str
+
+    @property
+    def capabilities(self) -> frozenset[Capability]:
+        """Those that its family offers. A model may turn out to lack some when it is loaded and tried."""
+        return capabilities_of(self.family, self.architecture)
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether it is made of files, which identify it and which may have to be downloaded."""
+        return self.family != "function"
+
+    def revisions(self) -> list[list[str]]:
+        """Return what stands for its files in a cache key: the current revision's, then those with the same files."""
+        if not self.has_weights:
+            return [[revision_of(self.model)]]
+        extras = []
+        if may_run_own_code(self.model):
+            extras.append("with its own code")
+        if self.adapter:
+            extras.append(version("peft"))
+        if self.architecture in SEES_PADDING:  # release 0.1.0 stored these models' answers on padded batches
+            extras.append("unpadded")
+        choices = [equivalent_revisions(name) for name in (self.model, self.adapter) if name]
+        return [[*revisions, *extras] for revisions in product(*choices)]
 
 
 def resolve_source(spec: PredictorSpec) -> PredictorSource:
@@ -28,44 +82,52 @@ def resolve_source(spec: PredictorSpec) -> PredictorSource:
         if adapter or spec.training or spec.num_fewshot or spec.prompt != "auto" or spec.max_tokens:
             raise UserError("A function takes no adapter, prompt, token limit or training. Leave those options out.")
         return PredictorSource(model, None, "function", "", False, None, "function")
-    settings = adapter_config(adapter or model)
-    if adapter and not settings:
-        raise UserError(f"{adapter} has no adapter_config.json, so it is no PEFT adapter. Give it as --model.")
-    if settings and not adapter:
-        model, adapter = _base_of(model, settings), model
-    adapter_has_head = bool(settings and settings.get("task_type") == "SEQ_CLS")
+
+    adapter_settings = adapter_config(adapter or model)
+    if adapter and not adapter_settings:
+        raise UserError(f"{adapter} has no adapter_config.json, so it is not a PEFT adapter. Give it as --model.")
+    if adapter_settings and not adapter:
+        model, adapter = _base_of(model, adapter_settings), model
+    adapter_has_head = bool(adapter_settings and adapter_settings.get("task_type") == "SEQ_CLS")
+
     config = model_config(model)
     if config.get("is_encoder_decoder"):
         raise UserError(f"{model} is an encoder-decoder, which cfbench can't explain. Use an encoder or a causal LM.")
-
-    family = spec.family
-    if family == "auto":
-        if adapter_has_head or is_classifier(config):
-            family = "classifier"
-        elif is_causal(config):
-            family = "causal"
-        elif spec.training:
-            family = "classifier"
-        else:
-            raise UserError(
-                f"{model} is neither a causal language model nor a sequence classifier. "
-                f"Give it a head with: cfbench train predictor --task TASK --model {model}"
-            )
-    if family == "classifier" and (spec.num_fewshot or spec.prompt in ("plain", "chat")):
+    family = _family(spec, model, config, adapter_has_head)
+    if Capability.PROMPT not in FAMILIES[family] and (spec.num_fewshot or spec.prompt in ("plain", "chat")):
         raise UserError(f"{model} is a classifier and takes no prompt. Leave out the prompt and few-shot options.")
 
     manifest = read_manifest(Path(adapter or model))
+    recipe = manifest["recipe"] if manifest else None
     prompt: str = spec.prompt
-    if prompt == "auto" and manifest:
-        prompt = manifest["recipe"].get("prompt_style", prompt)
+    if prompt == "auto" and recipe:
+        prompt = recipe.get("prompt_style", prompt)
     elif prompt == "auto" and spec.training:
         prompt = "tuned"
-    trained = manifest and manifest["recipe"]
-    return PredictorSource(model, adapter, family, prompt, adapter_has_head, trained, str(config.get("model_type")))
+    return PredictorSource(model, adapter, family, prompt, adapter_has_head, recipe, str(config.get("model_type")))
+
+
+def _family(
+    spec: PredictorSpec, model: str, config: dict[str, Any], adapter_has_head: bool
+) -> Literal["causal", "classifier"]:
+    if spec.family != "auto":
+        return spec.family
+    if adapter_has_head or is_classifier(config):
+        return "classifier"
+    if is_causal(config):
+        return "causal"
+    if spec.training:  # training adds the head
+        return "classifier"
+    if "text_config" in config:
+        raise UserError(f"{model} is a multimodal model, which cfbench can't explain. Use a text-only checkpoint.")
+    raise UserError(
+        f"{model} is neither a causal language model nor a sequence classifier. "
+        f"Give it a head with: cfbench train predictor --task TASK --model {model}"
+    )
 
 
 def _base_of(adapter: str, settings: dict[str, Any]) -> str:
-    """The model that the adapter was trained on, at the revision of that time if PEFT or cfbench recorded it."""
+    """Name the model that the adapter was trained on, at the revision of that time if PEFT or cfbench recorded it."""
     if not (base := settings.get("base_model_name_or_path")):
         raise UserError(f"The adapter {adapter} doesn't name its model. Give --model BASE --adapter {adapter}.")
     manifest = read_manifest(Path(adapter))

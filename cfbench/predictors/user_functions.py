@@ -1,4 +1,4 @@
-"""A plain function as the model: finding it by name, and reading its answers."""
+"""A user's function as the model: finding it by name, and checking its answers."""
 
 import importlib
 import re
@@ -29,7 +29,7 @@ def is_function(name: str) -> bool:
 
 @contextmanager
 def registered(function: Function) -> Iterator[str]:
-    """A name under which a function in memory is found."""
+    """Give a function in memory a name, by which `find_function` finds it for the length of the block."""
     _registered[name := f"memory:{uuid.uuid4().hex}"] = function
     try:
         yield name
@@ -39,12 +39,12 @@ def registered(function: Function) -> Iterator[str]:
 
 @cache
 def revision_of(name: str) -> str:
-    """New in every run: nothing can tell what a function depends on, so its stored answers are never used again."""
+    """Return a new random revision in every run: what a function depends on is unknown, so no answer is reused."""
     return uuid.uuid4().hex
 
 
 def forget_functions() -> None:
-    """Before each run of a process that has several, since a function's file may have been edited."""
+    """Forget imported functions before another run in this process, since their files may have been edited."""
     revision_of.cache_clear()
     _imported.cache_clear()
 
@@ -97,7 +97,7 @@ def _strings(value: Any) -> Iterator[str]:
 
 
 def call_function(function: Function, texts: list[Any], labels: Sequence[str] = ()) -> tuple[np.ndarray, list[str]]:
-    """Probabilities (texts, labels), and the labels' names if the function gives any."""
+    """Return probabilities (texts, labels), and the labels' names if the function gives any."""
     try:
         answer = function(texts)
     except Exception as error:
@@ -120,7 +120,7 @@ def call_function(function: Function, texts: list[Any], labels: Sequence[str] = 
         wanted = f" and {len(labels)} labels" * bool(labels)
         raise UserError(f"The model's function gives the shape {found.shape} for {len(texts)} texts{wanted}. {_SHAPE}")
     if not ((found >= 0).all() and (abs(found.sum(1) - 1) < 0.02).all()):
-        raise UserError(f"The model's function gives numbers that are no probabilities. Apply a softmax. {_SHAPE}")
+        raise UserError(f"The model's function gives numbers that are not probabilities. Apply a softmax. {_SHAPE}")
     return found, names
 
 

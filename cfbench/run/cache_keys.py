@@ -1,4 +1,4 @@
-"""The keys of stored work. Each holds all that decides its value, so that no entry answers for anything else."""
+"""The cache's keys. Each covers everything that decides its value, so that an entry never answers another question."""
 
 from collections.abc import Iterable
 from importlib.metadata import version
@@ -24,7 +24,7 @@ def key(*parts: Any) -> str:
 
 
 def arithmetic(device: str, dtype: str) -> dict[str, str]:
-    """What decides the numbers besides the model."""
+    """Describe what decides the numbers besides the model."""
     machine = {"device": device, "dtype": dtype}
     if dtype != "float32":  # so that work whose logits were rounded to half precision is not reused
         machine["output_layer"] = "float32"
@@ -54,7 +54,7 @@ def editor_key(spec: EditorSpec | GeneratorSpec, revision: str, cues: list[str],
 
 
 def example_name(example: str, units: Iterable[Span], unit: str) -> str:
-    """Its id, with its units where they are not tokens: another ICU may find other words."""
+    """Return the example's id, with its units if they are not tokens: another version of ICU may find other words."""
     return example if unit == "token" else key(example, [(one.field, one.start, one.end) for one in units])
 
 
@@ -72,9 +72,9 @@ def edit_key(editor: str, fields: Fields, selected: Iterable[Span], toward: int,
     return key("edit", editor, [(text, spans_in(field, spans)) for field, text in fields.items()], toward, away_from)
 
 
-def text_verdict_key(predictor: str, fields: Fields) -> str:
+def text_scores_key(predictor: str, fields: Fields) -> str:
     return key("verdict", predictor, fields)
 
 
-def token_verdict_key(predictor: str, example: str, strategy: str, units: tuple[int, ...]) -> str:
+def variant_scores_key(predictor: str, example: str, strategy: str, units: tuple[int, ...]) -> str:
     return key("verdict", predictor, example, strategy, units)

@@ -29,14 +29,14 @@ from cfbench.results.detection import (
     tell_apart,
 )
 from cfbench.run import cache_keys
-from cfbench.run.evaluation import environment, setup_of
 from cfbench.run.executor import Request
 from cfbench.run.model_manager import PREDICTOR
-from cfbench.run.pipeline import Run
+from cfbench.run.pipeline import predict
 from cfbench.run.plan import Plan
 from cfbench.run.quality import report_quality
+from cfbench.run.recording import environment, setup_of
 from cfbench.run.search import Selection
-from cfbench.run.starting import check_models, started
+from cfbench.run.starting import Run, started
 from cfbench.run.worker import Worker
 
 FEWEST_TEXTS = 20  # ten pairs, of which one validates and one tests
@@ -53,24 +53,24 @@ def of_originals(run: Run, predictions: Sequence[Prediction]) -> Embedded:
 
 def of_method(run: Run, predictions: Sequence[Prediction], method: ChosenMethod) -> Embedded:
     if method.resource:
-        run.manager.folder(method.resource)
-    asks = []
+        run.models.train_missing([method.resource])
+    requests = []
     for prediction in predictions:
         key, tokens = (
-            cache_keys.key("perturbation", run.executor.key(prediction, method)),
-            len(prediction.encoded.row.ids),
+            cache_keys.key("perturbation", run.executor.attribution_key(prediction, method)),
+            prediction.encoded.size,
         )
         passes = tokens if method.generator else 1
-        asks.append(
+        requests.append(
             Request(key, method.method.name, (prediction, method.label), passes * tokens, resource=method.resource)
         )
     with progress(f"Perturbing as {method.label}") as advance:
-        rows = run.executor.obtain("perturbation", asks, PREDICTOR, Worker.perturb, advance)
+        rows = run.executor.execute("perturbation", requests, PREDICTOR, Worker.perturb, advance)
     return _features_of(run, predictions, [Row(*map(tuple, row)) for row in rows])
 
 
 def of_strategy(run: Run, predictions: Sequence[Prediction], label: str) -> Embedded:
-    """Random units at a random level, the same for every strategy."""
+    """Replace random units at a random level, which are the same for every strategy."""
     selections = []
     for prediction in predictions:
         rng = keyed_rng(run.plan.method_seed, prediction.example.id, "detection")
@@ -78,25 +78,25 @@ def of_strategy(run: Run, predictions: Sequence[Prediction], label: str) -> Embe
         selections.append(Selection(prediction, units, label))
     if not run.plan.strategies[label]:
         return _features_of(run, predictions, selections)
-    run.manager.folder(label)
+    run.models.train_missing([label])
     with progress(f"Editing with {label}") as advance:
         edits = run.executor.edits(selections, advance)
     return _features_of(run, predictions, [edits[i] for i in range(len(selections))])
 
 
 def _features_of(run: Run, predictions: Sequence[Prediction], changes: Sequence[Row | Selection | Fields]) -> Embedded:
-    predictor = run.manager.key(PREDICTOR)
-    asks = []
+    predictor = run.models.key(PREDICTOR)
+    requests = []
     for prediction, change in zip(predictions, changes, strict=True):
         name = [prediction.example.id, change.units, change.strategy] if isinstance(change, Selection) else change
-        asks.append(Request(cache_keys.key("features", predictor, name), "", change, len(prediction.encoded.row.ids)))
-    packed = run.executor.obtain("features", asks, PREDICTOR, Worker.embed)
+        requests.append(Request(cache_keys.key("features", predictor, name), "", change, prediction.encoded.size))
+    packed = run.executor.execute("features", requests, PREDICTOR, Worker.embed)
     same = [change in (p.encoded.row, p.encoded.fields) for p, change in zip(predictions, changes, strict=True)]
     return Embedded(np.stack(list(map(unpack_vector, packed))), float(np.mean(same)))
 
 
 def detect_plans(plans: Sequence[Plan], protocol: Protocol, output: Path) -> Iterator[tuple[Detection, Path]]:
-    """Each plan's result with its file, as it finishes. All plans are checked before the first begins."""
+    """Yield each plan's result with its file, as it finishes. All plans are checked before the first begins."""
     with started(plans) as runs:
         waiting = [(run, _checked_examples(run)) for run in runs]
         runs.clear()
@@ -108,8 +108,7 @@ def _checked_examples(run: Run) -> list[Example]:
     plan = run.plan
     examples = load_split(plan.task, plan.task.test_split, plan.settings.data_dir).examples
     _require_enough(plan, len(examples))
-    check_models(plan)
-    run.manager.check_training_data()
+    run.models.check()
     return in_seeded_order(examples, plan.settings.seed)
 
 
@@ -121,22 +120,27 @@ def _require_enough(plan: Plan, texts: int) -> None:
 def _detect(run: Run, examples: list[Example], protocol: Protocol, output: Path) -> tuple[Detection, Path]:
     plan = run.plan
     note(f"Task {plan.task.task}, profile {plan.profile.profile}", "bold")
-    run.predict(examples)
-    _require_enough(plan, len(run.predictions))
-    report_quality(run.predictions, plan.task.labels)
-    second = run.predictions[1::2]
-    first = run.predictions[::2][: len(second)]
+    run.models.train_missing([PREDICTOR])
+    predictions = predict(run, examples).predictions
+    _require_enough(plan, len(predictions))
+    report_quality(predictions, plan.task.labels)
+    second = predictions[1::2]
+    first = predictions[::2][: len(second)]
     originals = of_originals(run, first).features
     result = Detection(
-        task=plan.task.task, pairs=len(first), protocol=protocol, setup=setup_of(run), environment=environment(run)
+        task=plan.task.task,
+        pairs=len(first),
+        protocol=protocol,
+        setup=setup_of(run, predictions),
+        environment=environment(run),
     )
     for name, kind, (others, unchanged), identity in _rows(run, first, second):
-        verdicts = _verdicts(run, name, originals, others, protocol)
+        scores = _forest_scores(run, name, originals, others, protocol)
         row = DetectionRow(
             name=name,
             kind=kind,
-            accuracies=[verdict.accuracy for verdict in verdicts],
-            trees=[verdict.trees for verdict in verdicts],
+            accuracies=[score.accuracy for score in scores],
+            trees=[score.trees for score in scores],
             unchanged=unchanged,
             identity=identity,
         )
@@ -149,20 +153,22 @@ def _detect(run: Run, examples: list[Example], protocol: Protocol, output: Path)
 def _rows(
     run: Run, first: list[Prediction], second: list[Prediction]
 ) -> Iterator[tuple[str, str, Embedded, dict[str, Any]]]:
-    """Each row's name, kind, features and identity, computed when its turn comes."""
+    """Yield each row's name, kind, features and identity. A row is computed when its turn comes."""
     yield REFERENCE, REFERENCE, of_originals(run, second)._replace(unchanged=0), {}
     for method in run.plan.methods:
         yield method.label, "method", of_method(run, first, method), _method_identity(run, method)
     for label in run.plan.strategies:
-        yield label, "strategy", of_strategy(run, first, label), run.strategy_identity(label)
+        yield label, "strategy", of_strategy(run, first, label), run.models.strategy_identity(label)
 
 
 def _method_identity(run: Run, method: ChosenMethod) -> dict[str, Any]:
-    """Without its options, which a single greedy draw doesn't use."""
-    return {key: value for key, value in run.manager.method_identity(method).items() if key != "options"}
+    """Describe the method without its options, which a single greedy draw doesn't use."""
+    return {key: value for key, value in run.models.method_identity(method).items() if key != "options"}
 
 
-def _verdicts(run: Run, name: str, originals: np.ndarray, others: np.ndarray, protocol: Protocol) -> list[ForestScore]:
+def _forest_scores(
+    run: Run, name: str, originals: np.ndarray, others: np.ndarray, protocol: Protocol
+) -> list[ForestScore]:
     """A repeat has its own split and forest. Each is grown in a thread, and stored when it is done."""
     from sklearn.utils.parallel import Parallel, delayed
 
@@ -171,13 +177,13 @@ def _verdicts(run: Run, name: str, originals: np.ndarray, others: np.ndarray, pr
     by_key = {
         cache_keys.key("forest", data, seed, protocol.most_trees, version("scikit-learn")): seed for seed in seeds
     }
-    work = Cache()
-    found = work.get(by_key)
+    cache = Cache()
+    found = cache.get(by_key)
     missing = [key for key in by_key if key not in found]
     grow = Parallel(torch.get_num_threads(), prefer="threads", return_as="generator")
     with progress(f"Growing forests for {name}") as advance:
-        verdicts = grow(delayed(tell_apart)(originals, others, by_key[key], protocol.most_trees) for key in missing)
-        for key, verdict in zip(missing, verdicts, strict=True):
-            found |= work.put([CacheEntry(key, "forest", run.plan.task.task, name, verdict)])
+        scores = grow(delayed(tell_apart)(originals, others, by_key[key], protocol.most_trees) for key in missing)
+        for key, score in zip(missing, scores, strict=True):
+            found |= cache.put([CacheEntry(key, "forest", run.plan.task.task, name, score)])
             advance(1 / len(missing))
     return [ForestScore(*found[key]) for key in by_key]

@@ -1,6 +1,10 @@
-"""Answers from the cache. What it lacks is cut into jobs for the processes, and stored as each job ends."""
+"""Running model calls through the cache.
 
-from collections.abc import Callable, Sequence
+Every piece of work has a key. What the cache lacks is split into jobs, which the processes' workers do, and each
+job's answers are stored as soon as it ends. So a stopped run loses only the job that was running.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -15,182 +19,199 @@ from cfbench.predictors.predictions import Prediction, read_prediction
 from cfbench.run import cache_keys
 from cfbench.run.model_manager import PREDICTOR, ModelManager
 from cfbench.run.plan import Plan
-from cfbench.run.search import Outcome, Selection, outcome, shown_fields
+from cfbench.run.search import Outcome, Selection, make_outcome, shown_fields
 from cfbench.run.worker import Worker
 
-# Tokens asked for in one job: seconds of work, which is all that a crash can lose. Jobs don't depend on the number of
-# processes, so neither do the batches inside them.
+# The tokens in one job, which make some seconds of work. Jobs don't depend on the number of processes, so neither do
+# the batches inside them, nor the last digits of the results.
 JOB_TOKENS = {"cpu": 32_768, "mps": 131_072, "cuda": 524_288}
-EDIT_PASSES = 16  # what an edit counts for, in passes over its text
-FEWEST_PASSES = 16  # what an attribution counts for at least, since its gradients are held to the job's end
-Advance = Callable[[float], None]
+EDIT_PASSES = 16  # when jobs are sized, an edit counts as so many passes over its text
+FEWEST_PASSES = 16  # and an example's attributions as at least so many, since its gradients are held until the job ends
+
+Advance = Callable[[float], None]  # is told the share of the work that a job has finished
 
 
 class Request(NamedTuple):
+    """One piece of work."""
+
     key: str
-    name: str  # of the method or strategy
-    question: Any
+    name: str  # of the method or strategy, for `cfbench cache`
+    argument: Any  # what the worker gets
     tokens: int
-    group: Any = None  # neighbours of one group share work, and stay in one job
-    resource: str | None = None  # what must be loaded beside the model
+    group: Any = None  # neighbours of the same group share work, so they stay in one job
+    resource: str | None = None  # the generator or donors that must be loaded too
 
 
 class CachedExecutor:
-    """With `computes` off it only looks, and answers None for what is missing."""
+    """With `cache_only`, nothing is computed, and the answer to a miss is None."""
 
-    def __init__(self, plan: Plan, worker: Worker, manager: ModelManager, work: Cache, computes: bool = True) -> None:
-        self._worker, self._manager, self._cache, self._computes = worker, manager, work, computes
-        self._plan = plan
+    def __init__(
+        self, plan: Plan, worker: Worker, models: ModelManager, cache: Cache, cache_only: bool = False
+    ) -> None:
+        self._plan, self._worker, self._models, self._cache, self._cache_only = plan, worker, models, cache, cache_only
         self.job_tokens = JOB_TOKENS[worker.hardware.device.type]
 
+    def execute(
+        self,
+        kind: str,
+        requests: list[Request],
+        model: str,
+        function: Callable[..., Any],
+        advance: Advance | None = None,
+    ) -> list[Any]:
+        """Return each request's value. `function` is the worker's method for a list of arguments, and needs `model`."""
+        distinct = {request.key: request for request in requests}
+        values = self._cache.get(distinct)
+        missing = [request for key, request in distinct.items() if key not in values]
+        if missing and not self._cache_only:
+            for label in (model, *dict.fromkeys(request.resource for request in missing if request.resource)):
+                self._models.load(label)
+            groups = [list(group) for _, group in groupby(missing, lambda request: request.group or request.key)]
+            jobs = [
+                [request for group in job for request in group] for job in chunked(groups, _tokens, self.job_tokens)
+            ]
+            arguments = [([request.argument for request in job],) for job in jobs]
+            total, task = _tokens(missing), self._plan.task.task
+            for job, answers in zip(jobs, self._worker.processes.map(self._worker, function, arguments), strict=True):
+                pairs = zip(job, answers, strict=True)
+                entries = [CacheEntry(request.key, kind, task, request.name, answer) for request, answer in pairs]
+                values |= {entry.key: entry.value for entry in entries}
+                # A method's exception may have a passing cause, so that answer is not stored.
+                values |= self._cache.put(entry for entry in entries if not getattr(entry.value, "raised", False))
+                if advance:
+                    advance(_tokens(job) / total)
+        return [values.get(request.key) for request in requests]
+
+    def in_parts(self, predictions: Sequence[Prediction], searches: int) -> Iterator[list[Prediction]]:
+        """Split the sample so that the steps of so many searches on each example fit in memory, yet fill some jobs."""
+        return chunked(predictions, lambda prediction: searches * len(prediction.encoded.units), 4 * self.job_tokens)
+
+    # Predictions
+
     def predictions(self, examples: Sequence[Example]) -> list[Prediction | str | None]:
-        """A string says why the predictor can't take the example."""
-        predictor = self._manager.key(PREDICTOR)
-        asks = [
-            Request(cache_keys.prediction_key(predictor, e.fields), "", e, sum(map(len, e.fields.values())))
-            for e in examples
+        """A string in place of a prediction says why the predictor can't take the example."""
+        predictor, unit, labels = self._models.key(PREDICTOR), self._plan.settings.unit, self._plan.task.labels
+        requests = [
+            Request(cache_keys.prediction_key(predictor, one.fields), "", one, sum(map(len, one.fields.values())))
+            for one in examples
         ]
-        looks = self.obtain("prediction", asks, PREDICTOR, Worker.predict)
-        return [
-            look and read_prediction(example, look, self._plan.settings.unit)
-            for example, look in zip(examples, looks, strict=True)
-        ]
+        answers = self.execute("prediction", requests, PREDICTOR, Worker.predict)
+        pairs = zip(examples, answers, strict=True)
+        return [stored and read_prediction(example, stored, unit, labels) for example, stored in pairs]
+
+    # Attributions
 
     def attributions(
         self, wanted: Sequence[tuple[Prediction, ChosenMethod]], advance: Advance | None = None
     ) -> list[Attribution | None]:
-        """Those of files come first, since they can be refused."""
+        """Files of scores are read first, so that a faulty one is refused before any method runs."""
         read: dict[int, Attribution | None] = {}
         for method in {method.label: method for _, method in wanted if method.file}.values():
-            numbers = [i for i, (_, own) in enumerate(wanted) if own is method]
+            numbers = [i for i, (_, other) in enumerate(wanted) if other is method]
             read.update(zip(numbers, self._from_file(method, [wanted[i][0] for i in numbers]), strict=True))
-        computed = iter(self._computed([pair for i, pair in enumerate(wanted) if i not in read], advance))
+        requests = [self._attribution_request(*pair) for i, pair in enumerate(wanted) if i not in read]
+        values = self.execute("attribution", requests, PREDICTOR, Worker.attribute, advance)
+        computed = (value and Attribution(*value) for value in values)
         return [read[i] if i in read else next(computed) for i in range(len(wanted))]
+
+    def attribution_key(self, prediction: Prediction, method: ChosenMethod) -> str:
+        resource = [self._models.key(method.resource)] if method.resource else []
+        predictor, seed = self._models.key(PREDICTOR), self._plan.method_seed
+        return cache_keys.attribution_key(predictor, self._example_name(prediction), method, seed, *resource)
+
+    def _attribution_request(self, prediction: Prediction, method: ChosenMethod) -> Request:
+        passes = max(method.rows(len(prediction.encoded.units)), FEWEST_PASSES // len(self._plan.methods), 1)
+        return Request(
+            self.attribution_key(prediction, method),
+            method.method.name,
+            (prediction, method.label),
+            passes * prediction.encoded.size,
+            group=prediction.example.id,
+            resource=method.resource,
+        )
 
     def _from_file(self, method: ChosenMethod, predictions: Sequence[Prediction]) -> list[Attribution | None]:
         assert method.file
-        labels = self._plan.task.labels
         examples = [
-            Explained(example.id, encoded.fields, encoded.units, labels[target], labels[foil])
-            for example, encoded, target, foil, _ in predictions
+            Explained(
+                one.example.id, one.encoded.fields, one.encoded.units, one.labels[one.target], one.labels[one.foil]
+            )
+            for one in predictions
         ]
-        if self._computes:  # a look at the cache sees only a part of the sample at a time
+        if not self._cache_only:  # an estimate may know only a part of the sample
             method.file.require(examples)
         return [
             Attribution(*method.file.unit_scores(one), False, 0, 0, 0.0) if one.id in method.file.rows else None
             for one in examples
         ]
 
-    def _computed(
-        self, wanted: Sequence[tuple[Prediction, ChosenMethod]], advance: Advance | None
-    ) -> list[Attribution | None]:
-        asks = []
-        for prediction, method in wanted:
-            id_, encoded = prediction.example.id, prediction.encoded
-            rows = method.rows(len(encoded.units))
-            tokens = max(rows, FEWEST_PASSES // len(self._plan.methods), 1) * len(encoded.row.ids)
-            asks.append(
-                Request(
-                    self.key(prediction, method),
-                    method.method.name,
-                    (prediction, method.label),
-                    tokens,
-                    id_,
-                    method.resource,
-                )
-            )
-        found = self.obtain("attribution", asks, PREDICTOR, Worker.attribute, advance)
-        return [value and Attribution(*value) for value in found]
-
-    def key(self, prediction: Prediction, method: ChosenMethod) -> str:
-        """Of the attribution."""
-        resource = [self._manager.key(method.resource)] if method.resource else []
-        predictor, seed = self._manager.key(PREDICTOR), self._plan.method_seed
-        return cache_keys.attribution_key(predictor, self._name(prediction), method, seed, *resource)
-
-    def _name(self, prediction: Prediction) -> str:
-        return cache_keys.example_name(prediction.example.id, prediction.encoded.units, self._plan.settings.unit)
+    # Outcomes of selections
 
     def outcomes(self, selections: Sequence[Selection], advance: Advance | None = None) -> list[Outcome | None]:
-        predictor = self._manager.key(PREDICTOR)
-        edits = self.edits(selections, advance)
-        asks = {}
+        """Replace each selection's units, by its editor or its token strategy, and score what that gives."""
+        predictor, edits = self._models.key(PREDICTOR), self.edits(selections, advance)
+        requests = {}
         for i, selection in enumerate(selections):
-            prediction, units, strategy, *_ = selection
-            id_, tokens = self._name(prediction), len(prediction.encoded.row.ids)
+            prediction, strategy = selection.prediction, selection.strategy
             if not self._plan.strategies[strategy]:
-                asks[i] = Request(
-                    cache_keys.token_verdict_key(predictor, id_, strategy, units), strategy, selection, tokens
+                key = cache_keys.variant_scores_key(
+                    predictor, self._example_name(prediction), strategy, selection.units
                 )
+                requests[i] = Request(key, strategy, selection, prediction.encoded.size)
             elif i in edits:
-                asks[i] = Request(cache_keys.text_verdict_key(predictor, edits[i]), strategy, edits[i], tokens)
-        verdicts = self.obtain("verdict", list(asks.values()), PREDICTOR, Worker.judge, None if edits else advance)
-        measured = [i for i in asks if selections[i].wants_nll]
-        nlls = dict(zip(measured, self._likelihoods([asks[i] for i in measured]), strict=True))
-        found: list[Outcome | None] = [None] * len(selections)
-        for i, scores in zip(asks, verdicts, strict=True):
+                key = cache_keys.text_scores_key(predictor, edits[i])
+                requests[i] = Request(key, strategy, edits[i], prediction.encoded.size)
+        all_scores = self.execute(
+            "verdict", list(requests.values()), PREDICTOR, Worker.score, None if edits else advance
+        )
+        measured = [i for i in requests if selections[i].wants_nll]
+        nlls = dict(zip(measured, self._likelihoods([requests[i] for i in measured]), strict=True))
+
+        outcomes: list[Outcome | None] = [None] * len(selections)
+        for i, scores in zip(requests, all_scores, strict=True):
             if scores is not None and (nll := nlls.get(i, [])) is not None:
-                spellings = self._manager.predictor["spellings"] if self._computes else {}
+                spellings = {} if self._cache_only else self._models.predictor["spellings"]
                 fields = edits[i] if i in edits else shown_fields(selections[i], spellings)
-                found[i] = outcome(selections[i], fields, scores, is_edit=i in edits, nll=nll[0] if nll else None)
-        return found
-
-    def own_likelihoods(self, predictions: Sequence[Prediction]) -> list[float | None]:
-        """Of the unedited texts."""
-        predictor = self._manager.key(PREDICTOR)
-        texts = [(one.encoded.fields, len(one.encoded.row.ids)) for one in predictions]
-        asks = [Request(cache_keys.text_verdict_key(predictor, fields), "", fields, tokens) for fields, tokens in texts]
-        return [nll[0] if nll else None for nll in self._likelihoods(asks)]
-
-    def _likelihoods(self, verdicts: list[Request]) -> list[list[float] | None]:
-        asks = [ask._replace(key=cache_keys.key("likelihood", ask.key)) for ask in verdicts]
-        return self.obtain("likelihood", asks, PREDICTOR, Worker.likelihoods)
+                outcomes[i] = make_outcome(selections[i], fields, scores, i in edits, nll[0] if nll else None)
+        return outcomes
 
     def edits(self, selections: Sequence[Selection], advance: Advance | None) -> dict[int, Fields]:
-        """By the selection's number. The editors take turns, so that only one is in memory."""
+        """Return the edited texts by the selection's number. The editors take turns, so that one is in memory."""
         edits = {}
-        for label in [label for label, spec in self._plan.strategies.items() if spec]:
-            asks = {i: self._edit_ask(one) for i, one in enumerate(selections) if one.strategy == label}
-            found = self.obtain("edit", list(asks.values()), label, Worker.edit, advance)
-            for i, edit in zip(asks, found, strict=True):
-                if edit is not None:  # the texts may have come from a task that calls its fields otherwise
+        for label in [label for label, editor in self._plan.strategies.items() if editor]:
+            requests = {i: self._edit_request(one) for i, one in enumerate(selections) if one.strategy == label}
+            answers = self.execute("edit", list(requests.values()), label, Worker.edit, advance)
+            for i, edit in zip(requests, answers, strict=True):
+                if edit is not None:  # a stored edit may come from a task that has other names for its fields
                     edits[i] = dict(zip(selections[i].prediction.encoded.fields, edit.values(), strict=True))
         return edits
 
-    def _edit_ask(self, selection: Selection) -> Request:
-        (_, encoded, target, foil, _), units, label, is_placebo, _ = selection
-        selected = [encoded.units[unit] for unit in units]
-        labels = (target, foil) if is_placebo else (foil, target)
-        key = cache_keys.edit_key(self._manager.key(label), encoded.fields, selected, *labels)
-        return Request(
-            key, label, EditRequest(encoded.fields, selected, *labels), EDIT_PASSES * len(encoded.text_tokens)
-        )
+    def _edit_request(self, selection: Selection) -> Request:
+        prediction, encoded, label = selection.prediction, selection.prediction.encoded, selection.strategy
+        selected = [encoded.units[unit] for unit in selection.units]
+        toward, away_from = prediction.foil, prediction.target
+        if selection.is_placebo:
+            toward, away_from = away_from, toward
+        key = cache_keys.edit_key(self._models.key(label), encoded.fields, selected, toward, away_from)
+        tokens = EDIT_PASSES * (len(encoded.text_tokens) or encoded.size)
+        return Request(key, label, EditRequest(encoded.fields, selected, toward, away_from), tokens)
 
-    def obtain(
-        self, kind: str, asks: list[Request], model: str, function: Callable[..., Any], advance: Advance | None = None
-    ) -> list[Any]:
-        """Each ask's value. `advance` is told each job's share of what was missing."""
-        distinct = {ask.key: ask for ask in asks}
-        found = self._cache.get(distinct)
-        missing = [ask for key, ask in distinct.items() if key not in found]
-        if missing and self._computes:
-            for label in (model, *dict.fromkeys(ask.resource for ask in missing if ask.resource)):
-                self._manager.load(label)
-            groups = [list(group) for _, group in groupby(missing, lambda ask: ask.group or ask.key)]
-            jobs = [[ask for group in job for ask in group] for job in chunked(groups, _tokens, self.job_tokens)]
-            questions = [([ask.question for ask in job],) for job in jobs]
-            total = _tokens(missing)
-            for job, values in zip(jobs, self._worker.processes.map(self._worker, function, questions), strict=True):
-                task = self._plan.task.task
-                entries = [
-                    CacheEntry(ask.key, kind, task, ask.name, value) for ask, value in zip(job, values, strict=True)
-                ]
-                found |= {entry.key: entry.value for entry in entries}
-                found |= self._cache.put(entry for entry in entries if not getattr(entry.value, "raised", False))
-                if advance:
-                    advance(_tokens(job) / total)
-        return [found.get(ask.key) for ask in asks]
+    def unedited_likelihoods(self, predictions: Sequence[Prediction]) -> list[float | None]:
+        predictor = self._models.key(PREDICTOR)
+        requests = [
+            Request(cache_keys.text_scores_key(predictor, encoded.fields), "", encoded.fields, encoded.size)
+            for encoded in (prediction.encoded for prediction in predictions)
+        ]
+        return [nll[0] if nll else None for nll in self._likelihoods(requests)]
+
+    def _likelihoods(self, score_requests: list[Request]) -> list[list[float] | None]:
+        """Return the negative log-likelihood of each request's text, in a list that is empty where it has none."""
+        requests = [request._replace(key=cache_keys.key("likelihood", request.key)) for request in score_requests]
+        return self.execute("likelihood", requests, PREDICTOR, Worker.likelihoods)
+
+    def _example_name(self, prediction: Prediction) -> str:
+        return cache_keys.example_name(prediction.example.id, prediction.encoded.units, self._plan.settings.unit)
 
 
-def _tokens(asks: list[Request]) -> int:
-    return sum(ask.tokens for ask in asks)
+def _tokens(requests: list[Request]) -> int:
+    return sum(request.tokens for request in requests)

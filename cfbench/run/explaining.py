@@ -1,4 +1,4 @@
-"""One text through the whole pipeline."""
+"""Explaining one text: it goes through the whole pipeline as a sample of its own."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,7 +20,7 @@ ONE_AT_A_TIME = "To explain separate texts, call explain once for each."
 
 
 def explained(task_name: str | None, texts: Sequence[str], settings: Settings) -> list[tuple[str, Record]]:
-    """Each method with its record."""
+    """Return each method's label with its record. `texts` has one text for each field."""
     if not settings.methods:
         settings = replace(settings, methods=["erasure" if is_function(settings.model or "") else "gradnorm2"])
     if max(map(len, texts), default=0) > limits.TEXT_CHARACTERS:
@@ -38,18 +38,17 @@ def explained(task_name: str | None, texts: Sequence[str], settings: Settings) -
     if len(texts) == 2 and not (task_name or settings.data or settings.prompt):
         warn(f"The two texts are read as one pair, such as a premise and its hypothesis. {ONE_AT_A_TIME}")
 
-    from cfbench.run.estimates import announce
+    from cfbench.run.estimates import print_estimate
+    from cfbench.run.pipeline import run_pipeline
     from cfbench.run.starting import started
 
-    found = []
+    results = []
     with started([plan]) as runs:
         for run in runs:
-            unfinished = announce(run, [example])
-            run.predict([example])
-            run.attribute()
-            run.search(unfinished)
-            found = [(method.label, run.records(method)[0]) for method in plan.methods]
-    return found
+            run.models.check()
+            print_estimate(run, [example])
+            results = run_pipeline(run, examples=[example])
+    return [(result.summary.method, result.records[0]) for result in results]
 
 
 def _input_order(task: Task) -> list[str]:

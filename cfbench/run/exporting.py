@@ -10,9 +10,10 @@ from typing import Any
 from cfbench.attribution.score_files import JSON_COLUMNS
 from cfbench.core.errors import UserError
 from cfbench.core.files import written_atomically
-from cfbench.data.examples import load_sample
 from cfbench.data.text_files import DataRow
-from cfbench.run.estimates import announce
+from cfbench.run.estimates import print_estimate
+from cfbench.run.model_manager import PREDICTOR
+from cfbench.run.pipeline import attribute, predict
 from cfbench.run.plan import Plan
 from cfbench.run.starting import started
 
@@ -27,22 +28,24 @@ def exported_rows(plan: Plan) -> tuple[list[DataRow], int]:
     rows, total = [], 0
     with started([plan]) as runs:
         for run in runs:
-            split = load_sample(plan.task, plan.settings.seed, plan.limit, plan.settings.data_dir)
+            split = run.test_split
             total = split.usable
-            announce(run, split.examples)
-            run.predict(split.examples)
-            run.attribute()
-            for example, encoded, target, foil, _ in run.predictions:
+            run.models.check()
+            print_estimate(run, split.examples)
+            run.models.train_missing([PREDICTOR, *plan.generators])
+            predictions = predict(run, split.examples).predictions
+            attributions = attribute(run, predictions)
+            for example, encoded, target, foil, _, labels in predictions:
                 row: DataRow = {
                     "id": example.id,
                     "fields": encoded.fields,
                     "prompt": encoded.prompt,
-                    "target": plan.task.labels[target],
-                    "foil": plan.task.labels[foil],
+                    "target": labels[target],
+                    "foil": labels[foil],
                     "units": [{"field": unit.field, "start": unit.start, "end": unit.end} for unit in encoded.units],
                 }
                 for method in plan.methods:
-                    attribution = run.attributions[example.id, method.label]
+                    attribution = attributions[method.label][example.id]
                     row |= {"scores": attribution.scores, "error": attribution.error}
                 rows.append(row)
     return rows, total

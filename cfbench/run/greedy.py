@@ -1,6 +1,6 @@
-"""Searches that may ask the predictor which units to take: the oracle, and the best and worst orders for AOPC.
+"""Greedy searches, which ask the predictor which units to take: the oracle, and the best and worst orders for AOPC.
 
-Each is a generator that yields sets of units to replace and is sent their outcomes, so that many share a batch.
+Each search is a generator that yields sets of units to replace and is sent their outcomes, so that many share a batch.
 """
 
 import math
@@ -11,36 +11,56 @@ from cfbench.core.selection import LEVELS, level_size
 from cfbench.predictors.predictions import Prediction
 from cfbench.results.schema import ORACLE, Bounds, Step, Trajectory
 from cfbench.run.plan import Plan
-from cfbench.run.search import Attempt, Outcome, Selection
+from cfbench.run.search import GetOutcomes, Outcome, Selection
 
 R = TypeVar("R")
 Units = tuple[int, ...]
-Seeker = Generator[list[Units], list[Outcome], R]
+GreedySearch = Generator[list[Units], list[Outcome], R]
 MOST_ROUNDS = 3  # for a level. Where it adds more units than that, a round takes several at once
 BOUNDS = "bounds"
 
 
-def seek(seekers: Sequence[tuple[Prediction, str, Seeker[R]]], attempt: Attempt) -> list[R | None]:
-    """Each seeker's answer under its strategy, or None where an outcome was missing."""
-    answers: list[R | None] = [None] * len(seekers)
-    replies: dict[int, Any] = dict.fromkeys(range(len(seekers)))
+def greedy_searches(plan: Plan, strategy: str) -> list[str]:
+    """Name the kinds of greedy search that the plan asks for under this strategy."""
+    kinds = [ORACLE] if ORACLE in plan.settings.controls else []
+    return [*kinds, BOUNDS] if plan.settings.naopc and not plan.strategies[strategy] else kinds
+
+
+def run_searches(
+    plan: Plan, kind: str, strategy: str, predictions: Sequence[Prediction], get_outcomes: GetOutcomes
+) -> list[Any]:
+    """Return the oracle's trajectory, or the AOPC bounds, for each prediction."""
+    searches: list[tuple[Prediction, str, GreedySearch[Any]]] = []
+    for prediction in predictions:
+        units = len(prediction.encoded.units)
+        search = oracle(units) if kind == ORACLE else aopc_bounds(units, prediction.probability, plan.settings.beams)
+        searches.append((prediction, strategy, search))
+    return run_together(searches, get_outcomes)
+
+
+def run_together(
+    searches: Sequence[tuple[Prediction, str, GreedySearch[R]]], get_outcomes: GetOutcomes
+) -> list[R | None]:
+    """Advance all searches in rounds. Return each one's answer, or None where an outcome was missing."""
+    answers: list[R | None] = [None] * len(searches)
+    replies: dict[int, Any] = dict.fromkeys(range(len(searches)))
     while replies:
-        asked: dict[int, list[Selection]] = {}
+        requested: dict[int, list[Selection]] = {}
         for i, reply in replies.items():
-            prediction, strategy, seeker = seekers[i]
+            prediction, strategy, search = searches[i]
             try:
-                asked[i] = [Selection(prediction, units, strategy) for units in seeker.send(reply)]
+                requested[i] = [Selection(prediction, units, strategy) for units in search.send(reply)]
             except StopIteration as end:
                 answers[i] = end.value
-        outcomes = iter(attempt([selection for own in asked.values() for selection in own]))
-        replies = {i: [next(outcomes) for _ in own] for i, own in asked.items()}
+        outcomes = iter(get_outcomes([selection for selections in requested.values() for selection in selections]))
+        replies = {i: [next(outcomes) for _ in selections] for i, selections in requested.items()}
         replies = {i: reply for i, reply in replies.items() if all(reply)}
     return answers
 
 
-def oracle(units: int) -> Seeker[Trajectory]:
+def oracle(units: int) -> GreedySearch[Trajectory]:
     """Add the unit that lowers the margin most, again and again."""
-    walk = Trajectory()
+    trajectory = Trajectory()
     chosen: Units = ()
     for percent in LEVELS:
         size = level_size(units, percent)
@@ -57,13 +77,13 @@ def oracle(units: int) -> Seeker[Trajectory]:
                 break
             chosen = _joined(chosen, best[:count])
         (found,) = yield [chosen]
-        walk.add(Step(percent=percent, selected=list(chosen), **found._asdict()))
-        if walk.flipped_at:
+        trajectory.add(Step(percent=percent, selected=list(chosen), **found._asdict()))
+        if trajectory.flipped_at:
             break
-    return walk
+    return trajectory
 
 
-def aopc_bounds(units: int, probability: float, beams: int) -> Seeker[Bounds]:
+def aopc_bounds(units: int, probability: float, beams: int) -> GreedySearch[Bounds]:
     """The lowest and highest AOPC that a beam search over orders finds (Edin et al. 2024)."""
     found = []
     for alone in (False, True):
@@ -72,12 +92,12 @@ def aopc_bounds(units: int, probability: float, beams: int) -> Seeker[Bounds]:
     return Bounds(comprehensiveness=(found[0], found[1]), sufficiency=(found[2], found[3]))
 
 
-def _highest_aopc(units: int, probability: float, beams: int, alone: bool, sign: int) -> Seeker[float]:
+def _highest_aopc(units: int, probability: float, beams: int, alone: bool, sign: int) -> GreedySearch[float]:
     """Of the AOPC times `sign`. With `alone`, all but an order's top units are replaced."""
     sizes = [level_size(units, percent) for percent in LEVELS]
     totals: dict[Units, float] = {(): 0.0}  # the beam: top units, with the sum of their falls at the levels so far
 
-    def falls(tops: list[Units]) -> Seeker[dict[Units, float]]:
+    def falls(tops: list[Units]) -> GreedySearch[dict[Units, float]]:
         tried = yield [tuple(sorted(set(range(units)) - set(top))) if alone else top for top in tops]
         after = [probability if one.probability is None else one.probability for one in tried]
         return {top: sign * (probability - own) for top, own in zip(tops, after, strict=True)}
@@ -99,8 +119,14 @@ def _highest_aopc(units: int, probability: float, beams: int, alone: bool, sign:
     return max(totals.values()) / len(LEVELS)
 
 
-def tries(units: int, levels: int = len(LEVELS)) -> int:
-    """About how many selections one greedy pass over so many levels asks for."""
+def expected_tries(plan: Plan, kind: str, units: int) -> float:
+    """Estimate the selections of one search. An oracle mostly ends within its first level."""
+    if kind == ORACLE:
+        return _tries(units, 1)
+    return 3.2 * plan.settings.beams * _tries(units, len(LEVELS))  # four beam searches, which share their first rounds
+
+
+def _tries(units: int, levels: int) -> int:
     sizes = [level_size(units, percent) for percent in LEVELS[:levels]]
     return sum(len(_rounds(start, end)) * (units - start) for start, end in zip([0, *sizes], sizes, strict=False))
 
@@ -113,13 +139,3 @@ def _rounds(start: int, end: int) -> list[int]:
 
 def _joined(units: Units, more: Sequence[int]) -> Units:
     return tuple(sorted((*units, *more)))
-
-
-def greedy_searches(plan: Plan, strategy: str) -> list[str]:
-    wants_bounds = plan.settings.naopc and not plan.strategies[strategy]
-    return [ORACLE] * (ORACLE in plan.settings.controls) + [BOUNDS] * wants_bounds
-
-
-def seeker(plan: Plan, prediction: Prediction, search: str) -> Seeker:
-    units = len(prediction.encoded.units)
-    return oracle(units) if search == ORACLE else aopc_bounds(units, prediction.probability, plan.settings.beams)

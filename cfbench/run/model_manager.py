@@ -1,10 +1,12 @@
-"""A plan's models as the leader sees them. Each is trained, and loaded in all processes, only once work needs it."""
+"""A plan's models: checking, training and loading them, and the keys and identities that stand for them.
 
-from collections.abc import Callable
+Models go by a label: `PREDICTOR`, a strategy's label for its editor, or a method's `resource` for its generator or
+donors. The manager lives in the first process and holds no model itself. It tells all workers which to load.
+"""
+
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import cached_property
-from importlib.metadata import version
-from itertools import product
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,108 +15,212 @@ from cfbench.attribution.choosing import DONORS, ChosenMethod
 from cfbench.config.profile import EditorSpec, PredictorSpec
 from cfbench.config.task import Task
 from cfbench.core.cache import Cache, CacheEntry
-from cfbench.core.errors import Stopped
+from cfbench.core.errors import Stopped, UserError
 from cfbench.core.text import Example
 from cfbench.data.examples import examples_digest, labels_in_turn, training_examples
 from cfbench.data.sources import split_files
 from cfbench.editors.formats import cues_for
 from cfbench.editors.training import editor_training_job
-from cfbench.models.files import equivalent_revisions, file_hash, may_run_own_code, read_manifest, revision
-from cfbench.models.probing import SEES_PADDING
+from cfbench.models.files import equivalent_revisions, file_hash, read_manifest, revision
 from cfbench.models.revisions import split_revision
 from cfbench.models.trained import TrainingJob, as_cached, find_or_train, is_complete
-from cfbench.predictors.source import resolve_source
+from cfbench.predictors.interface import Capability
+from cfbench.predictors.source import PredictorSource, resolve_source
 from cfbench.predictors.training import predictor_training_job
-from cfbench.predictors.user_functions import revision_of
 from cfbench.run import cache_keys
 from cfbench.run.plan import Plan
 from cfbench.run.worker import Worker
 
-PREDICTOR = ""  # among the editors' labels, which are never empty
+PREDICTOR = ""  # no strategy's label is empty
 MOST_DONORS = 2000
 R = TypeVar("R")
 
 
 class ModelManager:
-    def __init__(self, plan: Plan, worker: Worker, work: Cache) -> None:
-        self._plan, self._worker, self._cache, self._processes = plan, worker, work, worker.processes
-        self._machine = cache_keys.arithmetic(worker.hardware.device.type, worker.hardware.dtype_name)
-        self._folders: dict[str, Path] = {}  # of the trained models that were found whole
+    def __init__(self, plan: Plan, worker: Worker, cache: Cache) -> None:
+        self._plan, self._worker, self._cache = plan, worker, cache
+        self._arithmetic = cache_keys.arithmetic(worker.hardware.device.type, worker.hardware.dtype_name)
+        self._trained: set[str] = set()  # the labels whose trained model was found complete
         self._keys: dict[str, str] = {}
         self._loaded: set[str] = set()
 
     @cached_property
-    def training(self) -> list[Example]:
-        return self._training_examples(self._plan.task)
+    def source(self) -> PredictorSource:
+        return resolve_source(self._plan.predictor)
+
+    @property
+    def has_likelihoods(self) -> bool:
+        return Capability.LIKELIHOODS in self.source.capabilities
+
+    def check(self) -> None:
+        """Refuse, before any long work, faulty training data and models that don't suit their job."""
+        plan = self._plan
+        untrained = [label for label in self.training_jobs if self.needs_training(label)]
+        if any(method.resource == DONORS for method in plan.methods):
+            self.key(DONORS)  # which reads the training data
+        if plan.uses_predictor and plan.measures_ood and not self.has_likelihoods:
+            raise UserError(
+                f"--ood needs a language model's likelihoods, and {self.source.model} has none here. Leave it out: "
+                f"'cfbench detect --task {plan.task.task} --strategy all' measures the same for a classifier."
+            )
+
+        # A model that the cache knows has been loaded before. Not checking it again saves importing transformers.
+        def is_new(label: str) -> bool:
+            return label in untrained or not self._cache.get([self.key(label)])
+
+        if plan.uses_predictor and is_new(PREDICTOR):
+            from cfbench.predictors.loading import check_predictor
+
+            check_predictor(plan.predictor, self.source, plan.task)
+        for spec in (spec for label, spec in plan.editors_and_generators.items() if is_new(label)):
+            from cfbench.editors.loading import check_editor
+
+            check_editor(spec)
+
+    # Training
+
+    @cached_property
+    def training_examples(self) -> list[Example]:
+        return self._training_examples_of(self._plan.task)
 
     @cached_property
     def training_jobs(self) -> dict[str, TrainingJob]:
-        """By label, for the models that are trained."""
+        """By label, for every model that the plan trains, whether or not the cache has it."""
         plan, dtype = self._plan, self._worker.hardware.dtype_name
-        training_jobs = {}
+        jobs = {}
         if plan.uses_predictor and plan.predictor.training:
-            training_jobs[PREDICTOR] = self._predictor_course(dtype)
-        for label, spec in plan.writers.items():
+            jobs[PREDICTOR] = self._predictor_job(dtype)
+        for label, spec in plan.editors_and_generators.items():
             if spec.training:
-                training_jobs[label] = as_cached(editor_training_job(spec, plan.task, self.training, dtype))
-        return training_jobs
-
-    def check_training_data(self) -> None:
-        """Read it now if anything will need it, so that a fault in it comes before any long work."""
-        for label in self.training_jobs:
-            self.needs_training(label)
-        if any(method.resource == DONORS for method in self._plan.methods):
-            self.key(DONORS)
+                jobs[label] = as_cached(editor_training_job(spec, plan.task, self.training_examples, dtype))
+        return jobs
 
     def needs_training(self, label: str) -> bool:
-        if label in self.training_jobs and label not in self._folders and is_complete(self.training_jobs[label].folder):
-            self._folders[label] = self.training_jobs[label].folder
-        return label in self.training_jobs and label not in self._folders
+        if label not in self.training_jobs or label in self._trained:
+            return False
+        if is_complete(self.training_jobs[label].folder):
+            self._trained.add(label)
+        return label not in self._trained
 
-    def folder(self, label: str) -> Path | None:
-        """Where the model is, if it is a trained one. A missing one is trained now."""
-        if self.needs_training(label):
+    def train_missing(self, labels: Iterable[str]) -> None:
+        """Train those of these models that the plan trains and the cache lacks. Nothing else starts a training."""
+        for label in filter(self.needs_training, labels):
             job = self.training_jobs[label]
+            self._loaded.clear()  # training frees all other models
+            find_or_train(job, partial(self._in_all_workers, Worker.train, job))
+            self._trained.add(label)
 
-            def train(folder: Path) -> dict[str, Any]:
-                self._loaded.clear()
-                return self._everyone(Worker.train, job, folder)
+    def trained_folder(self, label: str) -> Path | None:
+        """Return where a trained model is, or None for a model that is used as it comes."""
+        if self.needs_training(label):
+            raise RuntimeError(f"The {self.training_jobs[label].name} is needed before train_missing has trained it.")
+        return self.training_jobs[label].folder if label in self.training_jobs else None
 
-            self._folders[label] = find_or_train(job, train)
-        return self._folders.get(label)
+    def _training_examples_of(self, task: Task) -> list[Example]:
+        examples = training_examples(task, self._plan.settings.data_dir)
+        pinned = self._plan.training_rows.get(task.task)
+        return pinned.select(task, examples) if pinned else examples
+
+    def _predictor_job(self, dtype: str) -> TrainingJob:
+        """Another task's training split is read only to train on it. To find a trained model, its digest is enough."""
+        spec, task = self._plan.predictor, self._plan.predictor_task
+        if task is self._plan.task:
+            return as_cached(predictor_training_job(spec, task, self.training_examples, dtype))
+        key = self._training_data_key(task)
+        if key and (known := self._cache.get([key])):
+            job = predictor_training_job(spec, task, [], dtype)
+            job = as_cached(replace(job, recipe=job.recipe | {"examples": known[key]}))
+            if is_complete(job.folder):
+                self._trained.add(PREDICTOR)
+                return job
+        job = as_cached(predictor_training_job(spec, task, self._training_examples_of(task), dtype))
+        if key:
+            self._cache.put([CacheEntry(key, "file hash", "", task.task, job.recipe["examples"])])
+        return job
+
+    def _training_data_key(self, task: Task) -> str | None:
+        """Return a key of all that decides the task's training examples, or None where the data is not in files."""
+        if not task.training_split:
+            return None
+        data_dir = self._plan.settings.data_dir
+        splits = [split_files(task, split, data_dir) for split in (task.training_split, task.test_split)]
+        if not all(splits):
+            return None
+        hashes = [[file_hash(path) for path in paths] for paths in splits]
+        pinned = self._plan.training_rows.get(task.task)
+        return cache_keys.key("training examples", __version__, task.model_dump(), hashes, pinned and pinned.examples)
+
+    # Cache keys
 
     def key(self, label: str) -> str:
+        """Return the key that stands for this model in the keys of its work."""
         if label == DONORS and label not in self._keys:
-            self._keys[label] = examples_digest(self.training[:MOST_DONORS])
+            self._keys[label] = examples_digest(self.training_examples[:MOST_DONORS])
         elif label not in self._keys:
             # Work that was done with another commit of the same model files stays under that commit's key.
-            candidates = self._writer_keys(label) if label != PREDICTOR else self._predictor_keys()
+            candidates = self._candidate_keys(label)
             stored = self._cache.get(candidates) if len(candidates) > 1 else {}
             self._keys[label] = next((key for key in candidates if key in stored), candidates[0])
         return self._keys[label]
 
+    def _candidate_keys(self, label: str) -> list[str]:
+        """Return a key for each revision that has the same files, the current one first."""
+        task = self._plan.task
+        if label == PREDICTOR:
+            predictor, texts = self._predictor_spec(), examples_digest(self._predictor_texts())
+            revisions = resolve_source(predictor).revisions()
+            return [cache_keys.predictor_key(predictor, one, task, texts, self._arithmetic) for one in revisions]
+        spec, folder = self._plan.editors_and_generators[label], self.trained_folder(label)
+        manifest = folder and read_manifest(folder)
+        files = [manifest["files"]] if manifest else equivalent_revisions(spec.model)
+        return [cache_keys.editor_key(spec, one, cues_for(spec, task).words, self._arithmetic) for one in files]
+
+    def _require_unchanged(self, label: str, name: str) -> None:
+        if self.key(label) not in self._candidate_keys(label):
+            raise Stopped(f"The files of {name} have changed since this run began.")
+
+    # Identities, which results record
+
     @cached_property
     def predictor(self) -> dict[str, Any]:
-        """Its `identity` for results, its calibration `offsets`, and its stand-ins' `spellings`."""
+        """Its `identity`, its calibration `offsets`, and its stand-ins' `spellings`, from the cache or the model."""
         spec, key = self._plan.predictor, self.key(PREDICTOR)
         if not (known := self._cache.get([key])):
-            self._take_worker()
+            self._select_plan()
             described = self._worker.describe_predictor(self._predictor_spec(), self._predictor_texts())
-            self._require_unchanged(key, self._predictor_keys(), spec.model)
+            self._require_unchanged(PREDICTOR, spec.model)
             known = dict(self._cache.put([CacheEntry(key, "model", self._plan.task.task, spec.model, described)]))
         identity = known[key]["identity"] | {"name": spec.name_in_results}
         if PREDICTOR in self.training_jobs:
             identity["trained"] = _as_requested(identity["trained"], spec.model)
         return known[key] | {"identity": identity}
 
-    @cached_property
-    def has_likelihoods(self) -> bool:
-        return resolve_source(self._plan.predictor).family == "causal"
+    @property
+    def predictor_description(self) -> str:
+        identity = self.predictor["identity"]
+        details = [identity["family"]]
+        if "prompt_style" in identity:
+            details.append(f"{identity['prompt_style']} prompt")
+        if self.source.has_weights:
+            details += [identity["dtype"], str(self._worker.hardware.device)]
+        return f"{identity['name']} ({', '.join(details)})"
 
-    def writer_identity(self, label: str) -> dict[str, Any]:
-        spec, key, folder = self._plan.writers[label], self.key(label), self.folder(label)
-        weights = self._cache.get([key]).get(key) or self._load_writer(label)
-        manifest = read_manifest(folder or Path(spec.model))
+    def strategy_identity(self, label: str) -> dict[str, Any]:
+        if self._plan.strategies[label]:
+            return self._editor_identity(label)
+        rule = self.predictor["identity"]["stand_ins"].get(label)
+        return {"kind": label} | ({"stand_in": rule} if rule else {})
+
+    def method_identity(self, method: ChosenMethod) -> dict[str, Any]:
+        if method.resource == DONORS:
+            return method.identity | {"donors": self.key(DONORS)}
+        return method.identity | ({"generator": self._editor_identity(method.resource)} if method.resource else {})
+
+    def _editor_identity(self, label: str) -> dict[str, Any]:
+        """Describe an editor or a generator."""
+        spec, key = self._plan.editors_and_generators[label], self.key(label)
+        weights = self._cache.get([key]).get(key) or self._load_editor(label)
+        manifest = read_manifest(self.trained_folder(label) or Path(spec.model))
         return spec.model_dump(exclude={"parameters", "training"}) | {
             "model": split_revision(spec.model)[0],
             "cues": cues_for(spec, self._plan.task).words,
@@ -122,120 +228,54 @@ class ModelManager:
             "trained": manifest and _as_requested(manifest["recipe"], spec.model),
         }
 
-    def method_identity(self, method: ChosenMethod) -> dict[str, Any]:
-        if method.resource == DONORS:
-            return method.identity | {"donors": self.key(DONORS)}
-        return method.identity | ({"generator": self.writer_identity(method.resource)} if method.resource else {})
+    # Loading
 
     def load(self, label: str) -> None:
-        """The donors need the predictor first."""
-        self._take_worker()
+        """Have every worker load this model, unless they hold it. The donors need the predictor first."""
+        self._select_plan()
         if label in self._loaded:
             return
         if label == PREDICTOR:
-            self._load_predictor()
+            spec = self._predictor_spec()
+            shots = labels_in_turn(self._predictor_texts())[: spec.num_fewshot]
+            self._in_all_workers(Worker.load_predictor, spec, PREDICTOR in self.training_jobs, shots, self.predictor)
         elif label == DONORS:
-            self._everyone(Worker.load_donors, [example.fields for example in self.training[:MOST_DONORS]])
+            self._in_all_workers(Worker.load_donors, [one.fields for one in self.training_examples[:MOST_DONORS]])
         else:
-            self._load_writer(label)
+            self._load_editor(label)
         self._loaded.add(label)
 
-    def _load_predictor(self) -> None:
-        spec = self._predictor_spec()
-        shots = labels_in_turn(self._predictor_texts())[: spec.num_fewshot]
-        self._everyone(Worker.load_predictor, spec, PREDICTOR in self.training_jobs, shots, self.predictor)
-
-    def _take_worker(self) -> None:
-        if self._worker.plan is not self._plan:
-            number = next(i for i, plan in enumerate(self._worker.plans) if plan is self._plan)
-            self._processes.everyone(self._worker, Worker.turn_to, number)
-            self._loaded.clear()
-
-    def _everyone(self, job: Callable[..., R], *arguments: Any) -> R:
-        self._take_worker()
-        return self._processes.everyone(self._worker, job, *arguments)
-
-    def _load_writer(self, label: str) -> str:
-        spec = self._plan.writers[label]
-        weights = self._everyone(Worker.load_writer, label, self.folder(label))
-        self._require_unchanged(self.key(label), self._writer_keys(label), spec.model)
+    def _load_editor(self, label: str) -> str:
+        """Load an editor or a generator, and return its weights' digest."""
+        spec = self._plan.editors_and_generators[label]
+        weights = self._in_all_workers(Worker.load_editor, label, self.trained_folder(label))
+        self._require_unchanged(label, spec.model)
         stays = {PREDICTOR} if isinstance(spec, EditorSpec) else {PREDICTOR, DONORS, *self._plan.generators}
         self._loaded = self._loaded & stays | {label}
         self._cache.put([CacheEntry(self.key(label), "model", self._plan.task.task, spec.model, weights)])
         return weights
 
-    @staticmethod
-    def _require_unchanged(key: str, keys_now: list[str], name: str) -> None:
-        if key not in keys_now:
-            raise Stopped(f"The files of {name} have changed since this run began.")
-
-    def _training_examples(self, task: Task) -> list[Example]:
-        examples = training_examples(task, self._plan.settings.data_dir)
-        pinned = self._plan.training_rows.get(task.task)
-        return pinned.select(task, examples) if pinned else examples
-
-    def _predictor_course(self, dtype: str) -> TrainingJob:
-        """Another task's training split is read only to train on it. To find a trained model, its digest is enough."""
-        spec, task = self._plan.predictor, self._plan.predictor_task
-        if task is self._plan.task:
-            return as_cached(predictor_training_job(spec, task, self.training, dtype))
-        key = self._training_data_key(task)
-        if key and (known := self._cache.get([key])):
-            job = predictor_training_job(spec, task, [], dtype)
-            job = as_cached(replace(job, recipe=job.recipe | {"examples": known[key]}))
-            if is_complete(job.folder):
-                self._folders[PREDICTOR] = job.folder
-                return job
-        job = as_cached(predictor_training_job(spec, task, self._training_examples(task), dtype))
-        if key:
-            self._cache.put([CacheEntry(key, "file hash", "", task.task, job.recipe["examples"])])
-        return job
-
-    def _training_data_key(self, task: Task) -> str | None:
-        """Of all that decides the task's training examples. None where the data is not in files."""
-        if not task.training_split:
-            return None
-        splits = [
-            split_files(task, one, self._plan.settings.data_dir) for one in (task.training_split, task.test_split)
-        ]
-        if not all(splits):
-            return None
-        hashes = [[file_hash(path) for path in paths] for paths in splits]
-        pinned = self._plan.training_rows.get(task.task)
-        return cache_keys.key("training examples", __version__, task.model_dump(), hashes, pinned and pinned.examples)
-
     def _predictor_spec(self) -> PredictorSpec:
-        trained = {"model": str(self.folder(PREDICTOR)), "adapter": None, "training": None, "trained_on": None}
-        return self._plan.predictor.model_copy(update=trained if PREDICTOR in self.training_jobs else {})
+        """Return the settings to load the predictor with. A trained one is loaded from its folder."""
+        if not (folder := self.trained_folder(PREDICTOR)):
+            return self._plan.predictor
+        trained = {"model": str(folder), "adapter": None, "training": None, "trained_on": None}
+        return self._plan.predictor.model_copy(update=trained)
 
     def _predictor_texts(self) -> list[Example]:
         spec = self._plan.predictor
-        return self.training if spec.num_fewshot or spec.calibration_texts else []
+        return self.training_examples if spec.num_fewshot or spec.calibration_texts else []
 
-    def _predictor_keys(self) -> list[str]:
-        """One for each revision that has the same files, the current one first. So are a writer's."""
-        spec = self._predictor_spec()
-        source = resolve_source(spec)
-        if source.family == "function":
-            choices = [[revision_of(source.model)]]
-        else:
-            choices = [equivalent_revisions(name) for name in (source.model, source.adapter) if name]
-        extras = ["with its own code"] if may_run_own_code(source.model) else []
-        extras += [version("peft")] if source.adapter else []
-        extras += ["unpadded"] if source.architecture in SEES_PADDING else []  # release 0.1.0 stored padded answers
-        texts = examples_digest(self._predictor_texts())
-        return [
-            cache_keys.predictor_key(spec, [*revisions, *extras], self._plan.task, texts, self._machine)
-            for revisions in product(*choices)
-        ]
+    def _select_plan(self) -> None:
+        """Workers serve all plans of a command, one at a time."""
+        if self._worker.plan is not self._plan:
+            number = next(i for i, plan in enumerate(self._worker.plans) if plan is self._plan)
+            self._worker.processes.everyone(self._worker, Worker.select_plan, number)
+            self._loaded.clear()
 
-    def _writer_keys(self, label: str) -> list[str]:
-        spec, folder = self._plan.writers[label], self.folder(label)
-        manifest = folder and read_manifest(folder)
-        revisions = [manifest["files"]] if manifest else equivalent_revisions(spec.model)
-        return [
-            cache_keys.editor_key(spec, one, cues_for(spec, self._plan.task).words, self._machine) for one in revisions
-        ]
+    def _in_all_workers(self, function: Callable[..., R], *arguments: Any) -> R:
+        self._select_plan()
+        return self._worker.processes.everyone(self._worker, function, *arguments)
 
 
 def _as_requested(recipe: dict[str, Any], model: str) -> dict[str, Any]:

@@ -1,220 +1,157 @@
-"""The one way through: examples, predictor, methods, strategies, records. Each stage runs over all examples."""
+"""The pipeline: from a task's examples to each method's results.
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from functools import cached_property, partial
-from typing import Any
+`run_pipeline` is the whole story, and the functions below it are its stages. Each stage runs over all examples before
+the next begins, so that only one stage's models are in memory. No stage touches a model: it asks the run's executor,
+which answers from the cache or has the work done (see executor.py).
+"""
 
-import numpy as np
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
 
-from cfbench.attribution.choosing import ChosenMethod
 from cfbench.attribution.running import Attribution
-from cfbench.core.cache import Cache
 from cfbench.core.console import note, progress, warn
 from cfbench.core.errors import UserError
 from cfbench.core.limits import chunked
-from cfbench.core.selection import LEVELS, rank_units
-from cfbench.core.text import Example, Span, units_touching
-from cfbench.data.examples import describe_exclusions
-from cfbench.data.planting import planted_spans
+from cfbench.core.selection import LEVELS
+from cfbench.core.text import Example
+from cfbench.data.examples import Split, describe_exclusions
 from cfbench.predictors.predictions import Prediction
-from cfbench.results.schema import ORACLE, Planted, Record, Search, Trajectory
+from cfbench.results.schema import Result, RuleCheck
 from cfbench.run import greedy
-from cfbench.run import search as flip_search
 from cfbench.run.executor import Advance, CachedExecutor
-from cfbench.run.greedy import seek
-from cfbench.run.model_manager import ModelManager
-from cfbench.run.plan import Plan
-from cfbench.run.search import Trial, search_flips
-from cfbench.run.worker import Worker
+from cfbench.run.model_manager import PREDICTOR
+from cfbench.run.quality import check_rule, report_quality
+from cfbench.run.recording import SearchStore, make_result, write_results
+from cfbench.run.search import Attributions, plan_trials, search_flips
+from cfbench.run.starting import Run
 
 
-class Run:
-    """One plan on its way through the stages: `predict`, `attribute`, `search`, then `records`.
+def run_pipeline(
+    run: Run, output: Path | None = None, examples: Sequence[Example] = (), sizes: Iterable[int] = ()
+) -> list[Result]:
+    """Evaluate the plan's methods, and return a result for each. With an `output` folder they are written there too.
 
-    The searches fill the cache a part of the sample at a time, and a method's records are read back from there. So
-    memory never holds more than one method's steps.
+    `examples` take the place of the task's sample. `sizes` are the growing sample sizes of a time budget; each round
+    finds the work of the round before in the cache.
     """
+    split = Split(list(examples), Counter()) if examples else run.test_split
 
-    def __init__(self, plan: Plan, worker: Worker) -> None:
-        self.plan, self.hardware, self.processes = plan, worker.hardware, worker.processes
-        work = Cache()
-        self.manager = ModelManager(plan, worker, work)
-        self.executor = CachedExecutor(plan, worker, self.manager, work)
-        self.stored = CachedExecutor(plan, worker, self.manager, work, computes=False)
-        self.predictions: list[Prediction] = []
-        self.excluded: Counter[str] = Counter()
-        self.attributions: dict[tuple[str, str], Attribution] = {}  # by example and method
-        self._sought: dict[tuple[str, str], dict[str, Any]] = {}  # by greedy search and strategy, then by example
+    run.models.train_missing([PREDICTOR, *run.plan.generators])
 
-    def narrow(self, methods: Sequence[ChosenMethod], limit: int) -> None:
-        """From now on it has only these of its methods, and a sample of this size."""
-        self.plan = replace(self.plan, methods=list(methods), settings=replace(self.plan.settings, limit=limit))
-        self._sought.clear()
-        for name in ("_checked", "_own_nlls"):
-            vars(self).pop(name, None)
+    for size in sizes or [run.plan.limit]:
+        run = run.narrowed(limit=size)
 
-    def sample(
-        self, examples: Sequence[Example], executor: CachedExecutor
-    ) -> Iterator[tuple[Example, Prediction | str | None]]:
-        """Examples with their predictions, until `limit` of them were not turned away."""
-        start, wanted = 0, self.plan.limit
-        while part := examples[start : start + wanted]:
-            found = executor.predictions(part)
-            yield from zip(part, found, strict=True)
-            start, wanted = start + wanted, sum(isinstance(one, str) for one in found)
+        sample = predict(run, split.examples)
+        rule = None if examples else check_predictions(run, sample, split)
 
-    def predict(self, examples: Sequence[Example]) -> None:
-        identity = self.manager.predictor["identity"]
-        style = f", {identity['prompt_style']} prompt" if "prompt_style" in identity else ""
-        how = "" if identity["family"] == "function" else f"{style}, {identity['dtype']}, {self.hardware.device}"
-        if not self.predictions:
-            note(f"Predictor: {identity['name']} ({identity['family']}{how})")
-        found = [one for _, one in self.sample(examples, self.executor)]
-        self.predictions = [one for one in found if isinstance(one, Prediction)]
-        self.excluded = Counter(one for one in found if isinstance(one, str))
-        if not self.predictions:
-            raise UserError(
-                f"The predictor can take none of the texts ({describe_exclusions(self.excluded)}). "
-                "Use other texts, or another model."
-            )
+        attributions = attribute(run, sample.predictions)
 
-    def attribute(self) -> None:
-        if (lone := sum(len(one.encoded.units) == 1 for one in self.predictions)) > len(self.predictions) / 2:
-            warn(
-                f"{lone} of {len(self.predictions)} texts are a single {self.plan.settings.unit}, on which all methods "
-                "score the same. Use a smaller --unit, or longer texts."
-            )
-        for label in self.plan.generators:
-            self.manager.folder(label)
-        # Like lengths need little padding, and make jobs that end together.
-        by_length = sorted(self.predictions, key=lambda prediction: len(prediction.encoded.row.ids))
-        wanted = [(prediction, method) for prediction in by_length for method in self.plan.methods]
-        with progress("Attributing") as advance:
-            for (prediction, method), found in zip(wanted, self.executor.attributions(wanted, advance), strict=True):
-                assert found is not None
-                self.attributions[prediction.example.id, method.label] = found
-        for method in self.plan.methods:
-            # It fails on every example, so that the result doesn't depend on the order in which they were computed.
-            if fault := next((one for one in self.attributions_of(method) if one.changed_the_model), None):
-                self.attributions |= {(one.example.id, method.label): fault for one in self.predictions}
-            if errors := [one.error for one in self.attributions_of(method) if one.error]:
-                warn(f"{method.label} failed on {len(errors)} of {len(by_length)} examples, first with: {errors[0]}")
+        # Editors take longest to train, so they wait until the predictor and the methods have shown that they work.
+        run.models.train_missing(run.plan.strategies)
+        searches = search(run, sample.predictions, attributions)
 
-    def attributions_of(self, method: ChosenMethod) -> list[Attribution]:
-        return [self.attributions[prediction.example.id, method.label] for prediction in self.predictions]
+    excluded = split.excluded + sample.excluded
+    results = (
+        make_result(run, method, sample.predictions, attributions[method.label], searches, excluded, rule)
+        for method in run.plan.methods
+    )
+    with searches:
+        return write_results(results, output) if output else list(results)
 
-    def search(self, labels: Sequence[str]) -> None:
-        """The token strategies go together, since their rows begin alike. Then one editor after another."""
-        tokens = [label for label in labels if not self.plan.strategies[label]]
-        for together in filter(None, [tokens, *([label] for label in labels if label not in tokens)]):
-            if together is not tokens:
-                self.manager.folder(together[0])
-            with progress(f"Searching with {', '.join(together)}") as advance:
-                for part in self.parts(self.predictions, len(self.plan.methods) * len(together)):
-                    a_level = partial(_scaled, advance, len(part) / len(self.predictions) / len(LEVELS))
-                    attempt = partial(self.executor.outcomes, advance=a_level)
-                    search_flips(self._trials(part, self.plan.methods, together), attempt)
-            for label in together:
-                for search in greedy.greedy_searches(self.plan, label):
-                    self._greedy(search, label)
 
-    def records(self, method: ChosenMethod) -> list[Record]:
-        records = {prediction.example.id: self._record(prediction, method) for prediction in self.predictions}
-        for label in sorted(self.plan.strategies, key=lambda label: self.plan.strategies[label] is not None):
-            walks: defaultdict[str, dict[str, Trajectory]] = defaultdict(dict)  # by example and control
-            for part in self.parts(self.predictions):
-                tried = self._trials(part, [method], [label])
-                for trial, walk in zip(tried, search_flips(tried, self.executor.outcomes), strict=True):
-                    walks[trial.prediction.example.id][trial.control] = walk
-            sought = {search: self._greedy(search, label) for search in greedy.greedy_searches(self.plan, label)}
-            for id_, controls in walks.items():
-                own = controls.pop("")
-                controls |= {ORACLE: sought[ORACLE][id_]} if ORACLE in sought else {}
-                bounds = sought.get(greedy.BOUNDS, {}).get(id_)
-                records[id_].strategies[label] = Search(**dict(own), controls=controls, bounds=bounds)
-        return list(records.values())
+class Sample(NamedTuple):
+    predictions: list[Prediction]
+    excluded: Counter[str]  # how many examples the predictor could not take, by reason
 
-    def greedy(self, search: str, label: str, part: Sequence[Prediction], executor: CachedExecutor) -> list[Any]:
-        return seek([(one, label, greedy.seeker(self.plan, one, search)) for one in part], executor.outcomes)
 
-    def _greedy(self, search: str, label: str) -> dict[str, Any]:
-        """It is the same for all methods, and small enough to keep."""
-        if (search, label) not in self._sought:
-            found = self._sought[search, label] = {}
-            with progress(f"Seeking the {search} under {label}") as advance:
-                for part in chunked(
-                    self.predictions, lambda one: len(one.encoded.units) ** 2, self.executor.job_tokens // 4
-                ):
-                    answers = self.greedy(search, label, part, self.executor)
-                    found.update(zip((one.example.id for one in part), answers, strict=True))
-                    advance(len(part) / len(self.predictions))
-        return self._sought[search, label]
-
-    def strategy_identity(self, label: str) -> dict[str, Any]:
-        if self.plan.strategies[label]:
-            return self.manager.writer_identity(label)
-        rule = self.manager.predictor["identity"]["stand_ins"].get(label)
-        return {"kind": label} | ({"stand_in": rule} if rule else {})
-
-    def parts(self, predictions: Sequence[Prediction], searches: int = 1) -> Iterator[list[Prediction]]:
-        """Few enough to hold the steps of so many searches on each, and enough to make several jobs a level."""
-        return chunked(
-            predictions, lambda prediction: searches * len(prediction.encoded.units), 4 * self.executor.job_tokens
+def predict(run: Run, examples: Sequence[Example]) -> Sample:
+    """Get the predictor's decision on the first examples that it can take, as many as the plan's limit."""
+    note(f"Predictor: {run.models.predictor_description}")
+    answers = [answer for _, answer in first_predictions(run.executor, examples, run.plan.limit)]
+    predictions = [answer for answer in answers if isinstance(answer, Prediction)]
+    excluded = Counter(answer for answer in answers if isinstance(answer, str))
+    if not predictions:
+        raise UserError(
+            f"The predictor can take none of the texts ({describe_exclusions(excluded)}). "
+            "Use other texts, or another model."
         )
+    return Sample(predictions, excluded)
 
-    def ranking(self, prediction: Prediction, attribution: Attribution) -> list[int] | None:
-        if attribution.scores is None:
-            return None
-        return rank_units(np.array(attribution.scores), self.plan.settings.seed, prediction.example.id)
 
-    def _trials(self, part: list[Prediction], methods: Sequence[ChosenMethod], labels: Sequence[str]) -> list[Trial]:
-        """An example's trials lie together, so that they meet in one job."""
-        found: list[Trial] = []
-        for one in part:
-            rankings = [
-                (method, self.ranking(one, self.attributions[one.example.id, method.label])) for method in methods
-            ]
-            is_checked, nll = one.example.id in self._checked, self.manager.has_likelihoods
-            for label in labels:
-                found += flip_search.example_trials(self.plan, one, rankings, label, is_checked, nll)
-        return found
+def first_predictions(
+    executor: CachedExecutor, examples: Sequence[Example], limit: int
+) -> Iterator[tuple[Example, Prediction | str | None]]:
+    """Yield examples with their predictions. Each that the predictor can't take is replaced by the next one."""
+    start, wanted = 0, limit
+    while part := examples[start : start + wanted]:
+        answers = executor.predictions(part)
+        yield from zip(part, answers, strict=True)
+        start, wanted = start + wanted, sum(isinstance(answer, str) for answer in answers)
 
-    @cached_property
-    def _checked(self) -> set[str]:
-        return {one.example.id for one in self.predictions[: flip_search.FITNESS_EXAMPLES]}
 
-    @cached_property
-    def _own_nlls(self) -> dict[str, float | None]:
-        plan = self.plan
-        if not ((plan.measures_ood or (plan.settings.fitness and plan.editors)) and self.manager.has_likelihoods):
-            return {}
-        ids = [one.example.id for one in self.predictions]
-        return dict(zip(ids, self.executor.own_likelihoods(self.predictions), strict=True))
+def check_predictions(run: Run, sample: Sample, split: Split) -> RuleCheck | None:
+    """Report the predictor's accuracy and, on a planted task, whether it follows the rule."""
+    task = run.plan.task
+    if sample.excluded:
+        note(f"Left out: {describe_exclusions(sample.excluded)}")
+    report_quality(sample.predictions, task.labels)
+    return check_rule(task.shortcut, split.examples, run.executor) if task.shortcut else None
 
-    def _record(self, prediction: Prediction, method: ChosenMethod) -> Record:
-        example, labels = prediction.example, self.plan.task.labels
-        attribution = self.attributions[example.id, method.label]
-        planted = None
-        if example.own_label is not None:
-            units = units_touching(prediction.encoded.units, planted_spans(example.fields))
-            planted = Planted(units=units, own_label=labels[example.own_label])
-        return Record(
-            id=example.id,
-            fields=prediction.encoded.fields,
-            prompt=prediction.encoded.prompt,
-            gold=None if example.label is None else labels[example.label],
-            target=labels[prediction.target],
-            foil=labels[prediction.foil],
-            margin=prediction.margin,
-            probability=prediction.probability,
-            nll=self._own_nlls.get(example.id),
-            planted=planted,
-            units=[Span(unit.field, unit.start, unit.end) for unit in prediction.encoded.units],
-            scores=attribution.scores,
-            error=attribution.error,
+
+def attribute(run: Run, predictions: Sequence[Prediction]) -> Attributions:
+    """Run every method on every prediction."""
+    plan = run.plan
+    if (single := sum(len(one.encoded.units) == 1 for one in predictions)) > len(predictions) / 2:
+        warn(
+            f"{single} of {len(predictions)} texts are a single {plan.settings.unit}, on which all methods "
+            "score the same. Use a smaller --unit, or longer texts."
         )
+    # Texts of similar length need little padding, and make jobs that take equally long.
+    by_length = sorted(predictions, key=lambda prediction: prediction.encoded.size)
+    wanted = [(prediction, method) for prediction in by_length for method in plan.methods]
+    attributions: Attributions = {method.label: {} for method in plan.methods}
+    with progress("Attributing") as advance:
+        for (prediction, method), attribution in zip(wanted, run.executor.attributions(wanted, advance), strict=True):
+            assert attribution is not None
+            attributions[method.label][prediction.example.id] = attribution
+
+    for label, by_example in attributions.items():
+        in_order: list[Attribution] = [by_example[prediction.example.id] for prediction in predictions]
+        # A method that changed the model fails on every example, so that its result doesn't depend on their order.
+        if fault := next((one for one in in_order if one.changed_the_model), None):
+            by_example.update(dict.fromkeys(by_example, fault))
+            in_order = [fault] * len(predictions)
+        if errors := [one.error for one in in_order if one.error]:
+            warn(f"{label} failed on {len(errors)} of {len(predictions)} examples, first with: {errors[0]}")
+    return attributions
+
+
+def search(run: Run, predictions: Sequence[Prediction], attributions: Attributions) -> SearchStore:
+    """Replace each method's top units under each strategy, level by level, and record what the predictor says."""
+    plan, executor, store = run.plan, run.executor, SearchStore()
+    for strategies in plan.strategy_groups:
+        with progress(f"Searching with {', '.join(strategies)}") as advance:
+            for part in executor.in_parts(predictions, len(plan.methods) * len(strategies)):
+                trials = plan_trials(plan, part, attributions, strategies, predictions, run.models.has_likelihoods)
+                after_level = partial(_scaled, advance, len(part) / len(predictions) / len(LEVELS))
+                store.add(trials, search_flips(trials, partial(executor.outcomes, advance=after_level)))
+        for strategy in strategies:
+            for kind in greedy.greedy_searches(plan, strategy):
+                _search_greedily(run, predictions, kind, strategy, store)
+    return store
+
+
+def _search_greedily(run: Run, predictions: Sequence[Prediction], kind: str, strategy: str, store: SearchStore) -> None:
+    """Run a search that asks the predictor which units to take. It is the same for all methods."""
+    with progress(f"Searching for the {kind} under {strategy}") as advance:
+        for part in chunked(predictions, lambda one: len(one.encoded.units) ** 2, run.executor.job_tokens // 4):
+            answers = greedy.run_searches(run.plan, kind, strategy, part, run.executor.outcomes)
+            for prediction, answer in zip(part, answers, strict=True):
+                store.greedy[kind, strategy, prediction.example.id] = answer
+            advance(len(part) / len(predictions))
 
 
 def _scaled(advance: Advance, factor: float, share: float) -> None:

@@ -1,4 +1,4 @@
-"""What a command was asked to do, checked as far as that is possible without data or models."""
+"""A plan: one task with its predictor, methods and strategies, checked as far as possible without data or models."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -14,7 +14,7 @@ from cfbench.config.task import Task, TaskIndex
 from cfbench.core.console import note
 from cfbench.core.errors import UserError, unknown
 from cfbench.data.examples import TrainingRows
-from cfbench.predictors.user_functions import is_function
+from cfbench.predictors.source import has_tokens
 from cfbench.results.schema import BASELINE, ORACLE, PLACEBO, REVERSED
 
 CONTROLS = (PLACEBO, REVERSED, ORACLE)
@@ -29,7 +29,7 @@ class Plan:
     methods: list[ChosenMethod]
     strategies: dict[str, EditorSpec | None]  # None for a token strategy
     settings: Settings
-    uses_predictor: bool = True  # every plan does, but one that only trains editors
+    uses_predictor: bool = True  # false only for a plan that just trains editors
     ood_methods: Collection[str] = ()  # the labels of those that get out-of-distribution rates even without --ood
     training_rows: Mapping[str, TrainingRows] = field(default_factory=dict)  # by task, where a suite pins them
 
@@ -44,9 +44,20 @@ class Plan:
         return {generator_label(name): self.profile.generators[name] for name in names if name}
 
     @property
-    def writers(self) -> dict[str, EditorSpec | GeneratorSpec]:
-        """The editors and the generators, by label."""
+    def editors_and_generators(self) -> dict[str, EditorSpec | GeneratorSpec]:
+        """The models that write text, by label."""
         return {**self.generators, **{label: editor for label, editor in self.strategies.items() if editor}}
+
+    @property
+    def strategy_groups(self) -> list[list[str]]:
+        """The strategies in the order in which they run.
+
+        The token strategies go together, since their rows begin alike. Each editor goes alone, so that only one is in
+        memory.
+        """
+        token_strategies = [label for label, editor in self.strategies.items() if not editor]
+        editors = [[label] for label, editor in self.strategies.items() if editor]
+        return [token_strategies, *editors] if token_strategies else editors
 
     @cached_property
     def predictor_task(self) -> Task:
@@ -85,7 +96,7 @@ class Plan:
 
 
 def make_plan(task: Task, settings: Settings, with_defaults: bool = True) -> Plan:
-    """Without defaults a plan may have no methods, or no strategies."""
+    """Resolve the settings' names. Without defaults, the plan may have no methods or no strategies."""
     profile = load_profile(settings.profile, task, settings.include_paths)
     known, asked = find_methods(settings.include_paths, settings.functions), parse_names(settings.methods)
     if with_defaults and not (asked or settings.attributions):
@@ -95,7 +106,7 @@ def make_plan(task: Task, settings: Settings, with_defaults: bool = True) -> Pla
     methods += outside_methods(settings.attributions, known)
     choices = parse_names(settings.strategies)
     strategies = choose_strategies(choices, profile, task) if choices or with_defaults else {}
-    if is_function(predictor.model) and (
+    if not has_tokens(predictor) and (
         unfit := [one for one, editor in strategies.items() if not editor and one != "erase"]
     ):
         note(f"Leaving out {', '.join(unfit)}: a plain function has no tokens to put in or to hide.")
@@ -108,7 +119,7 @@ def make_plan(task: Task, settings: Settings, with_defaults: bool = True) -> Pla
 
 
 def evaluation_plan(task: Task, settings: Settings, answers: bool = False) -> Plan:
-    """With the rankings that its analyses are measured against, and its answer if it `answers` which method to use."""
+    """Make a plan and add the reference methods that it needs. It needs the baseline if it `answers` which to use."""
     controls = CONTROLS if "all" in settings.controls else settings.controls
     for control in set(settings.controls) - {*CONTROLS, "all"}:
         raise unknown("control", control, CONTROLS)

@@ -1,23 +1,35 @@
-"""The flip search: replace more and more of the top units until the foil overtakes the target."""
+"""The flip search: replace more and more of the top units until the foil overtakes the target.
+
+A `Trial` is one ranking of one example's units under one strategy. At each level it makes a `Selection`, the executor
+answers with an `Outcome`, and that becomes a step of the trial's trajectory.
+"""
 
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from cfbench.attribution.choosing import ChosenMethod
+from cfbench.attribution.running import Attribution
 from cfbench.core.digests import keyed_rng
-from cfbench.core.selection import LEVELS, select
+from cfbench.core.selection import LEVELS, rank_units, select
 from cfbench.core.text import Fields, keeps_unselected, splice
-from cfbench.predictors.predictions import Prediction, probability_of
+from cfbench.predictors.predictions import Prediction
 from cfbench.results.schema import ALONE, PLACEBO, REVERSED, TOWARD_FOIL, TOWARD_TARGET, Step, Trajectory
 from cfbench.run.plan import Plan
 
-FITNESS_EXAMPLES = 50  # the first of the sample
-Ranked = tuple[ChosenMethod, list[int] | None]  # a method, and its ranking unless it failed
+FITNESS_EXAMPLES = 50  # editors are checked against a placebo on the first of the sample
+NO_CONTROL = ""  # a method's own search
+ALL_METHODS = ""  # in place of a method's label, for a trial that no method has a say in
+
+Attributions = dict[str, dict[str, Attribution]]  # by the method's label, then by the example's id
 
 
 class Selection(NamedTuple):
+    """A request to replace these units of an example under this strategy."""
+
     prediction: Prediction
     units: tuple[int, ...]
     strategy: str
@@ -25,17 +37,18 @@ class Selection(NamedTuple):
     wants_nll: bool = False
 
     @property
-    def name(self) -> tuple[object, ...]:
+    def key(self) -> tuple[object, ...]:
+        """Equal for selections that have the same outcome."""
         return self.prediction.example.id, *self[1:]
 
     @property
     def keep(self) -> list[bool]:
-        gone = set(self.units)
-        return [i not in gone for i in range(len(self.prediction.encoded.units))]
+        replaced = set(self.units)
+        return [i not in replaced for i in range(len(self.prediction.encoded.units))]
 
     @property
     def text_tokens(self) -> list[int]:
-        """Where the text's tokens are in the row that a token strategy makes."""
+        """The positions of the text's tokens in the row that a token strategy makes."""
         encoded = self.prediction.encoded
         if self.strategy != "erase":
             return encoded.text_tokens
@@ -44,6 +57,8 @@ class Selection(NamedTuple):
 
 
 class Outcome(NamedTuple):
+    """What came of a selection. The fields are those of a `Step`."""
+
     fields: Fields
     margin: float | None
     probability: float | None
@@ -52,43 +67,17 @@ class Outcome(NamedTuple):
     nll: float | None
 
 
-def outcome(selection: Selection, fields: Fields, scores: Sequence[float], is_edit: bool, nll: float | None) -> Outcome:
-    """`scores` is empty where the predictor could not take the edit."""
-    _, encoded, target, foil, _ = selection.prediction
-    kept = not is_edit or keeps_unselected(encoded.fields, fields, [encoded.units[i] for i in selection.units])
-    unchanged = is_edit and fields == encoded.fields
-    if not (scores and all(map(math.isfinite, scores))):
-        return Outcome(fields, None, None, kept, unchanged, nll)
-    return Outcome(fields, scores[target] - scores[foil], probability_of(target, scores), kept, unchanged, nll)
-
-
-def shown_fields(selection: Selection, spellings: Mapping[str, str]) -> Fields:
-    """What a token strategy did, for people to read. The model gets ids, never this text."""
-    encoded = selection.prediction.encoded
-    if selection.strategy == "att-zero":
-        return encoded.fields
-    shown = {}
-    for field, text in encoded.fields.items():
-        own = [i for i in selection.units if encoded.units[i].field == field]
-        spans = [(encoded.units[i].start, encoded.units[i].end) for i in own]
-        shown[field] = splice(
-            text, spans, [spellings.get(selection.strategy, "") * len(encoded.unit_tokens[i]) for i in own]
-        )
-    return shown
-
-
-Attempt = Callable[[list[Selection]], Sequence[Outcome | None]]
+GetOutcomes = Callable[[list[Selection]], Sequence[Outcome | None]]  # None where a cache-only executor has no answer
 
 
 class Trial(NamedTuple):
-    """One ranking of one example's units, under one strategy."""
-
     prediction: Prediction
     ranking: list[int] | None  # None where the method failed
     strategy: str
-    control: str = ""
+    control: str = NO_CONTROL
     wants_nll: bool = False
-    passes_flips: bool = False  # whether it goes on to the last level
+    all_levels: bool = False  # whether it goes on after the first flip
+    method: str = ALL_METHODS
 
     @property
     def levels(self) -> Sequence[int]:
@@ -99,64 +88,119 @@ class Trial(NamedTuple):
         units = select(ranking[::-1] if self.control == REVERSED else ranking, percent)
         if self.control == ALONE:
             units = tuple(sorted(set(ranking) - set(units)))
-        return Selection(
-            self.prediction, units, self.strategy, self.control in (PLACEBO, TOWARD_TARGET), self.wants_nll
-        )
+        is_placebo = self.control in (PLACEBO, TOWARD_TARGET)
+        return Selection(self.prediction, units, self.strategy, is_placebo, self.wants_nll)
 
 
-def search_flips(trials: Sequence[Trial], attempt: Attempt) -> list[Trajectory]:
-    """One call of `attempt` for each level. A search that gets no outcome stops short."""
-    walks = [Trajectory() for _ in trials]
-    going = [i for i, trial in enumerate(trials) if trial.ranking is not None]
+def search_flips(trials: Sequence[Trial], get_outcomes: GetOutcomes) -> list[Trajectory]:
+    """Take all trials through the levels together, with one call for each level. One without an outcome stops."""
+    trajectories = [Trajectory() for _ in trials]
+    active = [i for i, trial in enumerate(trials) if trial.ranking is not None]
     # Methods often agree on the top units, and so do the levels of a short text.
     known: dict[tuple[object, ...], Outcome | None] = {}
     for percent in LEVELS:
-        due = {i: trials[i].selection(percent) for i in going if percent in trials[i].levels}
-        new = {selection.name: selection for selection in due.values() if selection.name not in known}
-        known.update(zip(new, attempt(list(new.values())), strict=True))
+        due = {i: trials[i].selection(percent) for i in active if percent in trials[i].levels}
+        new = {selection.key: selection for selection in due.values() if selection.key not in known}
+        known.update(zip(new, get_outcomes(list(new.values())), strict=True))
         ended = set()
         for i, selection in due.items():
-            if found := known[selection.name]:
-                walks[i].add(Step(percent=percent, selected=list(selection.units), **found._asdict()))
-            if not found or (walks[i].flipped_at and not trials[i].passes_flips):
+            if outcome := known[selection.key]:
+                trajectories[i].add(Step(percent=percent, selected=list(selection.units), **outcome._asdict()))
+            if not outcome or (trajectories[i].flipped_at and not trials[i].all_levels):
                 ended.add(i)
-        going = [i for i in going if i not in ended]
-    return walks
+        active = [i for i in active if i not in ended]
+    return trajectories
 
 
-class Kind(NamedTuple):
-    """What a trial is, apart from its example, ranking and strategy."""
+# Which trials a plan asks for
+
+
+def plan_trials(
+    plan: Plan,
+    part: Sequence[Prediction],
+    attributions: Attributions,
+    strategies: Sequence[str],
+    sample: Sequence[Prediction],
+    has_likelihoods: bool,
+) -> list[Trial]:
+    """List the trials on this part of the sample. An example's lie together, so that they meet in one job."""
+    fitness_ids = {prediction.example.id for prediction in sample[:FITNESS_EXAMPLES]}
+    trials = []
+    for prediction in part:
+        id_ = prediction.example.id
+        rankings = [
+            (method, _ranking(attributions[method.label][id_], plan.settings.seed, id_))
+            for method in plan.methods
+            if id_ in attributions[method.label]
+        ]
+        for strategy in strategies:
+            for method, ranking in rankings:
+                kinds = trial_kinds(plan, method, strategy)
+                trials += [Trial(prediction, ranking, strategy, *kind, method.label) for kind in kinds]
+            if id_ in fitness_ids and checks_fitness(plan, strategy):
+                trials += _fitness_trials(prediction, strategy, plan.settings.seed, has_likelihoods)
+    return trials
+
+
+class TrialKind(NamedTuple):
+    """The fields of a trial that don't depend on the example."""
 
     control: str
     wants_nll: bool
-    passes_flips: bool
+    all_levels: bool
 
 
-def example_trials(
-    plan: Plan, prediction: Prediction, rankings: Sequence[Ranked], strategy: str, is_checked: bool, nll: bool
-) -> Iterator[Trial]:
-    """`is_checked` says whether it is one of the first examples, and `nll` whether the predictor has likelihoods."""
-    for method, ranking in rankings:
-        yield from (Trial(prediction, ranking, strategy, *kind) for kind in method_kinds(plan, method, strategy))
-    if is_checked and checks_fitness(plan, strategy):
-        # The same random units, rewritten toward each label. No method has a say in them, so all share these.
-        rng = keyed_rng(plan.settings.seed, prediction.example.id, "fitness")
-        shuffled = rng.permutation(len(prediction.encoded.units)).tolist()
-        yield Trial(prediction, shuffled, strategy, TOWARD_FOIL, nll)
-        yield Trial(prediction, shuffled, strategy, TOWARD_TARGET)
-
-
-def method_kinds(plan: Plan, method: ChosenMethod, strategy: str) -> list[Kind]:
-    """A method's own search, then its controls."""
-    is_editor, asked = plan.strategies[strategy] is not None, plan.settings.controls
-    controls = {
-        PLACEBO: is_editor and PLACEBO in asked,
-        REVERSED: REVERSED in asked,
-        ALONE: plan.wants_aopc and not is_editor,
-    }
-    own = Kind("", plan.wants_ood(method), plan.wants_all_levels(method))
-    return [own, *(Kind(control, False, control == ALONE) for control, is_wanted in controls.items() if is_wanted)]
+def trial_kinds(plan: Plan, method: ChosenMethod, strategy: str) -> list[TrialKind]:
+    """List a method's own search, and then its controls."""
+    is_editor, controls = plan.strategies[strategy] is not None, plan.settings.controls
+    kinds = [TrialKind(NO_CONTROL, plan.wants_ood(method), plan.wants_all_levels(method))]
+    if is_editor and PLACEBO in controls:
+        kinds.append(TrialKind(PLACEBO, wants_nll=False, all_levels=False))
+    if REVERSED in controls:
+        kinds.append(TrialKind(REVERSED, wants_nll=False, all_levels=False))
+    if plan.wants_aopc and not is_editor:
+        kinds.append(TrialKind(ALONE, wants_nll=False, all_levels=True))
+    return kinds
 
 
 def checks_fitness(plan: Plan, strategy: str) -> bool:
     return plan.settings.fitness and plan.strategies[strategy] is not None
+
+
+def _fitness_trials(prediction: Prediction, strategy: str, seed: int, has_likelihoods: bool) -> Iterator[Trial]:
+    """Rewrite the same random units toward each label, which shows whether the editor heeds the label."""
+    shuffled = keyed_rng(seed, prediction.example.id, "fitness").permutation(len(prediction.encoded.units)).tolist()
+    yield Trial(prediction, shuffled, strategy, TOWARD_FOIL, has_likelihoods)
+    yield Trial(prediction, shuffled, strategy, TOWARD_TARGET)
+
+
+def _ranking(attribution: Attribution, seed: int, example_id: str) -> list[int] | None:
+    return None if attribution.scores is None else rank_units(np.array(attribution.scores), seed, example_id)
+
+
+# From the predictor's scores to an outcome
+
+
+def make_outcome(
+    selection: Selection, fields: Fields, scores: Sequence[float], is_edit: bool, nll: float | None
+) -> Outcome:
+    """`fields` is the changed text. `scores` is empty where the predictor could not take it."""
+    prediction, encoded = selection.prediction, selection.prediction.encoded
+    kept = not is_edit or keeps_unselected(encoded.fields, fields, [encoded.units[i] for i in selection.units])
+    unchanged = is_edit and fields == encoded.fields
+    if not (scores and all(map(math.isfinite, scores))):
+        return Outcome(fields, None, None, kept, unchanged, nll)
+    return Outcome(fields, prediction.margin_of(scores), prediction.probability_of(scores), kept, unchanged, nll)
+
+
+def shown_fields(selection: Selection, spellings: Mapping[str, str]) -> Fields:
+    """Spell out what a token strategy did, for people to read. The model gets token ids, and never this text."""
+    encoded = selection.prediction.encoded
+    if selection.strategy == "att-zero":
+        return encoded.fields
+    shown, spelling = {}, spellings.get(selection.strategy, "")
+    for field, text in encoded.fields.items():
+        units = [i for i in selection.units if encoded.units[i].field == field]
+        spans = [(encoded.units[i].start, encoded.units[i].end) for i in units]
+        shown[field] = splice(text, spans, [spelling * len(encoded.unit_tokens[i]) for i in units])
+    return shown

@@ -1,26 +1,54 @@
-"""Starting plans, in one process or in all that a launcher has started."""
+"""Starting the runs of a command, in one process or in all that a launcher has started."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
+from dataclasses import replace
+from functools import cached_property
 
 from cfbench import __version__
+from cfbench.attribution.choosing import ChosenMethod
 from cfbench.core.cache import Cache
-from cfbench.core.errors import UserError
 from cfbench.core.processes import join_process_group
+from cfbench.data.examples import Split, load_sample
 from cfbench.models.files import trusting
 from cfbench.models.hardware import check_memory, choose_hardware
 from cfbench.predictors.source import resolve_source
 from cfbench.run import cache_keys
-from cfbench.run.pipeline import Run
+from cfbench.run.executor import CachedExecutor
+from cfbench.run.model_manager import ModelManager
 from cfbench.run.plan import Plan
 from cfbench.run.worker import Worker
 
 
-@contextmanager
-def started(plans: Sequence[Plan]) -> Iterator[list[Run]]:
-    """A run for each plan. Only the leader gets any: the other processes work for it here, and then get none.
+class Run:
+    """A plan with the means to carry it out. The pipeline's stages take it as their first argument."""
 
-    What the machine is too small for is refused before anything is downloaded.
+    def __init__(self, plan: Plan, worker: Worker, cache: Cache | None = None) -> None:
+        cache = cache or Cache()
+        self.plan, self.hardware, self.processes = plan, worker.hardware, worker.processes
+        self.models = ModelManager(plan, worker, cache)
+        self.executor = CachedExecutor(plan, worker, self.models, cache)
+        self.cache_reader = CachedExecutor(plan, worker, self.models, cache, cache_only=True)
+
+    @cached_property
+    def test_split(self) -> Split:
+        """The task's test examples, in the order from whose start the sample is taken."""
+        settings = self.plan.settings
+        return load_sample(self.plan.task, settings.seed, self.plan.limit, settings.data_dir)
+
+    def narrowed(self, limit: int, methods: Sequence[ChosenMethod] | None = None) -> "Run":
+        """Return the same run with another sample size, and perhaps with only some of its methods."""
+        other, settings = copy(self), replace(self.plan.settings, limit=limit)
+        other.plan = replace(self.plan, settings=settings, methods=list(methods or self.plan.methods))
+        return other
+
+
+@contextmanager
+def started(plans: Sequence[Plan], cache: Cache | None = None) -> Iterator[list[Run]]:
+    """Yield a run for each plan, after refusing what is too large for the machine.
+
+    Only the first process gets runs. The others do its jobs inside this call, and then get an empty list.
     """
     processes, settings = join_process_group(), plans[0].settings
     hardware = choose_hardware(settings.device, settings.dtype, settings.batch_size, settings.device_map)
@@ -41,24 +69,8 @@ def started(plans: Sequence[Plan]) -> Iterator[list[Run]]:
     with trusting(resolve_source(plan.predictor).model for plan in plans if plan.settings.trust_remote_code):
         if processes.is_leader:
             Cache().ensure_writable()
-            yield [Run(plan, worker) for plan in plans]
+            yield [Run(plan, worker, cache) for plan in plans]
             processes.dismiss()
         else:
             processes.serve(worker)
             yield []
-
-
-def check_models(plan: Plan) -> None:
-    """Meet now, from their small files, the models that don't suit their job."""
-    from cfbench.editors.loading import check_editor
-    from cfbench.predictors.loading import check_predictor
-
-    if plan.uses_predictor:
-        check_predictor(plan.predictor, source := resolve_source(plan.predictor), plan.task)
-        if plan.measures_ood and source.family != "causal":
-            raise UserError(
-                f"--ood needs a language model's likelihoods, and {source.model} has none here. Leave it out: "
-                f"'cfbench detect --task {plan.task.task} --strategy all' measures the same for a classifier."
-            )
-    for spec in plan.writers.values():
-        check_editor(spec)

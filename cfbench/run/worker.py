@@ -1,4 +1,7 @@
-"""One process's models, and the jobs that it does with them. Arguments and answers travel between processes."""
+"""The worker: one process's models, and the jobs that it does with them.
+
+Each public method is a job. Its arguments and its answer are sent between processes, so both must be picklable.
+"""
 
 import gc
 import math
@@ -7,7 +10,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -26,8 +29,8 @@ from cfbench.editors.base import Editor, EditRequest
 from cfbench.models.files import read_manifest
 from cfbench.models.hardware import Hardware
 from cfbench.models.trained import TrainingJob, is_complete
-from cfbench.predictors.base import Predictor
-from cfbench.predictors.encoding import Row
+from cfbench.predictors.base import TransformerPredictor
+from cfbench.predictors.interface import Capability, Input, Predictor, Row
 from cfbench.predictors.predictions import Prediction, predict_examples
 from cfbench.run.plan import Plan
 from cfbench.run.search import Selection
@@ -36,9 +39,10 @@ CHUNK_BYTES = 2**26
 
 
 class Worker:
-    """It holds the predictor with one editor or with the methods' resources, and no model while it trains.
+    """It holds the predictor together with one editor, or with the methods' generators and donors.
 
-    Loading and training import transformers, which takes seconds that a run with nothing to compute never spends.
+    The jobs that load or train import their modules late. Importing transformers takes seconds, which a run that finds
+    everything in the cache is spared.
     """
 
     predictor: Predictor
@@ -50,8 +54,8 @@ class Worker:
         self.resources: dict[str, Any] = {}  # donors and generators, by label
         self._failed: dict[str, Attribution] = {}  # the answer of each method that has changed the model
 
-    def turn_to(self, number: int) -> None:
-        """Another plan's jobs follow."""
+    def select_plan(self, number: int) -> None:
+        """Free all models, because the jobs of another plan follow."""
         self.plan, self._failed = self.plans[number], {}
         self._free("predictor", "_guard", "editor", "resources")
 
@@ -68,7 +72,7 @@ class Worker:
         return log
 
     def describe_predictor(self, spec: PredictorSpec, training: list[Example]) -> dict[str, Any]:
-        """Load and calibrate it here alone, and say all that others need to know of it."""
+        """Load and calibrate the predictor in this process alone, and return what the others need to know about it."""
         from cfbench.predictors.loading import load_predictor
 
         self.predictor = predictor = load_predictor(spec, self.plan.task, self.hardware, training)
@@ -89,12 +93,12 @@ class Worker:
         for strategy in (label for label, editor in self.plan.strategies.items() if not editor):
             self.predictor.require_strategy(strategy)
 
-    def load_writer(self, label: str, folder: Path | None) -> str:
-        """An editor or a generator. Returns its weights' digest."""
+    def load_editor(self, label: str, folder: Path | None) -> str:
+        """Load an editor or a generator, and return its weights' digest."""
         from cfbench.attribution.generator import load_generator
         from cfbench.editors.loading import load_editor
 
-        spec = self.plan.writers[label]
+        spec = self.plan.editors_and_generators[label]
         name = str(broadcast_model(self.processes, folder)) if folder else spec.model
         if isinstance(spec, EditorSpec):
             self._free("editor", "resources")
@@ -106,7 +110,7 @@ class Worker:
         return weights
 
     def load_donors(self, texts: list[Fields]) -> None:
-        self.resources[DONORS] = Donors(self.predictor, texts)
+        self.resources[DONORS] = Donors(self._transformer(Capability.TOKENS), texts)
 
     def predict(self, examples: Sequence[Example]) -> list[dict[str, Any]]:
         return predict_examples(self.predictor, examples)
@@ -124,7 +128,7 @@ class Worker:
             self._reload_predictor(culprit)
 
     def _reload_predictor(self, culprit: str) -> None:
-        """After a method has changed it. A change to a class or a library outlives the model, and ends the run."""
+        """Replace a model that a method has changed. A patch of a class or a library outlives it, and ends the run."""
         behaviour, offsets = self._guard.behaviour, self._offsets
         self._free("predictor", "_guard")
         try:
@@ -142,7 +146,7 @@ class Worker:
             )
 
     def perturb(self, wanted: Sequence[tuple[Prediction, str]]) -> list[Row]:
-        """One perturbation of each, as the one method that is named would draw it."""
+        """Draw one perturbation of each example, as the named method would."""
         chosen = next(method for method in self.plan.methods if method.label == wanted[0][1])
         items = make_items(
             [one for one, _ in wanted], chosen, self.predictor, self.plan.method_seed, self.resources, {}
@@ -161,23 +165,24 @@ class Worker:
 
     def embed(self, changes: Sequence[Fields | Selection | Row]) -> list[str]:
         return [
-            pack_vector(features) for features in self.predictor.features([self._row(one, True) for one in changes])
+            pack_vector(features)
+            for features in self._transformer(Capability.TOKENS).features([self._row(one, True) for one in changes])
         ]
 
     def edit(self, requests: Sequence[EditRequest]) -> list[Fields]:
         return self.editor.edit(requests)
 
-    def judge(self, changes: Sequence[Fields | Selection]) -> list[list[float]]:
-        """The label scores of edited texts and of token strategies' selections. A text too long gets none."""
+    def score(self, changes: Sequence[Fields | Selection]) -> list[list[float]]:
+        """Score edited texts and token strategies' selections. A text that exceeds the window gets no scores."""
         predictor = self.predictor
         rows = [self._row(one, False) for one in changes]
         # An edit can outgrow the window. Cutting it would hide words that nobody selected, so only a model that cuts
         # all its texts does.
-        scores = iter(predictor.scores([row for row in rows if len(row.ids) <= predictor.window]).tolist())
-        return [next(scores) if len(row.ids) <= predictor.window else [] for row in rows]
+        scores = iter(predictor.scores([row for row in rows if row.size <= predictor.window]).tolist())
+        return [next(scores) if row.size <= predictor.window else [] for row in rows]
 
     def likelihoods(self, changes: Sequence[Fields | Selection]) -> list[list[float]]:
-        """The mean negative log-likelihood of each one's text tokens, in a list that is empty where it has none."""
+        """Return the mean negative log-likelihood of each text, in a list that is empty where it has none."""
         from cfbench.predictors.causal import CausalPredictor, mean_nll
 
         assert isinstance(self.predictor, CausalPredictor)
@@ -187,17 +192,20 @@ class Worker:
                 texts.append((self._row(change, False), change.text_tokens))
             else:
                 encoded = self.predictor.encode(change)
-                texts.append(
-                    (encoded.row, encoded.text_tokens if len(encoded.row.ids) <= self.predictor.window else [])
-                )
+                texts.append((encoded.row, encoded.text_tokens if encoded.size <= self.predictor.window else []))
         return [[nll] if nll is not None and math.isfinite(nll) else [] for nll in mean_nll(self.predictor, texts)]
 
-    def _row(self, change: Fields | Selection | Row, fitted: bool) -> Row:
+    def _row(self, change: Fields | Selection | Row, fitted: bool) -> Input:
+        """Return the predictor's input. With `fitted`, a text that exceeds the window is always cut."""
         if isinstance(change, Selection):
             return self.predictor.variant(change.prediction.encoded, change.keep, change.strategy)
         if isinstance(change, Row):
             return change
-        return self.predictor.row_of(change) if fitted else self.predictor.as_taken(change).row
+        return self.predictor.row_of(change) if fitted else self.predictor.prepare(change).row
+
+    def _transformer(self, capability: Capability) -> TransformerPredictor:
+        self.predictor.require(capability)
+        return cast(TransformerPredictor, self.predictor)
 
     def _free(self, *names: str) -> None:
         held = [bool(vars(self).pop(name, None)) for name in names]
@@ -216,7 +224,10 @@ def _require_weights(found: str, expected: str, name: str) -> None:
 
 
 def broadcast_model(processes: ProcessGroup, folder: Path) -> Path:
-    """This process's folder with the same files as the leader's `folder`. All processes call it together."""
+    """Copy the first process's trained model to every process that lacks it, and return this process's folder.
+
+    A model trained on another machine would have other weights. All processes must call this together.
+    """
     if processes.size == 1:
         return folder
     files = processes.share(processes.is_leader and _files(folder))

@@ -11,7 +11,7 @@ from cfbench.attribution.registry import find_methods
 from cfbench.attribution.running import attribute
 from cfbench.config.profile import load_profile
 from cfbench.config.settings import parse_names
-from cfbench.run.evaluation import total_cost
+from cfbench.run.recording import total_cost
 
 
 @pytest.fixture(scope="module")

@@ -74,5 +74,6 @@ def test_a_method_that_does_not_suit_the_predictor_is_refused_by_name(cli, saved
 
 
 def test_the_docs_table_is_what_the_methods_declare(cli):
-    table = (ROOT / "docs/methods.md").read_text("utf-8").split("| predictors |")[1].split("\n\n")[0].splitlines()[2:]
+    page = (ROOT / "docs/reference.md").read_text("utf-8")
+    table = page.split("| options | predictors |")[1].split("\n\n")[0].splitlines()[2:]
     assert len(table) > 20 and set(table) <= set(cli("ls methods --markdown").stdout.splitlines())

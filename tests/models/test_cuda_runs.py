@@ -26,7 +26,7 @@ from cfbench.models import checkpoints, placement
 from cfbench.models import placement as placing
 from cfbench.models.files import read_manifest
 from cfbench.models.hardware import choose_hardware
-from cfbench.run import estimates as rates
+from cfbench.run import timing
 
 pytestmark = pytest.mark.cuda
 everywhere = pytest.mark.parametrize(
@@ -106,7 +106,7 @@ def evaluate(models, tmp_path_factory):
         files = ["--task", root / "task.yaml", "--profile", root / "profile.yaml", "--output", folder / "results"]
         with pytest.MonkeyPatch.context() as patches:
             patches.setenv("CFBENCH_CACHE_DIR", str(folder / "cache"))
-            patches.setattr(rates, "matrix_rate", lambda *_: 1e12)  # spares the estimate's timing
+            patches.setattr(timing.ModelSpeed, "_time", lambda *_, **__: 1e-6)  # spares the estimate's timing
             patches.setattr(importlib.metadata, "packages_distributions", distributions)
             result = CliRunner().invoke(main, ["evaluate", *options.split(), *map(str, files)], catch_exceptions=False)
         assert result.exit_code == 0 and "can't use prefix sharing" not in result.output, result.output

@@ -60,7 +60,7 @@ def test_padded_answers_that_an_earlier_release_cached_are_not_used(cli, monkeyp
         part.save_pretrained("convbert")
     command = "evaluate --task demo --model convbert --limit 2 --method random --strategy erase"
     with monkeypatch.context() as released:
-        released.setattr("cfbench.run.model_manager.SEES_PADDING", ())
+        released.setattr("cfbench.predictors.source.SEES_PADDING", ())
         cli(command)
         assert "Nothing is left to compute" in cli(command).stderr
     assert "Nothing is left to compute" not in cli(command).stderr

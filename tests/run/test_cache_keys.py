@@ -43,8 +43,8 @@ def test_the_works_keys():
     assert cache_keys.edit_key("e", TEXT, [Span("text", 2, 6)], 1, 0) == hashed(
         '["edit", "e", [["a film", [[2, 6]]]], 1, 0]'
     )
-    assert cache_keys.text_verdict_key("p", TEXT) == hashed('["verdict", "p", {"text": "a film"}]')
-    assert cache_keys.token_verdict_key("p", "x", "unk", (1, 2)) == hashed('["verdict", "p", "x", "unk", [1, 2]]')
+    assert cache_keys.text_scores_key("p", TEXT) == hashed('["verdict", "p", {"text": "a film"}]')
+    assert cache_keys.variant_scores_key("p", "x", "unk", (1, 2)) == hashed('["verdict", "p", "x", "unk", [1, 2]]')
 
 
 def test_no_setting_of_a_model_is_forgotten():

@@ -6,7 +6,7 @@ import pytest
 import tiny
 import transformers
 
-from cfbench.run import estimates as announcing
+from cfbench.run import estimates
 
 
 def stages(said):
@@ -52,13 +52,13 @@ def test_a_method_that_declares_no_passes_is_named_as_unknown(cli, profile):
 
 
 def test_a_long_run_starts_with_the_estimate(cli, profile, monkeypatch):
-    monkeypatch.setattr(announcing, "LONG_RUN_SECONDS", 0)
+    monkeypatch.setattr(estimates, "LONG_RUN_SECONDS", 0)
     said = cli(f"evaluate --task demo --method random --strategy cmlm --limit 1 --profile {profile}").stderr
     assert said.index("Estimate for demo") < said.index("train cmlm") < said.index("Training")
 
 
 @pytest.mark.real
 def test_downloads_are_named_with_their_size(cli, monkeypatch):
-    monkeypatch.setattr(announcing, "cached_file", lambda *_: None)
+    monkeypatch.setattr(estimates, "cached_file", lambda *_: None)
     said = cli("evaluate --task demo --method random --strategy erase --dry-run").stdout
     assert "SmolLM2-135M-Instruct (269.0 MB)" in said  # its model.safetensors has 269,060,552 bytes

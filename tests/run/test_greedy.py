@@ -5,17 +5,17 @@ import numpy as np
 import pytest
 
 from cfbench.core.selection import LEVELS, select
-from cfbench.run.greedy import aopc_bounds, oracle, seek
+from cfbench.run.greedy import aopc_bounds, oracle, run_together
 from cfbench.run.search import Outcome
 
 
-def sought(seeker, value):
+def sought(search, value):
     """`value` gives both the margin and the probability, from the set of replaced units."""
 
     def attempt(selections):
         return [Outcome({}, value(set(one.units)), value(set(one.units)), True, False, None) for one in selections]
 
-    return seek([(SimpleNamespace(), "erase", seeker)], attempt)[0]
+    return run_together([(SimpleNamespace(), "erase", search)], attempt)[0]
 
 
 def test_the_oracle_takes_what_helps_now_and_not_what_helped_alone():
@@ -34,8 +34,8 @@ def test_an_oracle_that_never_flips_fills_every_level(units, sizes):
     assert walk.flipped_at is None
 
 
-def test_a_missing_outcome_ends_a_seeker():
-    assert seek([(None, "erase", oracle(4))], lambda selections: [None] * len(selections)) == [None]
+def test_a_missing_outcome_ends_a_search():
+    assert run_together([(None, "erase", oracle(4))], lambda selections: [None] * len(selections)) == [None]
 
 
 def aopcs(value, units, order):

@@ -27,7 +27,7 @@ assert "transformers" not in sys.modules
 def computed(monkeypatch):
     """Counts what the models are asked, by job."""
     counts = Counter()
-    for name in ("predict", "attribute", "edit", "judge"):
+    for name in ("predict", "attribute", "edit", "score"):
 
         def counting(worker, questions, name=name, job=getattr(Worker, name)):  # noqa: B008
             counts[name] += len(questions)
@@ -52,10 +52,10 @@ def test_only_the_new_part_is_computed(cli, profile, computed):
         return dict(computed)
 
     run("--method erasure --strategy erase --limit 3")
-    assert run("--method erasure --strategy erase,prompted --limit 3").keys() == {"edit", "judge"}
+    assert run("--method erasure --strategy erase,prompted --limit 3").keys() == {"edit", "score"}
     assert run("--method erasure,random --strategy erase --limit 3")["attribute"] == 3
     assert run("--method erasure --strategy erase --limit 5").items() >= {("predict", 2), ("attribute", 2)}
-    assert run("--method erasure --strategy erase --limit 5 --all-levels").keys() <= {"judge"}
+    assert run("--method erasure --strategy erase --limit 5 --all-levels").keys() <= {"score"}
     assert run("--method erasure --strategy prompted --limit 2") == {}
     assert "edit" in run("--method erasure --strategy prompted:guidance=1 --limit 2")
 
@@ -118,7 +118,7 @@ def test_a_run_stopped_after_every_few_jobs_ends_with_the_same_records(error, cl
 
     monkeypatch.setattr(Cache, "put", failing)
     while (said := cli(f"{command} --output stopped", status=None)).exit_code:
-        assert said.exit_code == 1 and "the same command carries on" in said.stderr
+        assert said.exit_code == 1 and "run the same command again to continue" in said.stderr
         stored.clear()
         stops += 1
     assert stops > 2 and samples("stopped") == samples("whole")

@@ -66,7 +66,7 @@ def test_the_search_by_hand(name, counter):
         (30, [0, 1, 2], -1),
     ]
     assert (worst.flipped_at, len(worst.steps), failed.flipped_at, failed.steps) == (None, 5, None, [])
-    (whole,) = search_flips([trials[0]._replace(passes_flips=True)], counter.outcomes)
+    (whole,) = search_flips([trials[0]._replace(all_levels=True)], counter.outcomes)
     assert (whole.flipped_at, len(whole.steps)) == (30, 5)
 
 
@@ -113,7 +113,7 @@ def test_methods_that_select_the_same_units_share_an_edit(counter):
 
 def test_controls_by_hand(counter):
     (prediction,) = tiny.predictions(counter, [TEXT])
-    trials = [Trial(prediction, list(range(10)), "erase", c, passes_flips=c == "alone") for c in ("reversed", "alone")]
+    trials = [Trial(prediction, list(range(10)), "erase", c, all_levels=c == "alone") for c in ("reversed", "alone")]
     backwards, alone = search_flips(trials, counter.outcomes)
     assert [step.selected for step in backwards.steps[:2]] == [[9], [8, 9]]
     assert alone.steps[0].selected == list(range(1, 10))

@@ -1,0 +1,195 @@
+"""The pipeline's last stage: turning a run's searches into results, with a record of where they came from."""
+
+import pickle
+import platform
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from tempfile import SpooledTemporaryFile
+from typing import Any, Self
+
+from cfbench import __version__
+from cfbench.attribution.choosing import ChosenMethod
+from cfbench.attribution.running import Attribution
+from cfbench.core.digests import digest
+from cfbench.core.files import cache_dir
+from cfbench.core.text import Span, units_touching
+from cfbench.data.examples import examples_digest
+from cfbench.data.planting import planted_spans
+from cfbench.predictors.predictions import Prediction
+from cfbench.results.files import save_result
+from cfbench.results.lazy import outline
+from cfbench.results.metrics import summary_figures
+from cfbench.results.schema import (
+    ORACLE,
+    About,
+    Cost,
+    Planted,
+    Record,
+    Result,
+    RuleCheck,
+    Search,
+    Setup,
+    Summary,
+    Trajectory,
+)
+from cfbench.run.greedy import BOUNDS
+from cfbench.run.search import ALL_METHODS, NO_CONTROL, Trial
+from cfbench.run.starting import Run
+
+LIBRARIES = ("torch", "transformers", "tokenizers", "peft", "datasets", "numpy", "scikit-learn", "icu4py")
+BYTES_IN_MEMORY = 2**25  # of a run's searches; more go to a temporary file
+
+
+class SearchStore:
+    """The searches of a run, read back one method at a time.
+
+    With their edited texts, the steps of all methods can be larger than memory, so they are kept pickled.
+    """
+
+    def __init__(self) -> None:
+        self._file = SpooledTemporaryFile(BYTES_IN_MEMORY, dir=str(cache_dir()))  # noqa: SIM115 (closed by __exit__)
+        self._offsets: defaultdict[str, list[int]] = defaultdict(list)  # by method
+        self.greedy: dict[tuple[str, str, str], Any] = {}  # by kind of search, strategy and example
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+
+    def add(self, trials: Sequence[Trial], trajectories: Sequence[Trajectory]) -> None:
+        by_method = defaultdict(list)
+        for trial, trajectory in zip(trials, trajectories, strict=True):
+            by_method[trial.method].append((trial.prediction.example.id, trial.strategy, trial.control, trajectory))
+        for method, entries in by_method.items():
+            self._offsets[method].append(self._file.tell())
+            pickle.dump(entries, self._file)
+
+    def of_method(self, method: str) -> dict[str, dict[str, Search]]:
+        """Return the method's searches by example and strategy, with the controls that all methods share."""
+        trajectories: defaultdict[tuple[str, str], dict[str, Trajectory]] = defaultdict(dict)
+        for offset in (*self._offsets[method], *self._offsets[ALL_METHODS]):
+            self._file.seek(offset)
+            for example, strategy, control, trajectory in pickle.load(self._file):
+                trajectories[example, strategy][control] = trajectory
+        searches: defaultdict[str, dict[str, Search]] = defaultdict(dict)
+        for (example, strategy), controls in trajectories.items():
+            main = controls.pop(NO_CONTROL)
+            if (ORACLE, strategy, example) in self.greedy:
+                controls[ORACLE] = self.greedy[ORACLE, strategy, example]
+            bounds = self.greedy.get((BOUNDS, strategy, example))
+            searches[example][strategy] = Search(**dict(main), controls=controls, bounds=bounds)
+        return searches
+
+
+def make_result(
+    run: Run,
+    method: ChosenMethod,
+    predictions: Sequence[Prediction],
+    attributions: Mapping[str, Attribution],
+    store: SearchStore,
+    excluded: Counter[str],
+    rule: RuleCheck | None,
+) -> Result:
+    """Make one method's records, and the summary that follows from them. `attributions` are by example."""
+    plan, declared, searches = run.plan, method.method, store.of_method(method.label)
+    wants_likelihoods = plan.measures_ood or (plan.settings.fitness and plan.editors)
+    nlls: Sequence[float | None] = [None] * len(predictions)
+    if wants_likelihoods and run.models.has_likelihoods:
+        nlls = run.executor.unedited_likelihoods(predictions)
+    in_order = [attributions[prediction.example.id] for prediction in predictions]
+    records = [
+        _record(prediction, attribution, searches[prediction.example.id], nll)
+        for prediction, attribution, nll in zip(predictions, in_order, nlls, strict=True)
+    ]
+    summary = Summary(
+        task=plan.task.task,
+        method=method.label,
+        **summary_figures(records, plan.task.labels),
+        excluded=excluded,
+        truncated=sum(one.encoded.fields != one.example.fields for one in predictions),
+        cost=None if method.file else total_cost(in_order),
+        about=About(description=declared.summary, citation=declared.citation, notice=declared.notice),
+        replacements=sorted({name for attribution in in_order for name in attribution.replacements}),
+        shortcut=rule,
+        setup=setup_of(run, predictions),
+        method_identity=run.models.method_identity(method),
+        strategies={label: run.models.strategy_identity(label) for label in records[0].strategies},
+        config={
+            "task": plan.task.model_dump(mode="json"),
+            "profile": plan.profile.model_dump(mode="json"),
+            "predictor": plan.predictor.model_dump(mode="json"),
+            "calibration_offsets": run.models.predictor["offsets"],
+            "limit": plan.limit,
+            "all_levels": plan.wants_all_levels(method),
+            "batch_size": plan.settings.batch_size or "auto",
+        },
+        environment=environment(run),
+    )
+    return Result(summary, records)
+
+
+def write_results(results: Iterable[Result], output: Path) -> list[Result]:
+    """Write each result, and return them without their texts and steps, so that only one is whole in memory."""
+    return [outline(save_result(output, result)) for result in results]
+
+
+def _record(prediction: Prediction, attribution: Attribution, searches: dict[str, Search], nll: float | None) -> Record:
+    example, encoded, labels = prediction.example, prediction.encoded, prediction.labels
+    planted = None
+    if example.own_label is not None:
+        units = units_touching(encoded.units, planted_spans(example.fields))
+        planted = Planted(units=units, own_label=labels[example.own_label])
+    return Record(
+        id=example.id,
+        fields=encoded.fields,
+        prompt=encoded.prompt,
+        gold=None if example.label is None else labels[example.label],
+        target=labels[prediction.target],
+        foil=labels[prediction.foil],
+        margin=prediction.margin,
+        probability=prediction.probability,
+        nll=nll,
+        planted=planted,
+        units=[Span(unit.field, unit.start, unit.end) for unit in encoded.units],
+        scores=attribution.scores,
+        error=attribution.error,
+        strategies=searches,
+    )
+
+
+def total_cost(attributions: Sequence[Attribution]) -> Cost:
+    return Cost(
+        forward_tokens=sum(one.forward_tokens for one in attributions),
+        backward_tokens=sum(one.backward_tokens for one in attributions),
+        generator_tokens=sum(one.generator_tokens for one in attributions),
+        seconds=sum(one.seconds for one in attributions),
+    )
+
+
+def setup_of(run: Run, predictions: Sequence[Prediction]) -> Setup:
+    """Describe all that must be equal for two methods to share a ranking."""
+    plan, predictor = run.plan, run.models.predictor["identity"]
+    if not run.models.source.has_weights:
+        # Rounded, so that a network behind a function may be batched differently in the next run.
+        answers = sorted((one.example.id, one.target, round(one.probability, 3)) for one in predictions)
+        predictor = predictor | {"answers": digest(answers)}
+    return Setup(
+        task_version=plan.task.metadata.version,
+        labels=plan.task.labels,
+        examples=examples_digest(prediction.example for prediction in predictions),
+        unit=plan.settings.unit,
+        seed=plan.settings.seed,
+        method_seed=plan.method_seed,
+        predictor=predictor,
+    )
+
+
+def environment(run: Run) -> dict[str, Any]:
+    versions = {"cfbench": __version__, "python": platform.python_version()}
+    return {
+        "versions": versions | {name: version(name) for name in LIBRARIES},
+        "hardware": run.hardware.describe() | {"system": platform.system(), "processes": run.processes.size},
+    }

@@ -1,0 +1,312 @@
+"""The seconds that a run's work takes: its size in tokens, times a speed that is measured on this machine.
+
+An estimate comes before anything is downloaded or trained, so the model that is timed has the real one's
+configuration, but few blocks and random weights. benchmarks/estimates.py compares estimates with real runs.
+"""
+
+import time
+import timeit
+from collections.abc import Callable, Iterable, Mapping
+from copy import deepcopy
+from dataclasses import replace
+from functools import cached_property
+from statistics import fmean
+from typing import Any, NamedTuple, cast
+
+import torch
+
+from cfbench.attribution.choosing import ChosenMethod
+from cfbench.config.profile import EditorSpec, PredictorSpec
+from cfbench.core.errors import brief
+from cfbench.core.selection import LEVELS
+from cfbench.core.text import Example, Fields
+from cfbench.editors.slots import FILL_ROUNDS
+from cfbench.models.checkpoints import steps_done
+from cfbench.models.hardware import Hardware
+from cfbench.models.heads import blocks
+from cfbench.models.loading import Family, empty_model, load_tokenizer
+from cfbench.models.placement import for_inference
+from cfbench.models.probing import refusing_failures
+from cfbench.models.trained import step_count
+from cfbench.predictors.encoding import with_units
+from cfbench.predictors.interface import Capability, Encoded
+from cfbench.results.schema import RULE_CASES
+from cfbench.run.model_manager import PREDICTOR
+from cfbench.run.starting import Run
+
+# What a search will need is known only afterwards. These are typical of the leaderboard's runs.
+UNFLIPPED_SHARE = 0.78  # of the searches go on after each level, which makes 3.2 levels in all
+SELECTED_SHARE = 0.25  # of the units are replaced in an average step
+CUE_TOKENS = 10
+LOADED_PARAMETERS_A_SECOND = 1e8
+TEXTS_MEASURED = 64
+TIMED_BLOCKS, TIMINGS = 2, 3
+
+
+class NotTimed(Exception):
+    """A run goes on without an estimate, unless a budget needs one."""
+
+
+class Size(NamedTuple):
+    """An example as the predictor will find it."""
+
+    units: int
+    text: int  # tokens
+    shared: int  # tokens before the text, which a causal model computes once for all rows
+    row: int
+    fields: int
+    is_truncated: bool
+
+
+class ModelSpeed:
+    """Seconds for one token of a model, in rows of a given length."""
+
+    def __init__(self, name: str, family: Family, hardware: Hardware, row_length: int) -> None:
+        self.name, self._hardware, self._model = name, hardware, empty_model(name, family)
+        with refusing_failures(self._model):
+            embeddings = self._model.get_input_embeddings().weight
+        self.parameters, self.embedding_parameters = _count(self._model), embeddings.numel()
+        self._output_parameters = 0 if family == "classifier" else embeddings.numel()
+        self._row_length = max(4, min(row_length, 256))
+
+    @cached_property
+    def forward(self) -> float:
+        with torch.no_grad():
+            return self._time(lambda _: None)
+
+    @cached_property
+    def gradient(self) -> float:
+        """A forward pass, and a backward pass to the embeddings."""
+        return self._time(torch.Tensor.backward, learning=lambda body: body.get_input_embeddings())
+
+    @cached_property
+    def training(self) -> float:
+        """A forward pass, and a backward pass to all weights."""
+        return self._time(torch.Tensor.backward, learning=lambda body: body)
+
+    @cached_property
+    def update(self) -> float:
+        """The optimiser's step, for one parameter."""
+        weights = torch.zeros(2**22, device=self._hardware.device, requires_grad=True)
+        weights.grad = torch.ones_like(weights)
+        optimizer = torch.optim.Adam([weights], fused=True)
+        return _fastest(lambda: (optimizer.step(), weights[0].item())) / len(weights)
+
+    @property
+    def output_share(self) -> float:
+        """The cost of all logits at one position, relative to a token's way through the blocks."""
+        return self._output_parameters / max(1, self.parameters - self.embedding_parameters)
+
+    @cached_property
+    def _body(self) -> Any:
+        """The model without its output layer, with two blocks, a tiny vocabulary and random weights."""
+        body = deepcopy(self._model.base_model)
+        for part in body.modules():
+            if isinstance(part, torch.nn.ModuleList) and list(part) == blocks(body):
+                del part[TIMED_BLOCKS:]
+                break
+        body.set_input_embeddings(torch.nn.Embedding(8, body.get_input_embeddings().weight.shape[1], device="meta"))
+        body.to(self._hardware.dtype).to_empty(device="cpu").requires_grad_(False)
+        generator = torch.Generator().manual_seed(0)
+        for weights in body.parameters():
+            weights.uniform_(-0.03, 0.03, generator=generator)
+        for buffer in body.buffers():
+            buffer.zero_()
+        return for_inference(body, replace(self._hardware, device_map=False))
+
+    def _time(self, then: Callable[[torch.Tensor], Any], learning: Callable[[Any], Any] | None = None) -> float:
+        """Time a forward pass, followed by `then` on its output. `learning` picks the part that needs gradients."""
+        try:
+            return self._time_body(then, learning)
+        except Exception as error:  # a model of an unusual shape can fail in any way when it is cut down
+            raise NotTimed(f"{self.name} can't be timed before it is loaded ({brief(error)}).") from error
+
+    def _time_body(self, then: Callable[[torch.Tensor], Any], learning: Callable[[Any], Any] | None) -> float:
+        body, hardware = self._body.requires_grad_(False), self._hardware
+        if learning:
+            learning(body).requires_grad_()
+        # Most CPUs emulate half precision, hundreds of times slower, so they get one row.
+        is_emulated = hardware.device.type == "cpu" and hardware.dtype != torch.float32
+        rows = 1 if is_emulated else max(1, hardware.budget("backward").tokens // 2 // self._row_length)
+        ids = torch.full((rows, self._row_length), 5).to(hardware.device)
+
+        def one_pass() -> None:
+            total = body(input_ids=ids)[0].float().sum()
+            then(total)
+            total.item()  # waits for the device
+
+        all_blocks = len(blocks(self._model))
+        return _fastest(one_pass) / ids.numel() * max(1, all_blocks / TIMED_BLOCKS)
+
+
+class CostModel:
+    """The seconds of each stage of a run, for examples of its sample. Examples go by their ids."""
+
+    def __init__(self, run: Run, sample: Mapping[str, Example]) -> None:
+        self._run, self._plan, self._sample = run, run.plan, sample
+        self._speeds: dict[str, ModelSpeed] = {}  # of the models that were needed so far, by label
+        self.sizes = {id_: self._size(example) for id_, example in sample.items()}
+
+    def models(self) -> list[tuple[str, int]]:
+        """Name the models that the stages timed so far need, with their numbers of parameters."""
+        return list({speed.name: speed.parameters for speed in self._speeds.values()}.items())
+
+    def loading(self) -> float:
+        return sum(speed.parameters for speed in self._speeds.values()) / LOADED_PARAMETERS_A_SECOND
+
+    def training(self, label: str) -> tuple[int, float]:
+        """Return the steps that are left, and their seconds."""
+        job, speed = self._run.models.training_jobs[label], self._speed(label)
+        examples, recipe = job.examples[:TEXTS_MEASURED], job.training
+        if isinstance(job.spec, PredictorSpec):
+            tokens = fmean(self._size(example).row for example in examples) + speed.output_share
+        else:
+            text = min(job.spec.window, self._mean_tokens(job.spec.model, examples))
+            # A causal editor reads the text twice and is scored on one copy; a masked one, on its masks.
+            read, scored = (2 * text, text) if job.spec.kind == "causal" else (text, SELECTED_SHARE * text)
+            tokens = read + CUE_TOKENS / 2 + text * (len(examples[0].fields) - 1) + scored * speed.output_share
+        seconds = recipe.batch_size / self._run.processes.size * tokens
+        if recipe.lora:
+            seconds *= speed.gradient
+        else:
+            frozen = speed.embedding_parameters if recipe.freeze_embeddings else 0
+            seconds = seconds * speed.training + (speed.parameters - frozen) * speed.update
+        steps = step_count(recipe, len(job.examples)) - steps_done(job.checkpoint)
+        return steps, steps * seconds
+
+    def predicting(self, ids: Iterable[str]) -> float:
+        rows = 1 + self._plan.predictor.calibration_texts / len(self.sizes)
+        if shortcut := self._plan.task.shortcut:  # the check of the planted rule
+            rows += RULE_CASES * (1 if shortcut == "single" else 3) / len(self.sizes)
+        return sum(self._scoring(self.sizes[id_], rows) for id_ in ids)
+
+    def attributing(self, method: ChosenMethod, ids: Iterable[str], has_gradient: set[str]) -> float | None:
+        """Return None if the method declares no `passes`. `has_gradient` collects the shared gradients so far."""
+        seconds = 0.0
+        for id_ in ids:
+            size = self.sizes[id_]
+            if (passes := method.passes(size.units)) is None:
+                return None
+            seconds += self._scoring(size, passes.scores, passes.alike)
+            if passes.gradients and not (passes.is_shared and id_ in has_gradient):
+                speed = self._speed(PREDICTOR)
+                further = passes.objectives - 1 if len(self._plan.task.labels) > 2 else 0  # backward passes
+                a_token = speed.gradient + further * (speed.gradient - speed.forward)
+                seconds += passes.gradients * (size.row - size.shared) * a_token
+            if passes.is_shared:
+                has_gradient.add(id_)
+            if method.generator and method.resource:
+                speed, fills = self._speed(method.resource), passes.fills * size.text / max(1, size.units)
+                seconds += fills * (size.text + speed.output_share) * speed.forward
+        return seconds / self._run.processes.size
+
+    def searching(self, strategy: str, steps: Mapping[str, float]) -> float:
+        editor, seconds = self._plan.strategies[strategy], 0.0
+        for id_, count in steps.items():
+            seconds += self._scoring(self.sizes[id_], count, _deleted_share(strategy))
+            if editor:
+                seconds += count * self._editing(strategy, editor, self.sizes[id_])
+        return seconds / self._run.processes.size
+
+    def likelihoods(self, steps: Mapping[str, float]) -> float:
+        if not steps:
+            return 0.0
+        speed = self._speed(PREDICTOR)
+        tokens = sum(count * self.sizes[id_].text for id_, count in steps.items())
+        return tokens * (1 + speed.output_share) * speed.forward / self._run.processes.size
+
+    def an_example(self, method: ChosenMethod) -> float:
+        """Return the seconds that this method adds for an average example of which the cache has nothing."""
+        seconds = self.attributing(method, self.sizes, set())
+        if seconds is None:
+            seconds = sum(self._scoring(size, method.rows(size.units)) for size in self.sizes.values())
+        steps = dict.fromkeys(self.sizes, expected_levels(len(LEVELS), all_levels=False))
+        return (seconds + sum(self.searching(strategy, steps) for strategy in self._plan.strategies)) / len(self.sizes)
+
+    def _scoring(self, size: Size, rows: float, alike: float = 0.0) -> float:
+        """`alike` is the share of the text that a model with a shared prompt needn't compute again."""
+        if not self._run.models.source.has_weights:
+            return rows * size.row * self._function_speed
+        skipped = size.shared + alike * size.text if self._run.models.has_likelihoods else 0
+        return rows * (size.row - skipped) * self._speed(PREDICTOR).forward
+
+    def _editing(self, label: str, editor: EditorSpec, size: Size) -> float:
+        views, slots = 2 if editor.guidance else 1, SELECTED_SHARE * size.text  # guidance reads under two labels
+        if editor.kind != "causal":
+            rounds = min(FILL_ROUNDS, max(1, slots / size.fields))
+            tokens, outputs = views * rounds * size.fields * (size.text + CUE_TOKENS), views * slots * (1 + rounds) / 2
+        elif editor.decoding == "free":
+            outputs = views * editor.beams * size.text
+            tokens = size.text + outputs
+        else:
+            outputs = slots * (views + editor.beams)
+            tokens = (1 + views) * size.text + outputs
+        speed = self._speed(label)
+        return (tokens + outputs * speed.output_share) * speed.forward
+
+    def _speed(self, label: str) -> ModelSpeed:
+        if label not in self._speeds:
+            if label == PREDICTOR:
+                name, family = self._run.models.source.model, cast(Family, self._run.models.source.family)
+            else:
+                spec = self._plan.editors_and_generators[label]
+                name, family = spec.model, spec.family
+            length = round(fmean([size.row - size.shared for size in self.sizes.values()] or [32]))
+            self._speeds[label] = ModelSpeed(name, family, self._run.hardware, length)
+        return self._speeds[label]
+
+    @cached_property
+    def _function_speed(self) -> float:
+        """Seconds for one character. A function needs no download, so it is timed on the sample itself."""
+        from cfbench.predictors.loading import load_predictor
+
+        spec = self._plan.predictor.model_copy(update={"calibration_texts": 0})
+        predictor = load_predictor(spec, self._plan.task, self._run.hardware, [])
+        rows = [predictor.encode(example.fields).row for example in list(self._sample.values())[:TEXTS_MEASURED]]
+        started = time.perf_counter()
+        predictor.scores(rows)
+        return (time.perf_counter() - started) / sum(row.size for row in rows)
+
+    @property
+    def window(self) -> int:
+        return self._encoder[1]
+
+    @cached_property
+    def _encoder(self) -> tuple[Callable[[Fields], Encoded], int]:
+        from cfbench.predictors.loading import load_encoder
+
+        spec = self._plan.predictor
+        shots = self._run.models.training_examples[: spec.num_fewshot] if spec.num_fewshot else []
+        return load_encoder(spec, self._plan.task, shots)
+
+    def _size(self, example: Example) -> Size:
+        smallest = self._encoder[0](example.fields)
+        encoded, positions = with_units(smallest, self._plan.settings.unit), smallest.text_tokens
+        shared = min(positions, default=0) if Capability.PROMPT in self._run.models.source.capabilities else 0
+        text = len(positions) or len(smallest.units)
+        return Size(
+            len(encoded.units), text, shared, encoded.size, len(example.fields), encoded.fields != example.fields
+        )
+
+    @staticmethod
+    def _mean_tokens(model: str, examples: Iterable[Example]) -> float:
+        tokenizer = load_tokenizer(model)
+        return fmean(len(tokenizer.tokenize(text)) for example in examples for text in example.fields.values())
+
+
+def expected_levels(levels: int, all_levels: bool) -> float:
+    """Return how many of so many remaining levels a search will run."""
+    return sum((1 if all_levels else UNFLIPPED_SHARE) ** level for level in range(levels))
+
+
+def _deleted_share(strategy: str) -> float:
+    return SELECTED_SHARE if strategy in ("erase", "att-zero") else 0.0
+
+
+def _count(model: Any) -> int:
+    return sum(weights.numel() for weights in model.parameters())
+
+
+def _fastest(work: Callable[[], Any]) -> float:
+    """Return the seconds of the fastest of a few calls, since whatever disturbs a timing slows it."""
+    return min(timeit.repeat(work, number=1, repeat=TIMINGS))
