@@ -185,7 +185,7 @@ def compare(architecture: str, family: str) -> tuple[str, str]:
         pass
     if PADDING not in (predictor.readers.plain if family == "causal" else predictor).optimisations:
         limits.append("no padding")
-    if family == "causal" and not predictor.readers.shares:
+    if family == "causal" and not predictor.readers.shares_prefixes:
         limits.append("no prefix sharing")
     return AGREES, ", ".join(limits)
 

@@ -24,12 +24,12 @@ import sys
 from pathlib import Path
 from cfbench import UserError
 from cfbench.data.examples import load_sample
-from cfbench.run.planning import one_task
+from cfbench.run.planning import load_task
 from cfbench.config.settings import Settings
 try:
     is_task = sys.argv[1].endswith(".yaml")
     options = {} if is_task else {"data": Path(sys.argv[1]), "model": sys.argv[2]}
-    task, _ = one_task(sys.argv[1] if is_task else None, Settings(profile="quick", **options))
+    task, _ = load_task(sys.argv[1] if is_task else None, Settings(profile="quick", **options))
     print(f"{load_sample(task, 0, 200).usable:,} usable rows")
 except UserError as error:
     print("Refused:", str(error).replace(str(Path(sys.argv[1]).parent), "")[:70])

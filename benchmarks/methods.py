@@ -125,6 +125,6 @@ def _fastest_batch(by_batch: dict[int, Any], cases: list[Case], method: ChosenMe
 
 
 def _case(prediction: Prediction, predictor: Any) -> Case:
-    _, encoded, target, foil, _ = prediction
+    encoded, target, foil = prediction.encoded, prediction.target, prediction.foil
     outputs = predictor.outputs if hasattr(predictor, "outputs") else [ids[0] for ids in predictor.label_ids]
     return Case(encoded.prompt, list(encoded.row.ids), encoded.unit_tokens, outputs, predictor.offsets, target, foil)

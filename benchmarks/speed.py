@@ -15,7 +15,7 @@ from cfbench.config.settings import Settings, split_names
 from cfbench.core.files import trained_dir
 from cfbench.data.examples import in_seeded_order, load_split
 from cfbench.run.plan import make_plan
-from cfbench.run.planning import one_task
+from cfbench.run.planning import load_task
 
 RIVALS = ("captum", "inseq", "interpreto", "stock-interpreto")
 
@@ -60,7 +60,7 @@ def main(task_name: str | None, against: str, repeats: int, random_weights: bool
             trained.mkdir(parents=True, exist_ok=True)
             trained_dir().symlink_to(trained)
         settings = Settings(**chosen)
-        task, _ = one_task(task_name or ("demo" if random_weights else "sst2"), settings)
+        task, _ = load_task(task_name or ("demo" if random_weights else "sst2"), settings)
         if not _measure(make_plan(task, settings), names, repeats):
             raise click.ClickException("The answers differ by more than rounding.")
 

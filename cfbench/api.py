@@ -25,7 +25,7 @@ from cfbench.results.boards import Board, make_boards
 from cfbench.results.files import save_result, summary_path
 from cfbench.results.findings import find_all
 from cfbench.results.schema import Finding, Record, Result
-from cfbench.run.explaining import explained
+from cfbench.run.explaining import explain_texts
 from cfbench.run.in_memory import data_path, model_settings
 from cfbench.run.planning import evaluation_plans, parse_budget
 
@@ -109,7 +109,7 @@ def explain(
     with _settings(data, model, tokenizer, method or (), options) as settings:
         if len(split_names(name for name in settings.methods if "=" not in name)) > 1 or "all" in settings.methods:
             raise UserError("cfbench.explain takes one method. Call it once for each.")
-        return Explanation(*explained(os.fspath(task or ""), texts, settings)[0])
+        return Explanation(*explain_texts(os.fspath(task or ""), texts, settings)[0])
 
 
 class Explanation:

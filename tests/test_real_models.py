@@ -26,7 +26,7 @@ def test_gradnorm_beats_random_on_the_demo(cli):
 def test_smollm_with_its_chat_template():
     spec = load_profile("small").predictor.model_copy(update={"calibration_texts": 0})
     predictor = load_predictor(spec, tiny.DEMO, choose_hardware("cpu"), [])
-    assert predictor.readers.shares and predictor.identity["stand_ins"]["unk"] == "drawn embedding"
+    assert predictor.readers.shares_prefixes and predictor.identity["stand_ins"]["unk"] == "drawn embedding"
     encoded = [predictor.encode({"text": text}) for text in ("Čudovit 😀 film!", "Dull, and far too long.")]
     assert "😀" in [unit.text for unit in encoded[0].units]
     for one, scores in zip(encoded, predictor.scores([one.row for one in encoded]), strict=True):

@@ -23,14 +23,14 @@ from cfbench.reports.terminal import print_answer, print_board, print_explanatio
 from cfbench.results.boards import make_boards
 from cfbench.results.detection import SIZES, Protocol
 from cfbench.results.files import record_json, summary_path
-from cfbench.run.explaining import explained
+from cfbench.run.explaining import explain_texts
 from cfbench.run.plan import make_plan
 from cfbench.run.planning import (
     DEFAULT_DETECTION_METHODS,
     detection_plan,
     evaluation_plans,
+    load_task,
     load_tasks,
-    one_task,
     parse_budget,
 )
 
@@ -175,7 +175,7 @@ def explain(task_name: str | None, texts: tuple[str, ...], as_json: bool, **opti
     Example:
       cfbench explain --task demo --profile quick --text "A warm, funny film."
     """
-    for method, record in explained(task_name, texts, read_settings(option_values)):
+    for method, record in explain_texts(task_name, texts, read_settings(option_values)):
         if as_json:
             click.echo(record_json(record))
         else:
@@ -208,7 +208,7 @@ def export(task_name: str | None, output: Path | None, **option_values: Any) -> 
     Example:
       cfbench export --task sst2 --profile quick --output sample.jsonl
     """
-    plan = make_plan(*one_task(task_name, read_settings(option_values)), with_defaults=False)
+    plan = make_plan(*load_task(task_name, read_settings(option_values)), with_defaults=False)
     if len(plan.methods) > 1:
         raise UserError("A file holds one method's scores. Name one with --method, or leave that option out.")
     if output and options.is_first_process():

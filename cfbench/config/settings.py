@@ -66,7 +66,7 @@ class Settings:
     cues: Sequence[str] = ()  # LABEL=WORDS
     train_share: Annotated[float, Field(gt=0, lt=1)] | None = None
     # These are set when a task is inferred from the options above.
-    is_own: bool = False
+    has_inferred_task: bool = False
     labels_in_order: bool = False
 
 

@@ -47,7 +47,7 @@ class ProcessGroup:
             self._scatter([(function, job) for job in round_jobs] + [()] * (self.size - len(round_jobs)))
             yield from self.gather(function(local, *round_jobs[0]))[: len(round_jobs)]
 
-    def everyone(self, local: Any, function: Callable[..., R], *arguments: Any) -> R:
+    def run_on_all(self, local: Any, function: Callable[..., R], *arguments: Any) -> R:
         """Runs the same job in all processes at once, and returns the leader's result."""
         return list(self.map(local, function, [arguments] * self.size))[0]
 
@@ -67,7 +67,7 @@ class ProcessGroup:
                 dist.gather_object(value, values if self.is_leader else None, group=self._group)
         return values
 
-    def share(self, value: R) -> R:
+    def broadcast(self, value: R) -> R:
         """Returns the leader's value in every process."""
         holder = [value]
         if self.size > 1:
@@ -75,7 +75,7 @@ class ProcessGroup:
                 dist.broadcast_object_list(holder, group=self._group)
         return holder[0]
 
-    def add_up(self, tensors: Sequence[torch.Tensor]) -> None:
+    def all_reduce(self, tensors: Sequence[torch.Tensor]) -> None:
         """Replaces each tensor, in place, by its sum over the processes."""
         if self.size == 1:
             return
@@ -103,7 +103,9 @@ class ProcessGroup:
     def _group_for(self, device: torch.device) -> Any:
         """Returns an NCCL group if every process has its own GPU, as NCCL requires, and otherwise the Gloo group."""
         if device.type == "cuda" and self._cuda_group is None:
-            gpus = self.share(self.gather((socket.gethostname(), str(torch.cuda.get_device_properties(device).uuid))))
+            gpus = self.broadcast(
+                self.gather((socket.gethostname(), str(torch.cuda.get_device_properties(device).uuid)))
+            )
             distinct = len(set(gpus)) == self.size and dist.is_nccl_available()
             self._cuda_group = dist.new_group(backend="nccl", timeout=WAIT_TIMEOUT) if distinct else self._group
         return self._cuda_group or self._group

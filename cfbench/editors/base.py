@@ -4,7 +4,7 @@ To add a kind of editor:
 - Subclass `Editor` and implement `rewrite`, which returns the new text of each `Draft`. masked.py is the shortest
   example. The editor reads its input through a `Format` from formats.py.
 - Add the kind's name to `EditorSpec.kind` in config/profile.py, and check `family` and the validator beside it.
-  Describe the kind in cli/ls.py.
+  Describe the kind in `EDITOR_DESCRIPTIONS` in cli/installation.py.
 - Choose its class and format in loading.py, and its cues in `cues_for` in formats.py. If it is fine-tuned, build its
   training examples in training.py.
 

@@ -26,7 +26,7 @@ class CausalEditor(Editor):
     def __init__(self, model: Any, form: CausalFormat, spec: EditorSpec, hardware: Hardware) -> None:
         super().__init__(model, form, spec, hardware)
         self.readers = Readers(model, form.tokenizer, form.capacity)
-        self._batch_limit = hardware.budget("decoding" if self.readers.shares else "forward")
+        self._batch_limit = hardware.batch_limit("decoding" if self.readers.shares_prefixes else "forward")
 
     def rewrite(self, drafts: list[Draft]) -> list[str]:
         # The key-value cache holds the masked text once, and the output once for each view and beam.

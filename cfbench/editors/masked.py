@@ -19,7 +19,7 @@ from cfbench.editors.slots import FILL_ROUNDS, Slot, fill_slots
 from cfbench.models import probing
 from cfbench.models.batching import map_by_length
 from cfbench.models.hardware import Hardware
-from cfbench.models.heads import Place, trimmable_projections, trimmed
+from cfbench.models.heads import TokenIndex, trimmable_projections, trimmed
 from cfbench.models.readers import checked_reader
 
 T = TypeVar("T")
@@ -30,7 +30,7 @@ class MaskedModel:
     """Runs a masked language model with the optimisations that pass a probe. Generators use it too."""
 
     def __init__(self, model: Any, form: MaskedFormat, hardware: Hardware) -> None:
-        self._model, self._batch_limit = model, hardware.budget("forward")
+        self._model, self._batch_limit = model, hardware.batch_limit("forward")
         words = [token.id for token in form.tokens(probing.PROBE_TEXT)][: min(16, form.window - 1)]
         rows = [form.row(text, 0)[0] for text in ([*words, form.mask], [form.mask, *words], [form.mask] * 2)]
         with probing.refusing_failures(model):
@@ -42,7 +42,7 @@ class MaskedModel:
         """Call `run` on batches of items of similar length, and return one result for each item, in order."""
         return map_by_length(run, items, lengths, self._batch_limit)
 
-    def logits(self, rows: Sequence[Sequence[int]], places: Sequence[Place]) -> torch.Tensor:
+    def logits(self, rows: Sequence[Sequence[int]], places: Sequence[TokenIndex]) -> torch.Tensor:
         """Return the logits at `places`, with shape (places, vocabulary)."""
         with ExitStack() as stack:
             for part in self._projections:

@@ -25,7 +25,7 @@ from cfbench.results.files import summaries_in
 from cfbench.results.lazy import LazyResult
 from cfbench.results.schema import Record, Result, counted_levels
 from cfbench.run.plan import Plan, evaluation_plan
-from cfbench.run.planning import one_task
+from cfbench.run.planning import load_task
 
 # All other settings are the suite's.
 FREE = ("methods", "attributions", "include_paths", "data_dir", "device", "batch_size", "device_map")
@@ -50,7 +50,7 @@ def plan_of(suite: Suite, run: SuiteRun, given: Settings) -> Plan:
     )
     if not (settings.methods or settings.attributions):
         settings = replace(settings, methods=run.methods)
-    return _pinned(evaluation_plan(*one_task(run.task, settings)), suite, run)
+    return _pinned(evaluation_plan(*load_task(run.task, settings)), suite, run)
 
 
 def _pinned(plan: Plan, suite: Suite, run: SuiteRun) -> Plan:

@@ -95,10 +95,10 @@ class Checkpoints:
         state = self._read() if self._processes.is_leader else {}
         parameters = state.pop("parameters", [None] * len(self._trainable))
         self._best = [weights.clone() for weights in state.pop("best", [])]
-        if not (state := self._processes.share(state)):
+        if not (state := self._processes.broadcast(state)):
             return Log()
         for weights, stored in zip(self._trainable, parameters, strict=True):
-            saved, moments = self._processes.share(stored)  # one at a time: together they may take many GB
+            saved, moments = self._processes.broadcast(stored)  # one at a time: together they may take many GB
             weights.copy_(saved)
             if moments:
                 self._optimizer.state[weights] = {k: v.to(weights.device, copy=True) for k, v in moments.items()}

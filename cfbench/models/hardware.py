@@ -39,7 +39,7 @@ class Hardware:
     def dtype_name(self) -> str:
         return str(self.dtype).removeprefix("torch.")
 
-    def budget(self, kind: str) -> BatchLimit:
+    def batch_limit(self, kind: str) -> BatchLimit:
         """Return a new batch limit for a kind of pass: "forward", "backward" or "decoding"."""
         return BatchLimit(PASS_TOKENS[kind][self.device.type], self.batch_size)
 

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from cfbench.models.batching import on_device
 
-Place = tuple[int, int]  # one token of a batch: (row, position in that row)
+TokenIndex = tuple[int, int]  # one token of a batch: (row, position in that row)
 HALF_PRECISION: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float16)
 WEIGHTS_AT_ONCE = 2**22  # how many weights of an output layer are converted to float32 at a time: 16 MiB
 
@@ -31,7 +31,7 @@ def linear_in_float32(layer: Any, hidden: torch.Tensor, outputs: torch.Tensor | 
 
 def logits_at(
     model: Any,
-    places: Sequence[Place],
+    places: Sequence[TokenIndex],
     vocabulary: torch.Tensor | None = None,
     trim: bool = False,
     in_float32: bool = True,
@@ -129,7 +129,7 @@ def blocks(model: Any) -> Sequence[Any]:
 
 @contextmanager
 def trimmed(
-    model: Any, places: Sequence[Place], elsewhere: float = 0.0, part: tuple[Any, str] | None = None
+    model: Any, places: Sequence[TokenIndex], elsewhere: float = 0.0, part: tuple[Any, str] | None = None
 ) -> Iterator[None]:
     """Inside this block, run the last feed-forward network only at `places`. Check with `can_trim` that this is safe.
 

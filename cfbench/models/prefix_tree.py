@@ -16,7 +16,7 @@ import torch
 from transformers import DynamicCache
 
 from cfbench.models.batching import on_device, padded
-from cfbench.models.heads import Place, logits_at
+from cfbench.models.heads import TokenIndex, logits_at
 
 # Used in place of a token id for a token that nothing attends to. It takes up a position but is never computed.
 GAP = -(2**62)
@@ -41,7 +41,7 @@ class PrefixTree:
         self._last_path: list[int] = []
 
     def logits(
-        self, rows: Sequence[Sequence[int]], places: Sequence[Place], vocabulary: torch.Tensor | None = None
+        self, rows: Sequence[Sequence[int]], places: Sequence[TokenIndex], vocabulary: torch.Tensor | None = None
     ) -> torch.Tensor:
         """Return the logits at `places`, shape (places, vocabulary), from one pass over the tokens not yet in the tree.
 

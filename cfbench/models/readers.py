@@ -16,7 +16,7 @@ from cfbench.core.console import warn
 from cfbench.core.errors import brief
 from cfbench.models import probing
 from cfbench.models.batching import is_out_of_memory, on_device, padded_inputs
-from cfbench.models.heads import Place, can_trim, logits_at
+from cfbench.models.heads import TokenIndex, can_trim, logits_at
 from cfbench.models.prefix_tree import GAP, PrefixTree
 from cfbench.models.probing import BATCHING, NARROW_OUTPUT, NO_MASK, PADDING, TRIMMING
 
@@ -36,7 +36,7 @@ class PlainReader:
     def logits(
         self,
         rows: Sequence[Sequence[int]],
-        places: Sequence[Place],
+        places: Sequence[TokenIndex],
         vocabulary: torch.Tensor | None = None,
         attention: Sequence[Sequence[int]] = (),
     ) -> torch.Tensor:
@@ -45,7 +45,7 @@ class PlainReader:
         attention = attention or [[id_ != GAP for id_ in row] for row in rows]
         if self.optimisations >= {BATCHING, PADDING}:
             return self._one_pass(ids, attention, places, vocabulary)
-        by_place: dict[Place, torch.Tensor] = {}
+        by_place: dict[TokenIndex, torch.Tensor] = {}
         for row in dict.fromkeys(row for row, _ in places):
             row_places = [place for place in places if place[0] == row]
             logits = self._one_pass(
@@ -58,7 +58,7 @@ class PlainReader:
         self,
         ids: Sequence[Sequence[int]],
         attention: Sequence[Sequence[int]],
-        places: Sequence[Place],
+        places: Sequence[TokenIndex],
         vocabulary: torch.Tensor | None,
     ) -> torch.Tensor:
         model, optimisations = self._model, self.optimisations
@@ -101,7 +101,7 @@ Reader = PlainReader | PrefixTree
 class Readers:
     """The readers of one causal model, each checked against the plain pass.
 
-    `plain` is always available. `shares` says whether the model also works with a prefix tree.
+    `plain` is always available. `shares_prefixes` says whether the model also works with a prefix tree.
     """
 
     def __init__(self, model: Any, tokenizer: Any, window: int) -> None:
@@ -115,14 +115,14 @@ class Readers:
             self.plain = checked_reader(model, [ids, other_end, ids[:3]], use_cache=False)
             self._tree = partial(PrefixTree, model, TRIMMING in self.plain.optimisations)
             problem = self._problem(ids, TOLERANCES[model.dtype])
-        self.shares, self._longest_shared = not problem, _longest_shared_row(model.config)
+        self.shares_prefixes, self._longest_shared = not problem, _longest_shared_row(model.config)
         if problem:
             name = model.name_or_path or "This model"
             warn(f"{name} can't use prefix sharing ({problem}). Each text is computed in full, which is slower.")
 
     def shares_rows_of(self, tokens: int) -> bool:
         """Return whether rows of this many tokens can go through a prefix tree."""
-        return self.shares and tokens <= self._longest_shared
+        return self.shares_prefixes and tokens <= self._longest_shared
 
     def fastest(self, longest_row: int) -> Reader:
         """Return a new, empty prefix tree if rows of this length allow one, and otherwise the plain reader."""

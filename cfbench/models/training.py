@@ -108,7 +108,7 @@ def fit(
     optimizer = torch.optim.Adam(trainable, lr=training.learning_rate, fused=True)
     checkpoints = Checkpoints(job.checkpoint, optimizer, processes)
     log = checkpoints.restore()
-    limit = replace(hardware.budget("backward"), padding_share=1)
+    limit = replace(hardware.batch_limit("backward"), padding_share=1)
     if limit.rows:
         limit.rows *= processes.size
     pending_losses: list[torch.Tensor] = []
@@ -119,7 +119,9 @@ def fit(
                 note(f"Stopped after {step} steps: the last {since_best(log.validations)} validations didn't improve.")
                 break
             pending_losses.append(_accumulate_gradients(model, batch, hardware, limit, processes))
-            processes.add_up([pending_losses[-1], *(weights.grad for weights in trainable if weights.grad is not None)])
+            processes.all_reduce(
+                [pending_losses[-1], *(weights.grad for weights in trainable if weights.grad is not None)]
+            )
             torch.nn.utils.clip_grad_norm_(trainable, 1.0)
             optimizer.param_groups[0]["lr"] = training.learning_rate * rate_factor(training.schedule, steps, step)
             optimizer.step()
@@ -138,7 +140,7 @@ def fit(
                 if not math.isfinite(sum(log.losses[-STEPS_BETWEEN_LOSS_READS:])):
                     raise UserError(f"Training diverged by step {step + 1}. Lower its learning rate.")
                 if validates:
-                    log.validations.append(processes.share(validate(model, job, validation_set, hardware)))
+                    log.validations.append(processes.broadcast(validate(model, job, validation_set, hardware)))
                     if not since_best(log.validations):
                         checkpoints.keep_as_best()
                 checkpoints.save_if_due(log)
@@ -238,7 +240,7 @@ def validate(model: Any, job: TrainingJob, examples: Sequence[TrainingExample], 
     model.eval()
     by_length = sorted(examples, key=lambda example: len(example.ids))
     batch_scores = in_passes(
-        scores, by_length, [len(example.ids) for example in by_length], hardware.budget("forward"), pads=True
+        scores, by_length, [len(example.ids) for example in by_length], hardware.batch_limit("forward"), pads=True
     )
     model.train()
     return torch.cat(batch_scores).mean().item()

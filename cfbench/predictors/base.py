@@ -40,7 +40,7 @@ class TransformerPredictor(Predictor):
         self.window = context_window(model, self.tokenizer)
         with probing.refusing_failures(model):
             self.feeder = Feeder(model, self.tokenizer)
-        self._limits = {kind: hardware.budget(kind) for kind in ("forward", "backward")}
+        self._limits = {kind: hardware.batch_limit(kind) for kind in ("forward", "backward")}
 
     @abstractmethod
     def in_passes(self, rows: Sequence[Row], limit: BatchLimit, run: Pass[R]) -> list[tuple[list[int], R]]:

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from cfbench.models import probing
 from cfbench.models.batching import BatchLimit, in_passes, on_device
 from cfbench.models.hardware import Hardware
-from cfbench.models.heads import Place
+from cfbench.models.heads import TokenIndex
 from cfbench.models.prefix_tree import GAP, PrefixTree
 from cfbench.models.readers import PlainReader, Reader, Readers
 from cfbench.models.tokens import common_prefix_length
@@ -41,7 +41,10 @@ class CausalPredictor(TransformerPredictor):
         self.sums_log_probabilities = any(len(ids) > 1 for ids in self.label_ids)
         self.window -= max(map(len, self.label_ids)) - 1
         self.readers = Readers(model, self.tokenizer, self.window)
-        if not self.readers.plain.optimisations >= {probing.BATCHING, probing.PADDING} and not self.readers.shares:
+        if (
+            not self.readers.plain.optimisations >= {probing.BATCHING, probing.PADDING}
+            and not self.readers.shares_prefixes
+        ):
             self._limit_passes(frozenset())
         ids = self.tokenizer(probing.PROBE_TEXT, verbose=False)["input_ids"][: min(8, self.window)]
         with probing.refusing_failures(model):
@@ -93,7 +96,7 @@ class CausalPredictor(TransformerPredictor):
 
 
 def _logits(
-    reader: Reader, rows: Sequence[Row], places: list[Place], vocabulary: torch.Tensor | None = None
+    reader: Reader, rows: Sequence[Row], places: list[TokenIndex], vocabulary: torch.Tensor | None = None
 ) -> torch.Tensor:
     if not isinstance(reader, PrefixTree):
         ids, attention, _ = zip(*rows, strict=True)
@@ -126,7 +129,7 @@ class Scored(NamedTuple):
 def mean_nll(predictor: CausalPredictor, texts: Sequence[tuple[Row, Sequence[int]]]) -> list[float | None]:
     """Return each row's mean negative log-likelihood at the given positions, or None where none can be scored."""
     wanted = [_scored(row, positions) for row, positions in texts]
-    limit = predictor.hardware.budget("forward")
+    limit = predictor.hardware.batch_limit("forward")
     limit = replace(limit, tokens=min(limit.tokens, MOST_LOGITS // len(predictor.tokenizer)))
     distinct = {one for one in wanted if one}
     # A hidden token is scored too, and the tree has no node for it.

@@ -57,6 +57,7 @@ def percentile_interval(resampled: np.ndarray, n: int) -> tuple[float, float]:
     return float(low), float(high)
 
 
+@lru_cache(maxsize=4096)  # a board asks for the same few counts many times
 def share(hits: int, n: int) -> Estimate:
     """Return a proportion in percent with Wilson's interval. A bootstrap interval is too narrow near 0 and 100."""
     from scipy.stats import binomtest

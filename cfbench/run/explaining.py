@@ -14,18 +14,18 @@ from cfbench.data.examples import clean
 from cfbench.predictors.user_functions import is_function
 from cfbench.results.schema import Record
 from cfbench.run.plan import make_plan
-from cfbench.run.planning import one_task
+from cfbench.run.planning import load_task
 
 ONE_AT_A_TIME = "To explain separate texts, call explain once for each."
 
 
-def explained(task_name: str | None, texts: Sequence[str], settings: Settings) -> list[tuple[str, Record]]:
+def explain_texts(task_name: str | None, texts: Sequence[str], settings: Settings) -> list[tuple[str, Record]]:
     """Return each method's label with its record. `texts` has one text for each field."""
     if not settings.methods:
         settings = replace(settings, methods=["erasure" if is_function(settings.model or "") else "gradnorm2"])
     if max(map(len, texts), default=0) > limits.TEXT_CHARACTERS:
         raise limits.too_long_a_text()
-    task, settings = one_task(task_name, settings, len(texts))
+    task, settings = load_task(task_name, settings, len(texts))
     plan = make_plan(task, settings)
     order = _input_order(task)
     if len(texts) != len(order):

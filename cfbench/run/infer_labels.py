@@ -322,4 +322,4 @@ def score_examples(task: Task, settings: Settings, examples: list[Example]) -> l
                 for prediction in run.executor.predictions(examples)
                 if prediction and not isinstance(prediction, str)  # a string says why the example was refused
             ]
-    return join_process_group().share(scored)
+    return join_process_group().broadcast(scored)

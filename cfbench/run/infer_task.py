@@ -89,7 +89,7 @@ def infer_task(settings: Settings, text_count: int = 1, may_predict: bool = True
             "zero-shot classification, give as the model a function from texts to each label's probability."
         )
     prompt_style = settings.prompt_style or ("plain" if settings.prompt else None)
-    settings = replace(settings, is_own=True, labels_in_order=in_order, prompt_style=prompt_style)
+    settings = replace(settings, has_inferred_task=True, labels_in_order=in_order, prompt_style=prompt_style)
 
     # 3. Hold out rows if anything learns from them, and match the label column's values to the labels.
     held_out_share = settings.train_share or _share_to_hold_out(settings, profile)

@@ -270,12 +270,12 @@ class ModelManager:
         """Workers serve all plans of a command, one at a time."""
         if self._worker.plan is not self._plan:
             number = next(i for i, plan in enumerate(self._worker.plans) if plan is self._plan)
-            self._worker.processes.everyone(self._worker, Worker.select_plan, number)
+            self._worker.processes.run_on_all(self._worker, Worker.select_plan, number)
             self._loaded.clear()
 
     def _in_all_workers(self, function: Callable[..., R], *arguments: Any) -> R:
         self._select_plan()
-        return self._worker.processes.everyone(self._worker, function, *arguments)
+        return self._worker.processes.run_on_all(self._worker, function, *arguments)
 
 
 def _as_requested(recipe: dict[str, Any], model: str) -> dict[str, Any]:

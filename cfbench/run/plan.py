@@ -102,7 +102,7 @@ def make_plan(task: Task, settings: Settings, with_defaults: bool = True) -> Pla
     if with_defaults and not (asked or settings.attributions):
         raise UserError(f"No method was named. Give --method with some of: {', '.join(sorted(known))}.")
     predictor = choose_predictor(profile, settings)
-    methods = choose_methods(asked, known, profile, task, predictor, settings.is_own, settings.skips_misfits)
+    methods = choose_methods(asked, known, profile, task, predictor, settings.has_inferred_task, settings.skips_misfits)
     methods += outside_methods(settings.attributions, known)
     choices = parse_names(settings.strategies)
     strategies = choose_strategies(choices, profile, task) if choices or with_defaults else {}
@@ -156,7 +156,7 @@ def choose_predictor(profile: Profile, settings: Settings) -> PredictorSpec:
         "name": settings.model_name,
         "calibration_texts": CALIBRATION_TEXTS if settings.calibrate else None,
         "labels_in_order": settings.labels_in_order or None,
-        "truncate": settings.is_own or bool(settings.max_tokens) or None,
+        "truncate": settings.has_inferred_task or bool(settings.max_tokens) or None,
         "max_tokens": settings.max_tokens,
     }
     return validated(PredictorSpec, chosen | {k: v for k, v in changes.items() if v is not None}, "The predictor")

@@ -49,7 +49,7 @@ def load_tasks(
     return [task], settings
 
 
-def one_task(name: str | None, settings: Settings, text_count: int = 0) -> tuple[Task, Settings]:
+def load_task(name: str | None, settings: Settings, text_count: int = 0) -> tuple[Task, Settings]:
     """Do what `load_tasks` does, for a command that takes exactly one task."""
     tasks, settings = load_tasks([name or ""], settings, text_count)
     if len(tasks) != 1:

@@ -127,7 +127,7 @@ class ModelSpeed:
             learning(body).requires_grad_()
         # Most CPUs emulate half precision, hundreds of times slower, so they get one row.
         is_emulated = hardware.device.type == "cpu" and hardware.dtype != torch.float32
-        rows = 1 if is_emulated else max(1, hardware.budget("backward").tokens // 2 // self._row_length)
+        rows = 1 if is_emulated else max(1, hardware.batch_limit("backward").tokens // 2 // self._row_length)
         ids = torch.full((rows, self._row_length), 5).to(hardware.device)
 
         def one_pass() -> None:

@@ -106,7 +106,7 @@ class Worker:
         else:
             self._free("editor")
             self.resources[label], weights = load_generator(spec, name, self.plan.task, self.hardware)
-        _require_weights(weights, self.processes.share(weights), name)
+        _require_weights(weights, self.processes.broadcast(weights), name)
         return weights
 
     def load_donors(self, texts: list[Fields]) -> None:
@@ -230,7 +230,7 @@ def broadcast_model(processes: ProcessGroup, folder: Path) -> Path:
     """
     if processes.size == 1:
         return folder
-    files = processes.share(processes.is_leader and _files(folder))
+    files = processes.broadcast(processes.is_leader and _files(folder))
     candidates = [trained_dir() / folder.name, trained_dir() / f"{folder.name}-copy-{files}"]
     own = (
         folder
@@ -239,7 +239,7 @@ def broadcast_model(processes: ProcessGroup, folder: Path) -> Path:
     )
     if not own:  # a damaged copy goes now, while no process is yet writing a new one
         shutil.rmtree(candidates[1], ignore_errors=True)
-    if all(processes.share(processes.gather(own is not None))):
+    if all(processes.broadcast(processes.gather(own is not None))):
         return own or folder
     if own:
         _send(processes, folder, None)
@@ -259,12 +259,12 @@ def _files(folder: Path) -> str | None:
 
 
 def _send(processes: ProcessGroup, folder: Path, destination: Path | None) -> None:
-    for name in processes.share(
+    for name in processes.broadcast(
         [path.name for path in folder.iterdir() if path.is_file()] if processes.is_leader else []
     ):
         with ExitStack() as stack:
             source = stack.enter_context((folder / name).open("rb")) if processes.is_leader else None
             target = stack.enter_context((destination / name).open("wb")) if destination else None
-            while chunk := processes.share(source.read(CHUNK_BYTES) if source else b""):
+            while chunk := processes.broadcast(source.read(CHUNK_BYTES) if source else b""):
                 if target:
                     target.write(chunk)

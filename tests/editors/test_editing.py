@@ -152,9 +152,9 @@ def test_guidance_by_hand():
 def test_edits_through_the_tree_are_those_of_whole_rows(architecture, options, monkeypatch):
     requests = [request(text, lambda i: i % 4 == 1) for text in tiny.TEXTS[:4]]
     own = editor(architecture, **options)
-    assert own.readers.shares
+    assert own.readers.shares_prefixes
     shared = own.edit(requests)
-    monkeypatch.setattr(own.readers, "shares", False)
+    monkeypatch.setattr(own.readers, "shares_prefixes", False)
     assert own.edit(requests) == shared
 
 

@@ -50,7 +50,7 @@ def test_logits_equal_the_plain_models_whatever_the_batch(architecture, family, 
 @pytest.mark.parametrize("architecture", tiny.CAUSAL)
 def test_mask_is_the_mean_embedding_where_there_is_no_mask_token(architecture):
     predictor = tiny.predictor(architecture)
-    assert predictor.readers.shares
+    assert predictor.readers.shares_prefixes
     layer = predictor.model.get_input_embeddings()
     encoded = predictor.encode({"text": TEXTS[1]})
     keep = np.arange(len(encoded.units)) != 2
@@ -108,7 +108,7 @@ def test_a_prompt_that_ends_in_a_hidden_unit(labels):
     encoded = predictor.encode({"text": TEXTS[1]})
     rows = [predictor.variant(encoded, keep, "att-zero") for keep in ~np.eye(len(encoded.units), dtype=bool)]
     found = predictor.scores(rows)
-    predictor.readers.shares = False
+    predictor.readers.shares_prefixes = False
     np.testing.assert_allclose(found, predictor.scores(rows), atol=1e-4)
     if not predictor.sums_log_probabilities:
         np.testing.assert_allclose(found[-1], plain(predictor, rows[-1]), atol=1e-4)
@@ -178,7 +178,7 @@ def test_models_that_count_distances_in_their_own_way_take_the_plain_path(archit
 
 @pytest.mark.parametrize("architecture", [*tiny.CAUSAL, "mpt", "opt"])
 def test_half_precision_neither_hides_a_wrong_tree_nor_refuses_a_right_one(architecture):
-    assert tiny.predictor(architecture, dtype="bfloat16").readers.shares == (architecture in tiny.CAUSAL)
+    assert tiny.predictor(architecture, dtype="bfloat16").readers.shares_prefixes == (architecture in tiny.CAUSAL)
 
 
 @pytest.mark.parametrize("architecture", ["bert", "llama"])
