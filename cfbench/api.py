@@ -42,7 +42,8 @@ _PLURAL_SETTINGS = {
     "include_path": "include_paths",
     "method": "methods",
 }
-_INTERNAL_SETTINGS = {"functions", "skips_misfits", "model_name", "is_own", "labels_in_order"}  # not keywords
+# These settings are not keywords.
+_INTERNAL_SETTINGS = {"functions", "skips_misfits", "model_name", "has_inferred_task", "labels_in_order"}
 
 
 def evaluate(

@@ -93,6 +93,13 @@ class PredictorSpec(ModelSpec):
 
 
 class EditorSpec(ModelSpec):
+    """A language model that rewrites selected words toward a label.
+
+    `causal` and `cmlm` (a conditional masked language model) are fine-tuned to heed a label. `prompted` is a masked
+    model as it comes, with a few words of cue before the text. `guidance` strengthens the steering: it is the weight
+    of how much likelier a token is under the wanted label than under the other.
+    """
+
     role: ClassVar[str] = "editor"
     kind: Literal["causal", "cmlm", "prompted"]
     guidance: NonNegativeFloat = 2.0

@@ -50,7 +50,7 @@ class Draft:
     tokens: list[Token]
     slots: list[Slot]
     context: Context
-    labels: tuple[int, ...]  # the target label, followed under guidance by the label to move away from
+    labels: tuple[int, ...]  # the label to move toward, followed under guidance by the label to move away from
 
 
 @dataclass

@@ -4,8 +4,12 @@ A predictor does three things: it encodes an example's fields as an input with u
 with some units replaced, and it scores inputs. The pipeline needs nothing else, and never looks inside an input.
 Everything further, such as gradients, is a `Capability` that a predictor has or lacks.
 
-To add a model family, subclass `Predictor` (or `TransformerPredictor` in base.py), describe the family in source.py,
-and build it in loading.py.
+To add a model family:
+- Subclass `TransformerPredictor` (base.py) as classifier.py does, or `Predictor` as function.py does. A transformers
+  model also needs an `Encoder` (encoding.py), and its class in `load_model` (models/loading.py).
+- List its capabilities in `FAMILIES` and recognise it in `resolve_source`, both in source.py. To let a profile name
+  it, add it to `PredictorSpec.family` (config/profile.py).
+- Build it in loading.py.
 """
 
 from __future__ import annotations
