@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from cfbench.cli import options
-from cfbench.cli.parsing import parse_seeds, read_settings
+from cfbench.cli.parsing import parse_numbers, read_settings
 from cfbench.config.settings import Settings, split_names
 from cfbench.core.console import duration, note, stdout
 from cfbench.core.errors import UserError
@@ -58,7 +58,20 @@ from cfbench.run.planning import (
 )
 @options.search
 @click.option(
-    "--seeds", callback=parse_seeds, metavar="N,N…", help="Run once for each seed, such as 0,1,2, in place of --seed."
+    "--metric",
+    type=click.Choice(["mask_percent", "drop"]),
+    default=Settings.metric,
+    show_default=True,
+    help="What methods are ranked by: the share of units that had to be replaced to flip the prediction, or how far "
+    "the edits lower the predictor's margin. drop implies --all-levels.",
+)
+@click.option(
+    "--until-settled",
+    is_flag=True,
+    help="Grow the sample in a few rounds up to --limit, and stop running each method once its rank is clear.",
+)
+@click.option(
+    "--seeds", callback=parse_numbers, metavar="N,N…", help="Run once for each seed, such as 0,1,2, in place of --seed."
 )
 @click.option(
     "--ood",

@@ -13,8 +13,8 @@ import click
 from click.shell_completion import CompletionItem
 
 from cfbench.attribution.registry import find_methods
-from cfbench.cli.parsing import parse_batch_size, read_config
-from cfbench.config.profile import TOKEN_STRATEGIES, load_profile, profile_files
+from cfbench.cli.parsing import parse_batch_size, parse_numbers, read_config
+from cfbench.config.profile import NEUTRAL, TOKEN_STRATEGIES, load_profile, profile_files
 from cfbench.config.task import TaskIndex
 from cfbench.core.errors import UserError
 from cfbench.core.files import ensure_writable
@@ -78,7 +78,7 @@ def _method_names(_context: click.Context) -> list[str]:
 
 
 def _strategy_names(context: click.Context) -> list[str]:
-    return ["all", *TOKEN_STRATEGIES, *load_profile(context.params.get("profile") or "small").editors]
+    return ["all", NEUTRAL, *TOKEN_STRATEGIES, *load_profile(context.params.get("profile") or "small").editors]
 
 
 # What to run on
@@ -285,6 +285,9 @@ attribution = _combine(
     click.option("--seed", default=0, show_default=True, help="The seed for sampling examples and breaking ties."),
     click.option("--method-seed", type=int, help="The seed for the methods' own randomness. [default: --seed]"),
     click.option(
+        "--twin-seed", type=int, help="The seed that decides which words a task such as sst2+twin alters. [default: 0]"
+    ),
+    click.option(
         "--unit",
         type=click.Choice(["token", "word", "sentence"]),
         default="token",
@@ -303,9 +306,19 @@ search = _combine(
         "Options follow a colon, as in erase,causal:decoding=free. [default: set by the profile]",
     ),
     click.option(
-        "--all-levels",
-        is_flag=True,
-        help="Edit at every level (10%, 20%, … 50% of the units) instead of stopping when the prediction flips.",
+        "--levels",
+        callback=parse_numbers,
+        metavar="N,N…",
+        help="The percents of a text's units that are replaced, such as 2,5,10. [default: 10,20,30,40,50]",
+    ),
+    click.option(
+        "--top-k",
+        callback=parse_numbers,
+        metavar="N,N…",
+        help="The levels as numbers of units, such as 1,2,3, in place of --levels. They suit long texts and sentences.",
+    ),
+    click.option(
+        "--all-levels", is_flag=True, help="Edit at every level instead of stopping when the prediction flips."
     ),
 )
 

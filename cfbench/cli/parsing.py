@@ -42,7 +42,7 @@ def read_settings(option_values: dict[str, Any]) -> Settings:
         role = "model" if values.get("model") else "adapter"
         values[role] = _with_revision(values.get(role), revision)
 
-    for name in values.keys() & BY_COMMAS:
+    for name in values.keys() & BY_COMMAS - {"levels", "top_k"}:
         values[name] = split_names(values[name])
     values["profile"] = values["profile"] or ""  # its default is chosen later: it depends on whether there is a task
     return Settings(**values)
@@ -128,9 +128,9 @@ def parse_batch_size(_context: click.Context, _option: click.Parameter, value: s
     raise click.BadParameter(f"{value!r} is neither a positive number nor 'auto'.")
 
 
-def parse_seeds(_context: click.Context, _option: click.Parameter, value: str | None) -> list[int]:
-    """Parse --seeds, dropping repeated seeds."""
+def parse_numbers(_context: click.Context, _option: click.Parameter, value: str | None) -> list[int]:
+    """Parse a comma-separated list of whole numbers, dropping repeated ones."""
     try:
-        return list(dict.fromkeys(int(seed) for seed in value.split(","))) if value is not None else []
+        return list(dict.fromkeys(int(number) for number in value.split(","))) if value is not None else []
     except ValueError:
-        raise click.BadParameter(f"{value!r} is not a list of whole numbers, such as 0,1,2.") from None
+        raise click.BadParameter(f"{value!r} is not a list of whole numbers, such as 1,2,3.") from None

@@ -16,6 +16,7 @@ TOKEN_STRATEGIES = {
     "mask": "Puts the mask token in their place.",
     "att-zero": "Leaves them in place and sets their attention mask to zero.",
 }
+NEUTRAL = "neutral"
 TRAINING_OPTIONS = ("steps", "epochs", "batch_size", "learning_rate", "lora_rank", "seed")
 
 
@@ -112,12 +113,40 @@ class EditorSpec(ModelSpec):
     def family(self) -> Literal["causal", "masked"]:
         return "causal" if self.kind == "causal" else "masked"
 
+    @property
+    def steers(self) -> bool:
+        """Whether it rewrites toward a label."""
+        return True
+
+    def draws(self, level_number: int) -> Sequence[int]:
+        """Number the edits that are made at a run's first (0), second or later level."""
+        return (0,)
+
     @model_validator(mode="after")
     def _check_kind(self) -> Self:
         if (self.training is None) != (self.kind == "prompted"):
             raise ValueError("causal and cmlm editors need 'training', and a prompted one has none")
         if self.decoding == "free" and self.kind != "causal":
             raise ValueError("only a causal editor can decode freely")
+        return self
+
+
+class NeutralSpec(EditorSpec):
+    """A masked language model that finds replacements for each word once, without steering toward any label."""
+
+    kind: Literal["neutral"] = "neutral"  # type: ignore[assignment]
+    guidance: NonNegativeFloat = 0.0
+    edits: PositiveInt = 1  # at each level
+
+    @property
+    def steers(self) -> bool:
+        return False
+
+    def draws(self, level_number: int) -> Sequence[int]:
+        return range(self.edits)
+
+    @model_validator(mode="after")
+    def _check_kind(self) -> Self:
         return self
 
 
@@ -169,6 +198,10 @@ class Profile(Schema):
         if taken := sorted(set(self.editors) & set(TOKEN_STRATEGIES)):
             raise ValueError(f"'{taken[0]}' is a token strategy; give the editor another name")
         return self
+
+
+def neutral_editor(profile: Profile, options: dict[str, str]) -> NeutralSpec:
+    return validated(NeutralSpec, {"model": profile.editors["prompted"].model} | options, "--strategy neutral")
 
 
 def profile_files(include_paths: Sequence[Path] = ()) -> dict[str, Path]:

@@ -8,11 +8,20 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from cfbench.config.files import validated
-from cfbench.config.profile import TOKEN_STRATEGIES, TRAINING_OPTIONS, EditorSpec, Profile, changed_training
+from cfbench.config.profile import (
+    NEUTRAL,
+    TOKEN_STRATEGIES,
+    TRAINING_OPTIONS,
+    EditorSpec,
+    Profile,
+    changed_training,
+    neutral_editor,
+)
 from cfbench.config.task import Task
 from cfbench.core.errors import UserError, unknown
+from cfbench.core.selection import DEFAULT_LEVELS, Levels
 
-BY_COMMAS = {"controls", "labels", "label_map"}  # list settings that also accept one comma-separated string
+BY_COMMAS = {"controls", "labels", "label_map", "levels", "top_k"}  # lists that may be one comma-separated string
 EDITOR_OPTIONS = ("model", "guidance", "decoding", "extra_tokens", "beams", "window")
 
 
@@ -31,6 +40,11 @@ class Settings:
     seed: int = 0
     method_seed: int | None = None
     unit: Literal["token", "word", "sentence"] = "token"
+    levels: Sequence[int] = ()  # percents
+    top_k: Sequence[int] = ()
+    metric: Literal["mask_percent", "drop"] = "mask_percent"
+    until_settled: bool = False
+    twin_seed: int | None = None
     all_levels: bool = False
     ood: bool = False
     aopc: bool = False
@@ -100,6 +114,20 @@ class NameWithOptions:
         return f"{self.name}:{options}" if options else self.name
 
 
+def choose_levels(settings: Settings) -> Levels:
+    if settings.levels and settings.top_k:
+        raise UserError("Give the levels as percents with --levels or as counts with --top-k, but not both.")
+    if not (values := tuple(sorted(set(settings.levels or settings.top_k)))):
+        return DEFAULT_LEVELS
+    if settings.levels and not 1 <= values[0] <= values[-1] <= 100:
+        raise UserError("--levels takes percents from 1 to 100, such as 2,5,10.")
+    if values[0] < 1:
+        raise UserError("--top-k takes numbers of units from 1 up, such as 1,2,3.")
+    if len(values) < 2 and settings.metric == "mask_percent":
+        raise UserError("With one level, every method has the same mask %. Give more levels, or add --metric drop.")
+    return Levels(values, are_counts=bool(settings.top_k))
+
+
 def split_names(lists: Iterable[str]) -> list[str]:
     return [name.strip() for text in lists for name in text.split(",") if name.strip()]
 
@@ -131,11 +159,14 @@ def choose_strategies(choices: list[NameWithOptions], profile: Profile, task: Ta
     known = [*profile.editors, *TOKEN_STRATEGIES]
     if [choice.label for choice in choices] == ["all"]:
         choices = parse_names(known)
+    known.append(NEUTRAL)
     chosen: dict[str, EditorSpec | None] = {}
     for choice in choices or parse_names(profile.strategies):
         if choice.name not in known:
             raise unknown("strategy", choice.name, known)
-        if choice.name in profile.editors:
+        if choice.name == NEUTRAL and NEUTRAL not in profile.editors:
+            chosen[choice.label] = neutral_editor(profile, choice.options)
+        elif choice.name in profile.editors:
             chosen[choice.label] = _editor_with_options(choice, profile.editors[choice.name], task)
         elif choice.options:
             raise UserError(f"The strategy '{choice.name}' takes no options. Write it as {choice.name}.")

@@ -1,10 +1,12 @@
-"""Ranking units by their scores, and selecting the top percentage of them that each level replaces."""
+"""Ranking units by their scores, and selecting the top ones that each level replaces."""
+
+from dataclasses import dataclass
 
 import numpy as np
 
 from cfbench.core.digests import keyed_rng
 
-LEVELS = (10, 20, 30, 40, 50)
+LEVELS = (10, 20, 30, 40, 50)  # the default levels, in percent
 
 
 def rank_units(scores: np.ndarray, seed: int, example_id: str) -> list[int]:
@@ -24,3 +26,25 @@ def level_size(units: int, percent: int) -> int:
 def select(ranking: list[int], percent: int) -> tuple[int, ...]:
     """Returns the indices of the top `percent` of the ranking, in text order."""
     return tuple(sorted(ranking[: level_size(len(ranking), percent)]))
+
+
+@dataclass(frozen=True)
+class Levels:
+    """How many of the top units a run replaces, in increasing order: percents of a text's units, or counts of them."""
+
+    values: tuple[int, ...] = LEVELS
+    are_counts: bool = False
+
+    def size(self, units: int, level: int) -> int:
+        """Return how many of a text's units this level replaces."""
+        return min(level, units) if self.are_counts else level_size(units, level)
+
+    def sizes(self, units: int) -> list[int]:
+        return [self.size(units, level) for level in self.values]
+
+    def select(self, ranking: list[int], level: int) -> tuple[int, ...]:
+        """Return the indices of the top units at this level, in text order."""
+        return tuple(sorted(ranking[: self.size(len(ranking), level)]))
+
+
+DEFAULT_LEVELS = Levels()

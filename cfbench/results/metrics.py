@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cfbench.core.selection import LEVELS
+from cfbench.core.selection import DEFAULT_LEVELS, LEVELS, Levels
 from cfbench.results.schema import (
     ALONE,
     TOWARD_FOIL,
@@ -221,7 +221,9 @@ def beats_chance(pairs: Sequence[tuple[Hashable, Hashable]]) -> bool:
     )
 
 
-def summary_figures(records: Sequence[Record], labels: Sequence[str]) -> dict[str, Any]:
+def summary_figures(
+    records: Sequence[Record], labels: Sequence[str], levels: Levels = DEFAULT_LEVELS
+) -> dict[str, Any]:
     """Return the fields of a summary that are computed from its records."""
     gold, predicted = Counter(record.gold for record in records), Counter(record.target for record in records)
     pairs = [(record.gold, record.target) for record in records if record.gold is not None]

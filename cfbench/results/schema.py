@@ -6,12 +6,13 @@ figures that results/metrics.py computes from those records.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from statistics import fmean
+from typing import Any, Literal
 
 import numpy as np
 from pydantic import BaseModel, Field, NonNegativeFloat, NonNegativeInt
 
-from cfbench.core.selection import LEVELS
+from cfbench.core.selection import LEVELS, Levels
 from cfbench.core.text import Fields, Span
 from cfbench.results.statistics import ALPHA
 
@@ -23,6 +24,7 @@ FORMAT_VERSION = 1
 # A predictor must follow a planted rule on at least RULE_THRESHOLD percent of RULE_CASES held-out texts.
 RULE_CASES, RULE_THRESHOLD = 500, 99
 
+RankingMetric = Literal["mask_percent", "drop"]
 Finding = dict[str, Any]  # a flat row of a report, from which JSON, CSV, tables and figures are all made
 Findings = dict[str, list[Finding]]  # a report's rows, by the name of their table
 
@@ -31,7 +33,7 @@ Findings = dict[str, list[Finding]]  # a report's rows, by the name of their tab
 class Step:
     """One edit of an example at one level, and the prediction on the edited text."""
 
-    percent: int
+    percent: int  # the level: a percent of the units, or under --top-k a count of them
     selected: list[int]
     fields: Fields | None = None
     margin: float | None  # None if the predictor could not score the edited text
@@ -51,10 +53,12 @@ class Trajectory(BaseModel):
     flipped_at: int | None = None
     steps: list[Step] = []
 
-    def add(self, step: Step) -> None:
-        self.steps.append(step)
-        if self.flipped_at is None and step.flipped:
-            self.flipped_at = step.percent
+    def add(self, *steps: Step) -> None:
+        """Add the edits of the next level. Several edits flip the prediction if their mean margin is negative."""
+        self.steps += steps
+        margins = [step.margin for step in steps if step.margin is not None]
+        if self.flipped_at is None and margins and fmean(margins) < 0:
+            self.flipped_at = steps[0].percent
 
 
 class Bounds(BaseModel):
@@ -78,6 +82,13 @@ class Planted(BaseModel):
     own_label: str
 
 
+class TwinUnits(BaseModel):
+    """An example's words that a reader would pick for the target, by whether a twin predictor can still see them."""
+
+    visible: list[int]  # indices of units
+    muted: list[int]
+
+
 class Record(BaseModel):
     """One method's outcome on one example. It is one row of a samples file."""
 
@@ -91,6 +102,7 @@ class Record(BaseModel):
     probability: float | None = None
     nll: float | None = None
     planted: Planted | None = None
+    twin: TwinUnits | None = Field(default=None, exclude_if=lambda twin: twin is None)
     units: list[Span]
     scores: list[float] | None
     error: str | None = None
@@ -164,6 +176,7 @@ class About(BaseModel):
     description: str = ""
     citation: str = ""
     notice: str = ""
+    blind: bool = False  # the method never asks the predictor, so it is a reference and not an explanation
 
 
 class Submission(BaseModel):
@@ -191,6 +204,13 @@ class Setup(BaseModel):
     seed: int
     method_seed: int
     predictor: dict[str, Any]
+    # These are stored only where they differ from the defaults, so the ids of default set-ups do not depend on them.
+    levels: tuple[int, ...] = Field(default=LEVELS, exclude_if=lambda levels: levels == LEVELS)
+    top_k: bool = Field(default=False, exclude_if=lambda top_k: not top_k)  # the levels are counts and not percents
+
+    @property
+    def selection(self) -> Levels:
+        return Levels(self.levels, self.top_k)
 
     @property
     def model(self) -> dict[str, Any]:
@@ -217,6 +237,8 @@ class Summary(BaseModel):
     replacements: list[str] = []  # the token strategies that the method itself used
     shortcut: RuleCheck | None = None
     submission: Submission | None = None
+    metric: RankingMetric = "mask_percent"  # what the run was asked to rank by
+    planned_sizes: list[int] = []  # with --until-settled: the sample sizes at which the run could have stopped
     setup: Setup
     method_identity: dict[str, Any]
     strategies: dict[str, dict[str, Any]]

@@ -5,7 +5,7 @@ from importlib.metadata import version
 from typing import Any
 
 from cfbench.attribution.choosing import ChosenMethod
-from cfbench.config.profile import EditorSpec, GeneratorSpec, PredictorSpec
+from cfbench.config.profile import EditorSpec, GeneratorSpec, NeutralSpec, PredictorSpec
 from cfbench.config.task import Task
 from cfbench.core.digests import digest
 from cfbench.core.text import Fields, Span, spans_in
@@ -43,6 +43,8 @@ def predictor_key(spec: PredictorSpec, revisions: list[str], task: Task, trainin
 
 def editor_key(spec: EditorSpec | GeneratorSpec, revision: str, cues: list[str], machine: dict[str, str]) -> str:
     settings = spec.model_dump(include=EDITOR_SETTINGS)
+    if isinstance(spec, NeutralSpec):
+        settings = spec.model_dump(exclude={"model", "parameters"})
     return key(
         spec.role,
         EDITING_VERSION if isinstance(spec, EditorSpec) else GENERATING_VERSION,
@@ -70,6 +72,10 @@ def attribution_key(predictor: str, example: str, method: ChosenMethod, seed: in
 def edit_key(editor: str, fields: Fields, selected: Iterable[Span], toward: int, away_from: int) -> str:
     spans = list(selected)
     return key("edit", editor, [(text, spans_in(field, spans)) for field, text in fields.items()], toward, away_from)
+
+
+def replacements_key(editor: str, fields: Fields) -> str:
+    return key("replacements", editor, [*fields.items()])
 
 
 def text_scores_key(predictor: str, fields: Fields) -> str:

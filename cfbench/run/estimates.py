@@ -10,7 +10,6 @@ from pathlib import Path
 
 from cfbench.attribution.choosing import ChosenMethod
 from cfbench.core.console import duration, note, printable, size, stdout
-from cfbench.core.selection import LEVELS
 from cfbench.core.text import Example
 from cfbench.models.files import cached_file, model_config
 from cfbench.predictors.predictions import Prediction
@@ -20,7 +19,7 @@ from cfbench.run.model_manager import PREDICTOR
 from cfbench.run.pipeline import first_predictions
 from cfbench.run.search import FITNESS_EXAMPLES, Attributions, checks_fitness, plan_trials, search_flips, trial_kinds
 from cfbench.run.starting import Run
-from cfbench.run.timing import CostModel, NotTimed, expected_levels
+from cfbench.run.timing import CostModel, NotTimed, expected_steps
 
 LONG_RUN_SECONDS = 60  # from here on, a run begins with the time of each stage
 BUDGET_HINT_SECONDS = 1800
@@ -42,6 +41,7 @@ class MissingWork:
     steps: defaultdict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
     likelihoods: defaultdict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
     greedy: defaultdict[tuple[str, str], Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    unreplaced: dict[str, list[str]] = field(default_factory=dict)  # by neutral strategy: examples without replacements
     is_extrapolated: bool = False
 
     def add_steps(self, strategy: str, example: str, count: float, wants_nll: bool = False) -> None:
@@ -109,11 +109,17 @@ def find_missing_work(run: Run, examples: Sequence[Example], exactly: bool) -> M
     attributions = _stored_attributions(run, predictions, missing)
     _add_unfinished_searches(run, predictions, attributions, missing, exactly)
 
+    for strategy, editor in plan.strategies.items():
+        if editor and not editor.steers:
+            stored = run.cache_reader.replacements(strategy, predictions)
+            lacking = [one.example.id for one in predictions if one.example.id not in stored]
+            missing.unreplaced[strategy] = missing.unpredicted + lacking
+
     fitness_ids = set(list(missing.sample)[:FITNESS_EXAMPLES])
     for strategy in plan.strategies:
         for id_, method in missing.unattributed:
             for kind in trial_kinds(plan, method, strategy):
-                steps = expected_levels(len(LEVELS), kind.all_levels) * _distinct_share(run)
+                steps = expected_steps(plan, strategy, len(plan.levels.values), kind.all_levels) * _distinct_share(run)
                 missing.add_steps(strategy, id_, steps, kind.wants_nll)
         for id_ in missing.unpredicted:
             if id_ in fitness_ids and checks_fitness(plan, strategy):
@@ -148,7 +154,8 @@ def _add_unfinished_searches(
             trajectories = [Trajectory()] * len(trials) if is_untrained else search_flips(trials, reader.outcomes)
             for trial, done in zip(trials, trajectories, strict=True):
                 if trial.ranking and (trial.all_levels or done.flipped_at is None):
-                    steps = expected_levels(len(trial.levels) - len(done.steps), trial.all_levels)
+                    left = len(trial.levels.values) - len({step.percent for step in done.steps})
+                    steps = expected_steps(plan, strategy, left, trial.all_levels)
                     steps *= stride * _distinct_share(run)
                     missing.add_steps(strategy, trial.prediction.example.id, steps, trial.wants_nll)
             for search in greedy.greedy_searches(plan, strategy):
@@ -185,6 +192,9 @@ def _stages(run: Run, missing: MissingWork, costs: CostModel, trained_earlier: s
         if ids := [id_ for id_, other in missing.unattributed if other is method]:
             seconds_if_known = costs.attributing(method, ids, shares_gradient)
             work.append((f"attribute with {method.label}", f"{len(ids):,} examples", seconds_if_known))
+    for strategy, ids in missing.unreplaced.items():
+        if ids:
+            work.append((f"find replacements for {strategy}", f"{len(ids):,} examples", costs.replacing(strategy, ids)))
     for strategy in (strategy for strategy in run.plan.strategies if strategy in missing.steps):
         seconds = costs.searching(strategy, missing.steps[strategy])
         seconds += costs.likelihoods(missing.likelihoods[strategy])

@@ -4,7 +4,7 @@ Every piece of work has a key. What the cache lacks is split into jobs, which th
 job's answers are stored as soon as it ends. So a stopped run loses only the job that was running.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from cfbench.core.cache import Cache, CacheEntry
 from cfbench.core.limits import chunked
 from cfbench.core.text import Example, Fields
 from cfbench.editors.base import EditRequest
+from cfbench.editors.replacements import NEUTRAL_PASSES, Replacement, swap_in
 from cfbench.predictors.predictions import Prediction, read_prediction
 from cfbench.run import cache_keys
 from cfbench.run.model_manager import PREDICTOR, ModelManager
@@ -161,8 +162,10 @@ class CachedExecutor:
             elif i in edits:
                 key = cache_keys.text_scores_key(predictor, edits[i])
                 requests[i] = Request(key, strategy, edits[i], prediction.encoded.size)
+        # A steering editor takes most of the time, so then the progress was reported for its edits.
+        is_steered = any((editor := self._plan.strategies[one.strategy]) and editor.steers for one in selections[:1])
         all_scores = self.execute(
-            "verdict", list(requests.values()), PREDICTOR, Worker.score, None if edits else advance
+            "verdict", list(requests.values()), PREDICTOR, Worker.score, None if is_steered else advance
         )
         measured = [i for i in requests if selections[i].wants_nll]
         nlls = dict(zip(measured, self._likelihoods([requests[i] for i in measured]), strict=True))
@@ -178,13 +181,43 @@ class CachedExecutor:
     def edits(self, selections: Sequence[Selection], advance: Advance | None) -> dict[int, Fields]:
         """Return the edited texts by the selection's number. The editors take turns, so that one is in memory."""
         edits = {}
-        for label in [label for label, editor in self._plan.strategies.items() if editor]:
-            requests = {i: self._edit_request(one) for i, one in enumerate(selections) if one.strategy == label}
-            answers = self.execute("edit", list(requests.values()), label, Worker.edit, advance)
-            for i, edit in zip(requests, answers, strict=True):
-                if edit is not None:  # a stored edit may come from a task that has other names for its fields
-                    edits[i] = dict(zip(selections[i].prediction.encoded.fields, edit.values(), strict=True))
+        for label, editor in self._plan.strategies.items():
+            if editor and (wanted := {i: one for i, one in enumerate(selections) if one.strategy == label}):
+                edits |= self._steered_edits(label, wanted, advance) if editor.steers else self._swaps(label, wanted)
         return edits
+
+    def replacements(self, label: str, predictions: Iterable[Prediction]) -> dict[str, list[Replacement]]:
+        """Return the neutral editor's replacements for every word, by the example's id. They serve all methods."""
+        requests = {
+            prediction.example.id: Request(
+                cache_keys.replacements_key(self._models.key(label), prediction.encoded.fields),
+                label,
+                prediction.encoded.fields,
+                NEUTRAL_PASSES * (len(prediction.encoded.text_tokens) or prediction.encoded.size),
+            )
+            for prediction in {prediction.example.id: prediction for prediction in predictions}.values()
+        }
+        answers = zip(requests, self.execute("edit", list(requests.values()), label, Worker.replace), strict=True)
+        return {id_: [Replacement(*word) for word in words] for id_, words in answers if words is not None}
+
+    def _swaps(self, label: str, wanted: dict[int, Selection]) -> dict[int, Fields]:
+        replacements, edits = self.replacements(label, (one.prediction for one in wanted.values())), {}
+        for i, selection in wanted.items():
+            if (words := replacements.get(selection.prediction.example.id)) is not None:
+                encoded = selection.prediction.encoded
+                edits[i] = swap_in(
+                    encoded.fields, words, [encoded.units[unit] for unit in selection.units], selection.draw
+                )
+        return edits
+
+    def _steered_edits(self, label: str, wanted: dict[int, Selection], advance: Advance | None) -> dict[int, Fields]:
+        answers = self.execute("edit", list(map(self._edit_request, wanted.values())), label, Worker.edit, advance)
+        # A stored edit may come from a task that has other names for its fields.
+        return {
+            i: dict(zip(selection.prediction.encoded.fields, edit.values(), strict=True))
+            for (i, selection), edit in zip(wanted.items(), answers, strict=True)
+            if edit is not None
+        }
 
     def _edit_request(self, selection: Selection) -> Request:
         prediction, encoded, label = selection.prediction, selection.prediction.encoded, selection.strategy

@@ -7,7 +7,7 @@ import math
 from collections.abc import Generator, Sequence
 from typing import Any, TypeVar
 
-from cfbench.core.selection import LEVELS, level_size
+from cfbench.core.selection import DEFAULT_LEVELS, Levels
 from cfbench.predictors.predictions import Prediction
 from cfbench.results.schema import ORACLE, Bounds, Step, Trajectory
 from cfbench.run.plan import Plan
@@ -33,8 +33,11 @@ def run_searches(
     searches: list[tuple[Prediction, str, GreedySearch[Any]]] = []
     for prediction in predictions:
         units = len(prediction.encoded.units)
-        search = oracle(units) if kind == ORACLE else aopc_bounds(units, prediction.probability, plan.settings.beams)
-        searches.append((prediction, strategy, search))
+        if kind == ORACLE:
+            searches.append((prediction, strategy, oracle(units, plan.levels)))
+        else:
+            bounds = aopc_bounds(units, prediction.probability, plan.settings.beams, plan.levels)
+            searches.append((prediction, strategy, bounds))
     return run_together(searches, get_outcomes)
 
 
@@ -58,12 +61,11 @@ def run_together(
     return answers
 
 
-def oracle(units: int) -> GreedySearch[Trajectory]:
+def oracle(units: int, levels: Levels = DEFAULT_LEVELS) -> GreedySearch[Trajectory]:
     """Add the unit that lowers the margin most, again and again."""
     trajectory = Trajectory()
     chosen: Units = ()
-    for percent in LEVELS:
-        size = level_size(units, percent)
+    for level, size in zip(levels.values, levels.sizes(units), strict=True):
         for count in _rounds(len(chosen), size):
             others = [unit for unit in range(units) if unit not in chosen]
             tried = yield [_joined(chosen, [unit]) for unit in others]
@@ -77,24 +79,25 @@ def oracle(units: int) -> GreedySearch[Trajectory]:
                 break
             chosen = _joined(chosen, best[:count])
         (found,) = yield [chosen]
-        trajectory.add(Step(percent=percent, selected=list(chosen), **found._asdict()))
+        trajectory.add(Step(percent=level, selected=list(chosen), **found._asdict()))
         if trajectory.flipped_at:
             break
     return trajectory
 
 
-def aopc_bounds(units: int, probability: float, beams: int) -> GreedySearch[Bounds]:
+def aopc_bounds(units: int, probability: float, beams: int, levels: Levels = DEFAULT_LEVELS) -> GreedySearch[Bounds]:
     """The lowest and highest AOPC that a beam search over orders finds (Edin et al. 2024)."""
     found = []
     for alone in (False, True):
         for sign in (-1, 1):
-            found.append(sign * (yield from _highest_aopc(units, probability, beams, alone, sign)))
+            found.append(sign * (yield from _highest_aopc(units, levels.sizes(units), probability, beams, alone, sign)))
     return Bounds(comprehensiveness=(found[0], found[1]), sufficiency=(found[2], found[3]))
 
 
-def _highest_aopc(units: int, probability: float, beams: int, alone: bool, sign: int) -> GreedySearch[float]:
+def _highest_aopc(
+    units: int, sizes: list[int], probability: float, beams: int, alone: bool, sign: int
+) -> GreedySearch[float]:
     """Of the AOPC times `sign`. With `alone`, all but an order's top units are replaced."""
-    sizes = [level_size(units, percent) for percent in LEVELS]
     totals: dict[Units, float] = {(): 0.0}  # the beam: top units, with the sum of their falls at the levels so far
 
     def falls(tops: list[Units]) -> GreedySearch[dict[Units, float]]:
@@ -116,18 +119,18 @@ def _highest_aopc(units: int, probability: float, beams: int, alone: bool, sign:
             kept = sorted((-(total + fall[top]), top) for top, total in grown.items())[:beams]
             levels = sizes.count(len(kept[0][1]))
             totals = {top: grown[top] + levels * fall[top] for _, top in kept}
-    return max(totals.values()) / len(LEVELS)
+    return max(totals.values()) / len(sizes)
 
 
 def expected_tries(plan: Plan, kind: str, units: int) -> float:
     """Estimate the selections of one search. An oracle mostly ends within its first level."""
+    sizes = plan.levels.sizes(units)
     if kind == ORACLE:
-        return _tries(units, 1)
-    return 3.2 * plan.settings.beams * _tries(units, len(LEVELS))  # four beam searches, which share their first rounds
+        return _tries(units, sizes[:1])
+    return 3.2 * plan.settings.beams * _tries(units, sizes)  # four beam searches, which share their first rounds
 
 
-def _tries(units: int, levels: int) -> int:
-    sizes = [level_size(units, percent) for percent in LEVELS[:levels]]
+def _tries(units: int, sizes: list[int]) -> int:
     return sum(len(_rounds(start, end)) * (units - start) for start, end in zip([0, *sizes], sizes, strict=False))
 
 

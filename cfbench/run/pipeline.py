@@ -15,7 +15,6 @@ from cfbench.attribution.running import Attribution
 from cfbench.core.console import note, progress, warn
 from cfbench.core.errors import UserError
 from cfbench.core.limits import chunked
-from cfbench.core.selection import LEVELS
 from cfbench.core.text import Example
 from cfbench.data.examples import Split, describe_exclusions
 from cfbench.predictors.predictions import Prediction
@@ -136,7 +135,7 @@ def search(run: Run, predictions: Sequence[Prediction], attributions: Attributio
         with progress(f"Searching with {', '.join(strategies)}") as advance:
             for part in executor.in_parts(predictions, len(plan.methods) * len(strategies)):
                 trials = plan_trials(plan, part, attributions, strategies, predictions, run.models.has_likelihoods)
-                after_level = partial(_scaled, advance, len(part) / len(predictions) / len(LEVELS))
+                after_level = partial(_scaled, advance, len(part) / len(predictions) / len(plan.levels.values))
                 store.add(trials, search_flips(trials, partial(executor.outcomes, advance=after_level)))
         for strategy in strategies:
             for kind in greedy.greedy_searches(plan, strategy):

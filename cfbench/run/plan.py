@@ -9,10 +9,11 @@ from cfbench.attribution.choosing import ChosenMethod, choose_methods, chosen_me
 from cfbench.attribution.registry import find_methods
 from cfbench.config.files import validated
 from cfbench.config.profile import EditorSpec, GeneratorSpec, PredictorSpec, Profile, load_profile
-from cfbench.config.settings import Settings, choose_strategies, parse_names
+from cfbench.config.settings import Settings, choose_levels, choose_strategies, parse_names
 from cfbench.config.task import Task, TaskIndex
 from cfbench.core.console import note
 from cfbench.core.errors import UserError, unknown
+from cfbench.core.selection import Levels
 from cfbench.data.examples import TrainingRows
 from cfbench.predictors.source import has_tokens
 from cfbench.results.schema import BASELINE, ORACLE, PLACEBO, REVERSED
@@ -76,6 +77,14 @@ class Plan:
     def limit(self) -> int:
         return self.settings.limit or self.profile.limit
 
+    @cached_property
+    def levels(self) -> Levels:
+        return choose_levels(self.settings)
+
+    @property
+    def has_steering_editor(self) -> bool:
+        return any(editor.steers for editor in self.editors)
+
     @property
     def wants_aopc(self) -> bool:
         return self.settings.aopc or self.settings.naopc
@@ -88,7 +97,8 @@ class Plan:
         return self.settings.ood or method.label in self.ood_methods
 
     def wants_all_levels(self, method: ChosenMethod) -> bool:
-        return self.settings.all_levels or self.wants_ood(method) or self.wants_aopc
+        settings = self.settings
+        return settings.all_levels or settings.metric == "drop" or self.wants_ood(method) or self.wants_aopc
 
     @property
     def method_seed(self) -> int:
@@ -97,6 +107,7 @@ class Plan:
 
 def make_plan(task: Task, settings: Settings, with_defaults: bool = True) -> Plan:
     """Resolve the settings' names. Without defaults, the plan may have no methods or no strategies."""
+    choose_levels(settings)  # refuses wrong ones before any other work
     profile = load_profile(settings.profile, task, settings.include_paths)
     known, asked = find_methods(settings.include_paths, settings.functions), parse_names(settings.methods)
     if with_defaults and not (asked or settings.attributions):
@@ -124,8 +135,10 @@ def evaluation_plan(task: Task, settings: Settings, answers: bool = False) -> Pl
     for control in set(settings.controls) - {*CONTROLS, "all"}:
         raise unknown("control", control, CONTROLS)
     plan = make_plan(task, replace(settings, controls=controls))
-    if PLACEBO in settings.controls and not plan.editors:
-        raise UserError("The placebo steers an editor, and no strategy is one. Add one with --strategy.")
+    if PLACEBO in settings.controls and not plan.has_steering_editor:
+        raise UserError(
+            "The placebo steers an editor toward a label, and none of these strategies steers. Add one with --strategy."
+        )
     if task.shortcut and not (plan.predictor.training or settings.model or settings.adapter):
         raise UserError(
             f"A predictor must be trained to follow the rule of '{task.task}', and the profile "

@@ -95,7 +95,7 @@ def make_result(
 ) -> Result:
     """Make one method's records, and the summary that follows from them. `attributions` are by example."""
     plan, declared, searches = run.plan, method.method, store.of_method(method.label)
-    wants_likelihoods = plan.measures_ood or (plan.settings.fitness and plan.editors)
+    wants_likelihoods = plan.measures_ood or (plan.settings.fitness and plan.has_steering_editor)
     nlls: Sequence[float | None] = [None] * len(predictions)
     if wants_likelihoods and run.models.has_likelihoods:
         nlls = run.executor.unedited_likelihoods(predictions)
@@ -107,13 +107,14 @@ def make_result(
     summary = Summary(
         task=plan.task.task,
         method=method.label,
-        **summary_figures(records, plan.task.labels),
+        **summary_figures(records, plan.task.labels, plan.levels),
         excluded=excluded,
         truncated=sum(one.encoded.fields != one.example.fields for one in predictions),
         cost=None if method.file else total_cost(in_order),
         about=About(description=declared.summary, citation=declared.citation, notice=declared.notice),
         replacements=sorted({name for attribution in in_order for name in attribution.replacements}),
         shortcut=rule,
+        metric=plan.settings.metric,
         setup=setup_of(run, predictions),
         method_identity=run.models.method_identity(method),
         strategies={label: run.models.strategy_identity(label) for label in records[0].strategies},
@@ -184,6 +185,8 @@ def setup_of(run: Run, predictions: Sequence[Prediction]) -> Setup:
         seed=plan.settings.seed,
         method_seed=plan.method_seed,
         predictor=predictor,
+        levels=plan.levels.values,
+        top_k=plan.levels.are_counts,
     )
 
 

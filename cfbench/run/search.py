@@ -13,14 +13,16 @@ import numpy as np
 
 from cfbench.attribution.choosing import ChosenMethod
 from cfbench.attribution.running import Attribution
+from cfbench.config.profile import EditorSpec
 from cfbench.core.digests import keyed_rng
-from cfbench.core.selection import LEVELS, rank_units, select
+from cfbench.core.selection import DEFAULT_LEVELS, Levels, rank_units
 from cfbench.core.text import Fields, keeps_unselected, splice
 from cfbench.predictors.predictions import Prediction
 from cfbench.results.schema import ALONE, PLACEBO, REVERSED, TOWARD_FOIL, TOWARD_TARGET, Step, Trajectory
 from cfbench.run.plan import Plan
 
 FITNESS_EXAMPLES = 50  # editors are checked against a placebo on the first of the sample
+FITNESS_LEVELS = Levels((50,))  # whatever the run's levels are, so that the checks of all runs are comparable
 NO_CONTROL = ""  # a method's own search
 ALL_METHODS = ""  # in place of a method's label, for a trial that no method has a say in
 
@@ -35,6 +37,7 @@ class Selection(NamedTuple):
     strategy: str
     is_placebo: bool = False  # the editor is steered toward the target
     wants_nll: bool = False
+    draw: int = 0  # which of its edits, where a strategy makes several
 
     @property
     def key(self) -> tuple[object, ...]:
@@ -78,18 +81,18 @@ class Trial(NamedTuple):
     wants_nll: bool = False
     all_levels: bool = False  # whether it goes on after the first flip
     method: str = ALL_METHODS
+    levels: Levels = DEFAULT_LEVELS
+    editor: EditorSpec | None = None
 
-    @property
-    def levels(self) -> Sequence[int]:
-        return LEVELS[-1:] if self.control in (TOWARD_FOIL, TOWARD_TARGET) else LEVELS
-
-    def selection(self, percent: int) -> Selection:
+    def selections(self, level: int) -> list[Selection]:
+        """List the edits of one level. They all replace the same units."""
         ranking = self.ranking or []
-        units = select(ranking[::-1] if self.control == REVERSED else ranking, percent)
+        units = self.levels.select(ranking[::-1] if self.control == REVERSED else ranking, level)
         if self.control == ALONE:
             units = tuple(sorted(set(ranking) - set(units)))
         is_placebo = self.control in (PLACEBO, TOWARD_TARGET)
-        return Selection(self.prediction, units, self.strategy, is_placebo, self.wants_nll)
+        draws = self.editor.draws(self.levels.values.index(level)) if self.editor else (0,)
+        return [Selection(self.prediction, units, self.strategy, is_placebo, self.wants_nll, draw) for draw in draws]
 
 
 def search_flips(trials: Sequence[Trial], get_outcomes: GetOutcomes) -> list[Trajectory]:
@@ -98,15 +101,21 @@ def search_flips(trials: Sequence[Trial], get_outcomes: GetOutcomes) -> list[Tra
     active = [i for i, trial in enumerate(trials) if trial.ranking is not None]
     # Methods often agree on the top units, and so do the levels of a short text.
     known: dict[tuple[object, ...], Outcome | None] = {}
-    for percent in LEVELS:
-        due = {i: trials[i].selection(percent) for i in active if percent in trials[i].levels}
-        new = {selection.key: selection for selection in due.values() if selection.key not in known}
+    for number in range(max((len(trial.levels.values) for trial in trials), default=0)):
+        levels = {i: trials[i].levels.values[number] for i in active if number < len(trials[i].levels.values)}
+        due = {i: trials[i].selections(level) for i, level in levels.items()}
+        new = {one.key: one for selections in due.values() for one in selections if one.key not in known}
         known.update(zip(new, get_outcomes(list(new.values())), strict=True))
         ended = set()
-        for i, selection in due.items():
-            if outcome := known[selection.key]:
-                trajectories[i].add(Step(percent=percent, selected=list(selection.units), **outcome._asdict()))
-            if not outcome or (trajectories[i].flipped_at and not trials[i].all_levels):
+        for i, selections in due.items():
+            steps = [
+                Step(percent=levels[i], selected=list(selection.units), **outcome._asdict())
+                for selection in selections
+                if (outcome := known[selection.key])
+            ]
+            if is_complete := len(steps) == len(selections):
+                trajectories[i].add(*steps)
+            if not is_complete or (trajectories[i].flipped_at and not trials[i].all_levels):
                 ended.add(i)
         active = [i for i in active if i not in ended]
     return trajectories
@@ -136,7 +145,10 @@ def plan_trials(
         for strategy in strategies:
             for method, ranking in rankings:
                 kinds = trial_kinds(plan, method, strategy)
-                trials += [Trial(prediction, ranking, strategy, *kind, method.label) for kind in kinds]
+                editor = plan.strategies[strategy]
+                trials += [
+                    Trial(prediction, ranking, strategy, *kind, method.label, plan.levels, editor) for kind in kinds
+                ]
             if id_ in fitness_ids and checks_fitness(plan, strategy):
                 trials += _fitness_trials(prediction, strategy, plan.settings.seed, has_likelihoods)
     return trials
@@ -152,26 +164,27 @@ class TrialKind(NamedTuple):
 
 def trial_kinds(plan: Plan, method: ChosenMethod, strategy: str) -> list[TrialKind]:
     """List a method's own search, and then its controls."""
-    is_editor, controls = plan.strategies[strategy] is not None, plan.settings.controls
+    editor, controls = plan.strategies[strategy], plan.settings.controls
     kinds = [TrialKind(NO_CONTROL, plan.wants_ood(method), plan.wants_all_levels(method))]
-    if is_editor and PLACEBO in controls:
+    if editor and editor.steers and PLACEBO in controls:
         kinds.append(TrialKind(PLACEBO, wants_nll=False, all_levels=False))
     if REVERSED in controls:
         kinds.append(TrialKind(REVERSED, wants_nll=False, all_levels=False))
-    if plan.wants_aopc and not is_editor:
+    if plan.wants_aopc and not editor:
         kinds.append(TrialKind(ALONE, wants_nll=False, all_levels=True))
     return kinds
 
 
 def checks_fitness(plan: Plan, strategy: str) -> bool:
-    return plan.settings.fitness and plan.strategies[strategy] is not None
+    editor = plan.strategies[strategy]
+    return plan.settings.fitness and editor is not None and editor.steers
 
 
 def _fitness_trials(prediction: Prediction, strategy: str, seed: int, has_likelihoods: bool) -> Iterator[Trial]:
     """Rewrite the same random units toward each label, which shows whether the editor heeds the label."""
     shuffled = keyed_rng(seed, prediction.example.id, "fitness").permutation(len(prediction.encoded.units)).tolist()
-    yield Trial(prediction, shuffled, strategy, TOWARD_FOIL, has_likelihoods)
-    yield Trial(prediction, shuffled, strategy, TOWARD_TARGET)
+    yield Trial(prediction, shuffled, strategy, TOWARD_FOIL, has_likelihoods, levels=FITNESS_LEVELS)
+    yield Trial(prediction, shuffled, strategy, TOWARD_TARGET, levels=FITNESS_LEVELS)
 
 
 def _ranking(attribution: Attribution, seed: int, example_id: str) -> list[int] | None:

@@ -18,8 +18,8 @@ import torch
 from cfbench.attribution.choosing import ChosenMethod
 from cfbench.config.profile import EditorSpec, PredictorSpec
 from cfbench.core.errors import brief
-from cfbench.core.selection import LEVELS
 from cfbench.core.text import Example, Fields
+from cfbench.editors.replacements import NEUTRAL_PASSES
 from cfbench.editors.slots import FILL_ROUNDS
 from cfbench.models.checkpoints import steps_done
 from cfbench.models.hardware import Hardware
@@ -32,6 +32,7 @@ from cfbench.predictors.encoding import with_units
 from cfbench.predictors.interface import Capability, Encoded
 from cfbench.results.schema import RULE_CASES
 from cfbench.run.model_manager import PREDICTOR
+from cfbench.run.plan import Plan
 from cfbench.run.starting import Run
 
 # What a search will need is known only afterwards. These are typical of the leaderboard's runs.
@@ -204,9 +205,15 @@ class CostModel:
         editor, seconds = self._plan.strategies[strategy], 0.0
         for id_, count in steps.items():
             seconds += self._scoring(self.sizes[id_], count, _deleted_share(strategy))
-            if editor:
+            if editor and editor.steers:
                 seconds += count * self._editing(strategy, editor, self.sizes[id_])
         return seconds / self._run.processes.size
+
+    def replacing(self, strategy: str, ids: Iterable[str]) -> float:
+        """The neutral editor reads each text a few times, with a part of the words masked each time."""
+        speed = self._speed(strategy)
+        tokens = sum(self.sizes[id_].text for id_ in ids) * (NEUTRAL_PASSES + speed.output_share)
+        return tokens * speed.forward / self._run.processes.size
 
     def likelihoods(self, steps: Mapping[str, float]) -> float:
         if not steps:
@@ -220,8 +227,11 @@ class CostModel:
         seconds = self.attributing(method, self.sizes, set())
         if seconds is None:
             seconds = sum(self._scoring(size, method.rows(size.units)) for size in self.sizes.values())
-        steps = dict.fromkeys(self.sizes, expected_levels(len(LEVELS), all_levels=False))
-        return (seconds + sum(self.searching(strategy, steps) for strategy in self._plan.strategies)) / len(self.sizes)
+        plan = self._plan
+        for strategy in plan.strategies:
+            steps = expected_steps(plan, strategy, len(plan.levels.values), plan.wants_all_levels(method))
+            seconds += self.searching(strategy, dict.fromkeys(self.sizes, steps))
+        return seconds / len(self.sizes)
 
     def _scoring(self, size: Size, rows: float, alike: float = 0.0) -> float:
         """`alike` is the share of the text that a model with a shared prompt needn't compute again."""
@@ -294,9 +304,10 @@ class CostModel:
         return fmean(len(tokenizer.tokenize(text)) for example in examples for text in example.fields.values())
 
 
-def expected_levels(levels: int, all_levels: bool) -> float:
-    """Return how many of so many remaining levels a search will run."""
-    return sum((1 if all_levels else UNFLIPPED_SHARE) ** level for level in range(levels))
+def expected_steps(plan: Plan, strategy: str, levels: int, all_levels: bool) -> float:
+    """Return how many edits a search will make in so many remaining levels."""
+    edits = len(editor.draws(0)) if (editor := plan.strategies[strategy]) else 1
+    return edits * sum((1 if all_levels else UNFLIPPED_SHARE) ** level for level in range(levels))
 
 
 def _deleted_share(strategy: str) -> float:

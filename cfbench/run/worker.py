@@ -25,7 +25,8 @@ from cfbench.core.errors import UserError, brief
 from cfbench.core.files import trained_dir
 from cfbench.core.processes import ProcessGroup
 from cfbench.core.text import Example, Fields
-from cfbench.editors.base import Editor, EditRequest
+from cfbench.editors.base import EditRequest
+from cfbench.editors.replacements import Replacement
 from cfbench.models.files import read_manifest
 from cfbench.models.hardware import Hardware
 from cfbench.models.trained import TrainingJob, is_complete
@@ -46,7 +47,7 @@ class Worker:
     """
 
     predictor: Predictor
-    editor: Editor
+    editor: Any  # an `Editor`, or the neutral one
 
     def __init__(self, plans: Sequence[Plan], hardware: Hardware, processes: ProcessGroup) -> None:
         self.plans, self.hardware, self.processes = plans, hardware, processes
@@ -170,7 +171,10 @@ class Worker:
         ]
 
     def edit(self, requests: Sequence[EditRequest]) -> list[Fields]:
-        return self.editor.edit(requests)
+        return list(self.editor.edit(requests))
+
+    def replace(self, examples: Sequence[Fields]) -> list[list[Replacement]]:
+        return list(self.editor.replacements(examples))
 
     def score(self, changes: Sequence[Fields | Selection]) -> list[list[float]]:
         """Score edited texts and token strategies' selections. A text that exceeds the window gets no scores."""
