@@ -11,10 +11,8 @@ import numpy as np
 from cfbench.core.digests import digest
 from cfbench.core.errors import UserError
 from cfbench.results.comparisons import (
-    MOST_EXACT,
     Comparison,
     against,
-    approximate_bands,
     best_first,
     between,
     compare,
@@ -81,7 +79,7 @@ class Ranking:
     def entries(self) -> list[RankedMethod]:
         """The ranked methods, best first."""
         methods, gains = best_first(self.levels), against(self.levels, BASELINE)
-        bands = rank_bands(methods, self.pairs) if len(methods) <= MOST_EXACT else approximate_bands([[self.levels]])
+        bands = rank_bands(self.levels)
         entries = []
         for method in methods:
             summary = self.results[method].summary

@@ -1,31 +1,51 @@
-"""Paired comparisons of methods, and the ranks that follow from them."""
+"""Paired comparisons of methods, and the ranks that follow from them.
 
+Methods may have run different numbers of examples. A pair is compared on the examples that both have.
+
+`planned_sizes` are the sample sizes at which a run could have stopped a method (see `sequential.py`). Looking at the
+results several times gives chance several tries, so each round may use only a share of ALPHA.
+"""
+
+import math
 from collections.abc import Mapping, Sequence
 from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
 
+from cfbench.results.max_t import PairTests, step_down
 from cfbench.results.schema import Finding, with_interval
-from cfbench.results.statistics import ALPHA, Estimate, estimate, examples_needed, holm, sign_flip_p
+from cfbench.results.statistics import (
+    ALPHA,
+    Estimate,
+    continuous_estimate,
+    estimate,
+    examples_needed,
+    holm,
+    is_discrete,
+    sign_flip_p,
+)
 
 MOST_EXACT = 60  # the most methods that are ranked by exact tests; their 1,770 pairs take about a second
-Levels = Mapping[str, np.ndarray]  # each method's first-flip levels, with the examples in one order
+# Each method's value on each example, with the examples in one order. Lower is better: the values are first-flip levels
+# or negated drops. NaN means that the method did not run the example.
+Losses = Mapping[str, np.ndarray]
+Bands = dict[str, tuple[int, int]]  # each method's best and worst possible rank
 
 
 class Comparison(NamedTuple):
-    """A paired test of how many points of mask % `method` scores below `other`."""
+    """A paired test of how far `method`'s loss is below `other`'s."""
 
     method: str
     other: str
-    differences: np.ndarray
+    differences: np.ndarray  # on the examples that both have
     p_uncorrected: float
     p_value: float
     tests: int  # the number of tests that were corrected together
 
     @property
     def gain(self) -> Estimate:
-        return estimate(self.differences)
+        return (estimate if is_discrete(self.differences) else continuous_estimate)(self.differences)
 
     @property
     def significant(self) -> bool:
@@ -48,51 +68,168 @@ def comparison_columns(comparison: Comparison | None) -> Finding:
     return with_interval("gain", comparison.gain if comparison else None) | test
 
 
-def compare(levels: Levels, pairs: Sequence[tuple[str, str]]) -> list[Comparison]:
+def compare(losses: Losses, pairs: Sequence[tuple[str, str]], planned_sizes: Sequence[int] = ()) -> list[Comparison]:
     """Test each (method, other) pair, and correct the p-values together by Holm's method."""
-    differences = [levels[other] - levels[method] for method, other in pairs]
+    differences = [_differences(losses, *pair) for pair in pairs]
     p_values = list(map(sign_flip_p, differences))
-    tests = zip(pairs, differences, p_values, holm(p_values).tolist(), strict=True)
+    _, shares = _rounds(np.array([len(own) for own in differences]), planned_sizes)
+    tests = zip(pairs, differences, p_values, holm(p_values / shares).tolist(), strict=True)
     return [Comparison(*pair, difference, p, corrected, len(pairs)) for pair, difference, p, corrected in tests]
 
 
-def against(levels: Levels, baseline: str) -> dict[str, Comparison]:
+def against(losses: Losses, baseline: str, planned_sizes: Sequence[int] = ()) -> dict[str, Comparison]:
     """Compare every other method with the baseline, if the baseline was run."""
-    pairs = [(method, baseline) for method in levels if method != baseline and baseline in levels]
-    return {comparison.method: comparison for comparison in compare(levels, pairs)}
+    pairs = [(method, baseline) for method in losses if method != baseline and baseline in losses]
+    return {comparison.method: comparison for comparison in compare(losses, pairs, planned_sizes)}
 
 
-def best_first(levels: Levels) -> list[str]:
-    return sorted(levels, key=lambda method: (levels[method].sum(), method))
+def adjusted_means(losses: Losses) -> dict[str, float]:
+    """Return each method's mean loss over all the examples, allowing for how hard the ones that it did not run are.
+
+    The means come from a least-squares fit of loss = method effect + example effect. A method that ran every example
+    gets its plain mean.
+    """
+    table = _table(losses)
+    if not (missing := np.isnan(table)).any():
+        return {method: math.fsum(values.tolist()) / max(len(values), 1) for method, values in losses.items()}
+    table = table[:, ~missing.all(0)]
+    table = table[:, np.lexsort(table)]  # so that rounding does not depend on the examples' order
+    present = ~np.isnan(table)
+    weights = present / present.sum(0)
+    # The normal equations of the method effects, after the example effects are eliminated.
+    system, deviations = np.diag(present.sum(1)) - weights @ present.T, np.nansum(table - np.nanmean(table, 0), 1)
+    effects = np.linalg.lstsq(system, deviations, rcond=1e-10)[0][:, None]
+    filled = np.where(present, table, effects + np.nanmean(table - effects, 0))
+    # The last digits are rounded off, so that equal methods stay tied.
+    means = {
+        method: float(f"{math.fsum(row) / len(row):.12g}")
+        for method, row in zip(sorted(losses), filled.tolist(), strict=True)
+    }
+    return {method: means[method] for method in losses}
 
 
-def between(levels: Levels) -> list[Comparison]:
-    """Compare every pair of methods, naming the better one first."""
-    return compare(levels, list(combinations(best_first(levels), 2)))
+def best_first(losses: Losses) -> list[str]:
+    means = adjusted_means(losses)
+    return sorted(losses, key=lambda method: (means[method], method))
 
 
-def rank_bands(methods: Sequence[str], pairs: Sequence[Comparison]) -> dict[str, tuple[int, int]]:
-    """Return each method's best and worst possible rank: below all that beat it, and above all that it beats."""
-    best, worst = dict.fromkeys(methods, 1), dict.fromkeys(methods, len(methods))
-    for pair in pairs:
-        best[pair.other] += pair.is_better
-        worst[pair.method] -= pair.is_better
-    return {method: (best[method], worst[method]) for method in methods}
+def between(losses: Losses, planned_sizes: Sequence[int] = ()) -> list[Comparison]:
+    """Compare every pair of methods, naming first the one that is better on the examples that both have."""
+    pairs = list(combinations(best_first(losses), 2))
+    if _takes_holm(table := _table(losses), planned_sizes):
+        return compare(losses, pairs)
+    p_values = _max_t(table, planned_sizes).p_values.tolist()
+    corrected = dict(zip(map(frozenset, combinations(sorted(losses), 2)), p_values, strict=True))
+    comparisons = []
+    for method, other in pairs:
+        if (differences := _differences(losses, method, other)).sum() < 0:
+            method, other, differences = other, method, _differences(losses, other, method)
+        p_value = corrected[frozenset((method, other))]
+        # The two p-values are computed in different ways, so their errors could put them in the wrong order.
+        uncorrected = min(sign_flip_p(differences), p_value)
+        comparisons.append(Comparison(method, other, differences, uncorrected, p_value, len(pairs)))
+    return comparisons
 
 
-def approximate_bands(samples: Sequence[Sequence[Levels]]) -> dict[str, tuple[int, int]]:
-    """Return `rank_bands` for very many methods or several tasks, using the permutation test's normal approximation.
+def significant_wins(losses: Losses, planned_sizes: Sequence[int] = ()) -> np.ndarray:
+    """Return whether each method (a row) is significantly better than each other one, with both in order of name."""
+    table = _table(losses)
+    if not _takes_holm(table, planned_sizes):
+        return _wins(_max_t(table, planned_sizes), len(table))
+    if len(table) > MOST_EXACT and _are_whole_levels(table):
+        return _wins(_normal_holm([table[None]]), len(table))
+    differences = [other - own for own, other in combinations(table, 2)]
+    leads = np.array([own.sum() for own in differences])
+    return _wins(PairTests(leads, holm(list(map(sign_flip_p, differences)))), len(table))
+
+
+def rank_bands(losses: Losses, planned_sizes: Sequence[int] = ()) -> Bands:
+    """Return each method's best and worst possible rank: below all that beat it, and above all that it beats.
+
+    With 95% confidence, the bands hold all the true ranks at once (Mogstad, Romano, Shaikh and Wilhelm 2023).
+    """
+    bands = _bands(sorted(losses), significant_wins(losses, planned_sizes))
+    # With unequal samples, a pair's shared examples can disagree with the overall order. The band then covers both.
+    return {
+        method: (min(bands[method][0], place), max(bands[method][1], place))
+        for place, method in enumerate(best_first(losses), 1)
+    }
+
+
+def approximate_bands(samples: Sequence[Sequence[Losses]]) -> Bands:
+    """Return rank bands over several runs, whose losses must be on one scale.
 
     `samples` groups the runs that have the same examples. An example's differences in those runs are not independent,
-    so they are summed first. Each pair of methods is compared on the runs that have both.
+    so they are summed first. Each pair of methods is compared on the runs and examples that have both.
+    """
+    methods = sorted({method for runs in samples for losses in runs for method in losses})
+    if not methods:
+        return {}
+    arrays = []
+    for runs in samples:
+        absent = np.full(len(next(iter(runs[0].values()))), np.nan)
+        arrays.append(np.array([[losses.get(method, absent) for method in methods] for losses in runs], dtype=float))
+    are_levels = all(_are_whole_levels(_table(losses)) for runs in samples for losses in runs)
+    return _bands(methods, _wins((_normal_holm if are_levels else step_down)(arrays), len(methods)))
+
+
+def _table(losses: Losses) -> np.ndarray:
+    """Return the losses as an array of (method, example), with the methods in order of name."""
+    return np.array([losses[method] for method in sorted(losses)], dtype=float) if losses else np.empty((0, 0))
+
+
+def _differences(losses: Losses, method: str, other: str) -> np.ndarray:
+    return (losses[other] - losses[method])[~(np.isnan(losses[other]) | np.isnan(losses[method]))]
+
+
+def _takes_holm(table: np.ndarray, planned_sizes: Sequence[int]) -> bool:
+    """Return whether these are first-flip levels on one fixed sample.
+
+    Their pairs get exact tests with Holm's correction, on which the published ranks by mask % are based.
+    """
+    return len(set(planned_sizes)) < 2 and bool((table > 0).all()) and is_discrete(table)
+
+
+def _are_whole_levels(table: np.ndarray) -> bool:
+    return bool(((table > 0) & (table == np.rint(table))).all())
+
+
+def _rounds(sizes: np.ndarray, planned_sizes: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+    """Return the round in which each sample size is reached, and that round's share of ALPHA.
+
+    A round's share is its share of the examples, which is the linear spending function of Lan and DeMets.
+    """
+    planned = np.array(sorted(set(planned_sizes)) or [1])
+    rounds = np.searchsorted(planned[:-1], sizes)
+    return rounds, (np.diff(planned, prepend=0) / planned[-1])[rounds]
+
+
+def _max_t(table: np.ndarray, planned_sizes: Sequence[int]) -> PairTests:
+    """Test each pair in the round in which its first method stopped, on the table as it was in that round.
+
+    The columns are not in sampling order, but the methods that stopped in a round show which examples it had.
+    """
+    present = ~np.isnan(table)
+    rounds, shares = _rounds(present.sum(1), planned_sizes)
+    first, second = np.triu_indices(len(table), 1)
+    stopped_first = np.where(rounds[first] <= rounds[second], first, second)
+    leads, p_values = np.zeros(len(first)), np.ones(len(first))
+    for round_ in np.unique(rounds[stopped_first]):
+        tests, due = step_down([table[None, :, present[rounds <= round_].any(0)]]), rounds[stopped_first] == round_
+        leads[due], p_values[due] = tests.leads[due], tests.p_values[due]
+    return PairTests(leads, np.minimum(p_values / shares[stopped_first], 1))
+
+
+def _normal_holm(samples: Sequence[np.ndarray]) -> PairTests:
+    """Test all pairs by the permutation test's normal approximation, with Holm's correction.
+
+    It takes the samples of `step_down`, but only whole levels, and a method must have all of a run's examples or none.
     """
     from scipy.special import ndtr
 
-    methods = list(dict.fromkeys(method for runs in samples for levels in runs for method in levels))
-    leads, squares, step = np.zeros((len(methods),) * 2), np.zeros((len(methods),) * 2), 0
-    for runs in samples:
-        absent = 0 * next(iter(runs[0].values()))
-        rows = [np.array([levels.get(method, absent) for method in methods], dtype=float) for levels in runs]
+    methods = samples[0].shape[1]
+    leads, squares, step = np.zeros((methods, methods)), np.zeros((methods, methods)), 0
+    for rows in map(np.nan_to_num, samples):
         both = [np.outer(present := matrix.any(1), present) for matrix in rows]
         for matrix, shared in zip(rows, both, strict=True):
             leads += shared * (matrix.sum(1) - matrix.sum(1)[:, None])
@@ -100,10 +237,19 @@ def approximate_bands(samples: Sequence[Sequence[Levels]]) -> dict[str, tuple[in
             for other, other_shared in zip(rows, both, strict=True):
                 diagonal = (products := matrix @ other.T).diagonal()
                 squares += shared * other_shared * (diagonal + diagonal[:, None] - products - products.T)
-    first, second = np.triu_indices(len(methods), 1)
+    first, second = np.triu_indices(methods, 1)
     lead, spread = leads[first, second], np.sqrt(squares[first, second].clip(min=1))
     # Changing one sign moves the sum by at least two steps, so the continuity correction is one step.
-    decided = holm(2 * ndtr(-(np.abs(lead) - step).clip(min=0) / spread)) < ALPHA
-    winners, losers = np.where(lead > 0, [first, second], [second, first])[:, decided]
-    wins, losses = (np.bincount(side, minlength=len(methods)).tolist() for side in (winners, losers))
-    return {method: (1 + losses[i], len(methods) - wins[i]) for i, method in enumerate(methods)}
+    return PairTests(lead, holm(2 * ndtr(-(np.abs(lead) - step).clip(min=0) / spread)))
+
+
+def _wins(tests: PairTests, methods: int) -> np.ndarray:
+    first, second = np.triu_indices(methods, 1)
+    wins, significant = np.zeros((methods, methods), bool), tests.p_values < ALPHA
+    wins[first, second], wins[second, first] = significant & (tests.leads > 0), significant & (tests.leads < 0)
+    return wins
+
+
+def _bands(methods: Sequence[str], wins: np.ndarray) -> Bands:
+    best, worst = 1 + wins.sum(0), len(methods) - wins.sum(1)
+    return dict(zip(methods, zip(best.tolist(), worst.tolist(), strict=True), strict=True))

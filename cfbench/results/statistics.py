@@ -20,11 +20,13 @@ RESAMPLES = 2000
 ALPHA, POWER = 0.05, 0.8
 SMALL_SAMPLE = 50  # with fewer examples, a plain percentile interval covers the truth only 91 or 92% of the time
 NORMAL = NormalDist()
+MOST_SEEDS = 100  # a mean of levels over seeds is recognised as a fraction up to this denominator
 # The permutation test writes the differences as multiples of a common step where it can.
 FEW_STEPS = 100  # it is exact for any number of pairs if no difference is larger than this many steps,
 MOST_STEPS = 2**17  # or if all differences add up to at most this many steps,
 MOST_COUNTED = 32  # or if at most this many pairs differ
-PERMUTATIONS = 200_000  # otherwise it draws this many random permutations
+LARGEST_COUNTED = 12  # otherwise it counts the signs of this many largest differences, and approximates the others
+SADDLEPOINTS = np.geomspace(0.2, 100, 40)
 ROUNDING = 1e-12  # numbers this close, relative to their size, count as equal
 
 
@@ -38,8 +40,40 @@ def estimate(values: Sequence[float] | np.ndarray) -> Estimate:
     distinct, counts = np.unique(values, return_counts=True)
     # Drawing how often each distinct value occurs, instead of drawing examples as scipy.stats.bootstrap does, makes
     # the interval independent of the examples' order, and equally fast for any number of examples.
-    drawn = keyed_rng("bootstrap").multinomial(len(values), counts / len(values), size=RESAMPLES)
-    return Estimate(math.fsum(values) / len(values), percentile_interval(drawn @ distinct / len(values), len(values)))
+    n = len(values)
+    drawn = _resamples(n) if len(distinct) == n else keyed_rng("bootstrap").multinomial(n, counts / n, size=RESAMPLES)
+    return Estimate(math.fsum(values) / n, percentile_interval(drawn @ distinct / n, n))
+
+
+def continuous_estimate(values: Sequence[float] | np.ndarray) -> Estimate:
+    """Return the mean with a 95% symmetric bootstrap-t interval.
+
+    It is for unbounded values such as drops, whose skew and outliers make the percentile interval too narrow.
+    """
+    n = len(values)
+    mean = math.fsum(values) / n
+    centered = np.sort(values) - mean
+    if not (variance := float(np.mean(centered**2))):
+        return Estimate(mean, (mean, mean))
+    shifts, squares = (_resamples(n) @ np.column_stack([centered, centered**2]) / n).T
+    # A resample of tied values has no variance, so every variance is raised by a little of the sample's.
+    t_values = np.abs(shifts) / np.sqrt(squares - shifts**2 + variance / n)
+    margin = float(np.quantile(t_values, 1 - ALPHA)) * math.sqrt(variance + variance / n)
+    return Estimate(mean, (mean - margin, mean + margin))
+
+
+@lru_cache(maxsize=8)  # drawing takes far longer than the rest of an estimate
+def _resamples(n: int) -> np.ndarray:
+    """Return how often each resample (a row) draws each of `n` examples."""
+    return keyed_rng("bootstrap").multinomial(n, np.ones(n) / n, size=RESAMPLES).astype(np.uint8)
+
+
+def is_discrete(values: np.ndarray) -> bool:
+    """Return whether all values are simple fractions, as levels, their means over seeds and their differences are."""
+    return all(
+        math.isfinite(value) and abs(Fraction(value).limit_denominator(MOST_SEEDS) - value) < 1e-11
+        for value in np.unique(values[values != np.rint(values)]).tolist()
+    )
 
 
 def percentile_interval(resampled: np.ndarray, n: int) -> tuple[float, float]:
@@ -70,7 +104,7 @@ def sign_flip_p(differences: Sequence[float] | np.ndarray) -> float:
     """Return the p-value of the two-sided paired permutation test. It does not depend on the differences' scale.
 
     The test is exact for differences that are small multiples of one step, as levels and their means over a few seeds
-    are, and for up to MOST_COUNTED differences of any kind. Otherwise it is estimated from seeded random signs.
+    are, and for up to MOST_COUNTED differences of any kind. Otherwise it is a saddlepoint approximation.
     """
     # scipy.stats.permutation_test is too slow for testing every pair of methods: on 100 examples it takes 117 ms for
     # an estimate, where this takes 0.6 ms for the exact value. Enumerating 15 arbitrary differences takes it 148 ms,
@@ -87,7 +121,7 @@ def sign_flip_p(differences: Sequence[float] | np.ndarray) -> float:
     else:
         sizes = np.sort(np.abs(values))
         observed = min(math.fsum(values[values > 0]), -math.fsum(values[values < 0])) * (1 + ROUNDING)
-        tail = (_counted_tail if len(sizes) <= MOST_COUNTED else _sampled_tail)(sizes, observed)
+        tail = (_counted_tail if len(sizes) <= MOST_COUNTED else _saddlepoint_tail)(sizes, observed)
     return min(1.0, 2 * float(tail))
 
 
@@ -127,19 +161,35 @@ def _sum_distribution(sizes: tuple[tuple[int, int], ...]) -> np.ndarray:
 
 def _counted_tail(sizes: np.ndarray, observed: float) -> float:
     """Return the fraction of all subsets whose sum is at most `observed`, from the subset sums of two halves."""
-    first, second = (
-        np.sort(reduce(lambda sums, size: np.concatenate([sums, sums + size]), half, np.zeros(1)))
-        for half in (sizes[::2], sizes[1::2])
-    )
+    first, second = np.sort(_subset_sums(sizes[::2])), np.sort(_subset_sums(sizes[1::2]))
     return float(np.searchsorted(second, observed - first, side="right").sum() / 2 ** len(sizes))
 
 
-def _sampled_tail(sizes: np.ndarray, observed: float) -> float:
-    """Estimate `_counted_tail` from random subsets. The observed subset is counted too, so the result is never 0."""
-    rng, sums = keyed_rng("permutation"), np.zeros(PERMUTATIONS)
-    for size in sizes:
-        sums += size * rng.integers(2, size=PERMUTATIONS, dtype=bool)
-    return (int((sums <= observed).sum()) + 1) / (PERMUTATIONS + 1)
+def _subset_sums(sizes: np.ndarray) -> np.ndarray:
+    return reduce(lambda sums, size: np.concatenate([sums, sums + size]), sizes, np.zeros(1))
+
+
+def _saddlepoint_tail(sizes: np.ndarray, observed: float) -> float:
+    """Approximate `_counted_tail` for ascending sizes. Unlike random draws, this also resolves very small p-values.
+
+    A few outliers make the distribution lumpy, so the subsets of the largest sizes are counted. The sum of the others
+    is smooth, and gets Barndorff-Nielsen's r* approximation.
+    """
+    from scipy.special import ndtr
+
+    others, room = sizes[:-LARGEST_COUNTED], observed - _subset_sums(sizes[-LARGEST_COUNTED:])
+    room = room[room >= 0] / others[-1]  # what each subset of the largest sizes leaves for the others
+    others = others / others[-1]
+    deviation = float(np.linalg.norm(others)) / 2
+    halves = others / 2 / deviation  # a subset's standardised sum adds or subtracts each of these
+    # Solving for each sum's saddlepoint would be slow, so sums and normal scores are computed on a grid of them.
+    tanh = np.tanh(tilted := np.outer(SADDLEPOINTS, halves))
+    sums, variances = tanh @ halves, (1 - tanh**2) @ halves**2
+    w = np.sqrt(2 * (tilted * (tanh - 1) + np.log1p(tanh)).sum(1))
+    scores = np.maximum.accumulate(w + np.log(SADDLEPOINTS * np.sqrt(variances.clip(min=1e-300)) / w) / w)
+    gaps = (room - others.sum() / 2) / deviation
+    tails = ndtr(np.sign(gaps) * np.interp(np.abs(gaps), np.append(0, sums), np.append(0, scores)))
+    return float(tails.clip(min=0.5 ** len(others)).sum() / 2**LARGEST_COUNTED)  # the empty subset always fits
 
 
 def holm(p_values: Sequence[float] | np.ndarray) -> np.ndarray:

@@ -1,0 +1,78 @@
+"""Step-down max-t tests of all pairs of methods at once (Westfall and Young 1993; Romano and Wolf 2005).
+
+A pair's statistic is the sum of its differences over the root of their sum of squares. That is an increasing function
+of the paired t statistic, and it is also defined when the differences have no variance. The null distribution comes
+from giving each example a random sign. All pairs get the same signs, which keeps the correlation between them.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from cfbench.core.digests import keyed_rng
+
+SIGN_DRAWS = 4096  # this covers every assignment of signs to 13 examples or fewer
+MOST_CELLS = 2**23  # the largest array of signs or differences that is held at once
+PAIRS_AT_ONCE = 256
+TIE = 1e-4  # statistics this close count as equal, because their sums are taken in float32
+
+# The runs on one set of examples, as an array of (run, method, example), with NaN where a method has no value.
+Sample = np.ndarray
+
+
+class PairTests(NamedTuple):
+    """One value for each pair of methods, in the order of `np.triu_indices`."""
+
+    leads: np.ndarray  # positive if the pair's first method has the lower values
+    p_values: np.ndarray  # two-sided, and corrected for all pairs
+
+
+def step_down(samples: Sequence[Sample]) -> PairTests:
+    """Test every pair of methods on the examples that both have. An example's differences are summed over its runs."""
+    samples = [_in_value_order(sample) for sample in samples]
+    n, pairs = sum(sample.shape[2] for sample in samples), np.transpose(np.triu_indices(samples[0].shape[1], 1))
+    if not n or not len(pairs):
+        return PairTests(np.zeros(len(pairs)), np.ones(len(pairs)))
+    leads = np.concatenate([rows.sum(1) for rows in _scaled_differences(samples, pairs, n)])
+    weakest_first = np.argsort(np.abs(leads), kind="stable")
+    thresholds = (np.abs(leads[weakest_first]) - TIE).tolist()
+    exceeded, draws = np.zeros(len(pairs)), 0
+    for signs in _signs(n):
+        draws += signs.shape[1]
+        largest = np.zeros(signs.shape[1], np.float32)  # in each draw, over this pair and all weaker ones
+        chunks = _scaled_differences(samples, pairs[weakest_first], n)
+        for i, drawn in enumerate(row for rows in chunks for row in np.abs(rows.astype(np.float32) @ signs)):
+            exceeded[i] += np.count_nonzero(np.maximum(largest, drawn, out=largest) >= thresholds[i])
+    p_values = np.empty(len(pairs))
+    p_values[weakest_first] = np.maximum.accumulate(exceeded[::-1])[::-1] / draws
+    return PairTests(leads, p_values)
+
+
+def _in_value_order(sample: Sample) -> Sample:
+    """Sort the examples by their values, so that the signs that they get do not depend on their order."""
+    if np.isinf(sample).any():
+        raise ValueError("A permutation test needs finite differences.")
+    return np.take(sample, np.lexsort(np.concatenate(list(sample))), axis=2)
+
+
+def _scaled_differences(samples: Sequence[Sample], pairs: np.ndarray, n: int) -> Iterator[np.ndarray]:
+    """Yield the pairs' differences as arrays of (pair, example). Each row has length 1, unless it is all zero."""
+    size = max(1, min(PAIRS_AT_ONCE, MOST_CELLS // n))
+    for start in range(0, len(pairs), size):
+        first, second = pairs[start : start + size].T
+        rows = np.hstack([np.nansum(sample[:, second] - sample[:, first], axis=0) for sample in samples])
+        lengths = np.linalg.norm(rows, axis=1, keepdims=True)
+        yield rows / np.where(lengths > 0, lengths, 1)
+
+
+def _signs(n: int) -> Iterator[np.ndarray]:
+    """Yield signs as arrays of (example, draw). The first draw is the observed one, so no p-value is 0."""
+    if 2 ** (n - 1) <= SIGN_DRAWS:  # the last sign can stay fixed, because the tests are two-sided
+        yield 1 - 2 * (np.arange(2 ** (n - 1)) >> np.arange(n)[:, None] & 1).astype(np.float32)
+        return
+    packed = keyed_rng("max-t").integers(256, size=(n, SIGN_DRAWS // 8), dtype=np.uint8)
+    packed[:, 0] &= 0x7F
+    size = max(1, MOST_CELLS // 8 // n)
+    for start in range(0, packed.shape[1], size):
+        yield (1 - 2 * np.unpackbits(packed[:, start : start + size], axis=1).view(np.int8)).astype(np.float32)
