@@ -93,7 +93,7 @@ def _for_the_board(result: Result, suite: Suite, tuned_on: str) -> Result:
     task = summary.config["task"]
     if Path(task["dataset_path"]).is_absolute():
         task["dataset_path"] = Path(task["dataset_path"]).name
-    changes = summary_figures(records, summary.setup.labels) | {
+    changes = summary_figures(records, summary.setup.labels, summary.setup.selection) | {
         "strategies": {name: summary.strategies[name] for name in suite.strategies},
         "submission": Submission(suite=suite.suite, version=suite.version, tuned_on=tuned_on),
     }

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from cfbench.core.errors import UserError
-from cfbench.core.selection import LEVELS, rank_units, select
+from cfbench.core.selection import rank_units
 from cfbench.results.files import checked_result, read_stored
-from cfbench.results.schema import Record, Result, Summary
+from cfbench.results.schema import Record, Result, Summary, Trajectory
 
 INTERVAL_TOLERANCE = 0.06  # as a fraction of the interval's width; NumPy versions may draw different resamples
 
@@ -19,7 +19,9 @@ def audited(path: Path) -> Result:
     """Read a result, and raise UserError at the first figure or record that is inconsistent."""
     claimed, records = read_stored(path)
     result = checked_result(path, claimed, records)
-    for problem in _differences(claimed.model_dump(), result.summary.model_dump(), ""):
+    # Summaries of release 0.1.0 have no drop, even where their records give one.
+    unclaimed = {"results": {name: {"drop", "drop_ci"} for name, own in claimed.results.items() if own.drop is None}}
+    for problem in _differences(*(one.model_dump(exclude=unclaimed) for one in (claimed, result.summary)), name=""):
         raise UserError(f"{path}: {problem}. Run that method again.")
     for record in result.records:
         for problem in _faults(record, claimed):
@@ -54,11 +56,18 @@ def _faults(record: Record, summary: Summary) -> Iterator[str]:
     if len(record.scores) != len(record.units) or not np.isfinite(record.scores).all():
         yield "there is not one finite score for each unit"
     ranking = rank_units(np.array(record.scores), summary.setup.seed, record.id)
+    levels = summary.setup.selection
     for strategy, search in record.strategies.items():
-        levels = tuple(step.percent for step in search.steps)
-        if search.flipped_at != next((step.percent for step in search.steps if step.flipped), None):
+        by_level, replayed = search.by_level(), Trajectory()
+        for steps in by_level.values():
+            replayed.add(*steps)
+        reached = tuple(by_level)
+        if search.flipped_at != replayed.flipped_at:
             yield f"the margins under {strategy} give another flipped_at than {search.flipped_at}"
-        if levels != LEVELS[: len(levels)] or (search.flipped_at is None and levels != LEVELS):
+        if reached != levels.values[: len(reached)] or (search.flipped_at is None and reached != levels.values):
             yield f"the search under {strategy} leaves out a level"
-        if any(tuple(step.selected) != select(ranking, step.percent) for step in search.steps):
+        edits = summary.strategies[strategy].get("edits", 1)
+        if len(search.steps) != edits * len(reached) or any(len(steps) != edits for steps in by_level.values()):
+            yield f"the search under {strategy} has another number of edits at a level than {edits}"
+        if any(tuple(step.selected) != levels.select(ranking, step.percent) for step in search.steps):
             yield f"the units selected under {strategy} are not those with the highest scores"

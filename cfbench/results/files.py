@@ -21,7 +21,7 @@ from cfbench.core.console import warn
 from cfbench.core.digests import digest
 from cfbench.core.errors import UserError, brief
 from cfbench.core.files import file_name, write_atomically
-from cfbench.core.selection import LEVELS, rank_units, select
+from cfbench.core.selection import rank_units
 from cfbench.results.metrics import summary_figures
 from cfbench.results.schema import FORMAT_VERSION, Record, Result, Search, Setup, Step, Summary
 
@@ -116,13 +116,15 @@ def checked_result(path: Path, summary: Summary, records: list[Record]) -> Resul
     strategies = summary.results.keys()
     if summary.strategies.keys() != strategies or any(record.strategies.keys() != strategies for record in records):
         refuse("they hold different strategies")
-    recomputed = summary.model_copy(update=summary_figures(records, summary.setup.labels))
+    levels = summary.setup.selection
+    recomputed = summary.model_copy(update=summary_figures(records, summary.setup.labels, levels))
     for strategy, claimed in summary.results.items():
         actual = recomputed.results[strategy]
         for name, value, claim in (
             ("mask_percent", actual.mask_percent, claimed.mask_percent),
-            ("flip_rate", actual.flip_curve[LEVELS[-1]], claimed.flip_rate),
-            *(("flip_curve", actual.flip_curve[level], claimed.flip_curve.get(level, -1)) for level in LEVELS),
+            ("flip_rate", actual.flip_curve[levels.values[-1]], claimed.flip_rate),
+            *(("flip_curve", share, claimed.flip_curve.get(level, -1)) for level, share in actual.flip_curve.items()),
+            *([] if claimed.drop is None else [("drop", np.nan if actual.drop is None else actual.drop, claimed.drop)]),
         ):
             if not abs(value - claim) < 1e-6:
                 refuse(f"the samples give another {name} under {strategy} ({value:g}, not {claim:g})")
@@ -186,10 +188,8 @@ def conflict(result: Result, earlier: Result) -> str:
     if earlier.summary.method_identity != result.summary.method_identity:
         return "came from other code or options"
     by_id = {record.id: record for record in earlier.records}
-    seed = result.summary.setup.seed
-    return (
-        "" if all(_same_scores(record, by_id.get(record.id), seed) for record in result.records) else "has other scores"
-    )
+    is_same = all(_same_scores(record, by_id.get(record.id), result.summary.setup) for record in result.records)
+    return "" if is_same else "has other scores"
 
 
 def superseded(result: Result, earlier: Result) -> list[str]:
@@ -210,12 +210,12 @@ def joined(result: Result, earlier: Result) -> Result:
         records.append(
             record.model_copy(update={"strategies": old.strategies | record.strategies | fuller, "nll": nll})
         )
-    changes = summary_figures(records, summary.setup.labels)
+    changes = summary_figures(records, summary.setup.labels, summary.setup.selection)
     changes["strategies"] = earlier.summary.strategies | summary.strategies
     return Result(summary.model_copy(update=changes), records)
 
 
-def _same_scores(record: Record, earlier: Record | None, seed: int) -> bool:
+def _same_scores(record: Record, earlier: Record | None, setup: Setup) -> bool:
     """Return whether two records have the same prediction and scores, up to rounding that selects the same units.
 
     Comparing code and options is not enough, because a method's scores can also depend on data that it reads.
@@ -225,8 +225,9 @@ def _same_scores(record: Record, earlier: Record | None, seed: int) -> bool:
     new, old = np.array(record.scores or []), np.array(earlier.scores or [])
     if new.shape != old.shape or not np.allclose(new, old, rtol=0, atol=1e-3 * np.abs(new).max(initial=0)):
         return False
-    new_order, old_order = (rank_units(scores, seed, record.id) for scores in (new, old))
-    return all(select(new_order, level) == select(old_order, level) for level in LEVELS)
+    new_order, old_order = (rank_units(scores, setup.seed, record.id) for scores in (new, old))
+    select = setup.selection.select
+    return all(select(new_order, level) == select(old_order, level) for level in setup.levels)
 
 
 def _merged_search(new: Search, old: Search) -> Search:

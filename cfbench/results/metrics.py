@@ -1,7 +1,7 @@
 """The metrics, each a pure function of records.
 
 `summary_figures` computes all that a summary file reports, and `figures` the part for one strategy. Methods are ranked
-by mask %, the mean first-flip level.
+by mask %, the mean first-flip level, or by drop, the mean fall of the margin.
 
 To add a metric, write a function that returns a record's value at each level, and list it in `METRICS`. Summaries,
 reports and the validity analysis then include it.
@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cfbench.core.selection import DEFAULT_LEVELS, LEVELS, Levels
+from cfbench.core.selection import DEFAULT_LEVELS, Levels
 from cfbench.results.schema import (
     ALONE,
     TOWARD_FOIL,
@@ -27,7 +27,10 @@ from cfbench.results.schema import (
     OutOfDistribution,
     Record,
     Step,
+    Trajectory,
+    drops_by_level,
     first_flip_levels,
+    margin_drops,
 )
 from cfbench.results.statistics import estimate, share, sign_flip_p
 
@@ -41,16 +44,16 @@ class Metric(NamedTuple):
     """A metric that has a value for each example at each level."""
 
     heading: str  # its column in tables
-    by_level: Callable[[Record, str], list[float] | None]  # takes a record and a strategy; None if not measured
+    by_level: Callable[[Record, str, Levels], list[float] | None]  # the str is a strategy; None if not measured
     higher_is_better: bool
     normalised: str = ""  # the field of `Bounds` that rescales it to [0, 1], if any
 
-    def of(self, record: Record, strategy: str) -> float | None:
+    def of(self, record: Record, strategy: str, levels: Levels = DEFAULT_LEVELS) -> float | None:
         """Return the record's mean over the levels (its AOPC), or None if it has none.
 
         A normalised metric has none when all orderings of the units score the same.
         """
-        if (values := self.by_level(record, strategy)) is None:
+        if (values := self.by_level(record, strategy, levels)) is None:
             return None
         if not self.normalised:
             return fmean(values)
@@ -64,37 +67,38 @@ class Metric(NamedTuple):
         return min(1.0, max(0.0, (fmean(values) - low) / (high - low)))
 
 
-def has_all_levels(record: Record, strategy: str) -> bool:
-    return record.scores is None or len(record.strategies[strategy].steps) == len(LEVELS)
+def has_all_levels(record: Record, strategy: str, levels: Levels) -> bool:
+    return record.scores is None or len(record.strategies[strategy].by_level()) == len(levels.values)
 
 
-def comprehensiveness(record: Record, strategy: str) -> list[float] | None:
+def comprehensiveness(record: Record, strategy: str, levels: Levels) -> list[float] | None:
     """Return p(x) - p(x without the top units) at each level. A failure counts as no change."""
-    if record.probability is None or not has_all_levels(record, strategy):
+    if record.probability is None or not has_all_levels(record, strategy, levels):
         return None
-    return _probability_drops(record.probability, record.strategies[strategy].steps, unscored=0)
+    return _probability_drops(record.probability, record.strategies[strategy], levels, unscored=0)
 
 
-def sufficiency(record: Record, strategy: str) -> list[float] | None:
+def sufficiency(record: Record, strategy: str, levels: Levels) -> list[float] | None:
     """Return p(x) - p(the top units alone) at each level. A failure counts as losing all of p(x)."""
     if record.probability is None or (alone := record.strategies[strategy].controls.get(ALONE)) is None:
         return None
-    return _probability_drops(record.probability, alone.steps, unscored=record.probability)
+    return _probability_drops(record.probability, alone, levels, unscored=record.probability)
 
 
-def margin_change(record: Record, strategy: str) -> list[float] | None:
+def margin_change(record: Record, strategy: str, levels: Levels) -> list[float] | None:
     """Return how far the edit moved the margin at each level. A failure counts as no change."""
-    if not has_all_levels(record, strategy):
-        return None
-    steps = record.strategies[strategy].steps
-    return [0 if step.margin is None else step.margin - record.margin for step in steps] or [0] * len(LEVELS)
+    drops = drops_by_level(record, strategy, levels=levels)
+    return None if drops is None else [0 - drop for drop in drops]  # -drop would turn no change into -0.0
 
 
-def _probability_drops(before: float, steps: Sequence[Step], unscored: float) -> list[float] | None:
-    if any(step.probability is None and step.margin is not None for step in steps):
+def _probability_drops(before: float, trajectory: Trajectory, levels: Levels, unscored: float) -> list[float] | None:
+    if any(step.probability is None and step.margin is not None for step in trajectory.steps):
         return None  # the file stores margins but no probabilities
-    drops = [unscored if step.probability is None else before - step.probability for step in steps]
-    return drops or [unscored] * len(LEVELS)
+    drops = [
+        fmean([unscored if step.probability is None else before - step.probability for step in steps])
+        for steps in trajectory.by_level().values()
+    ]
+    return drops or [unscored] * len(levels.values)
 
 
 METRICS = {
@@ -108,12 +112,14 @@ METRICS = {
 }
 
 
-def out_of_distribution(records: Sequence[Record], strategy: str) -> OutOfDistribution | None:
+def out_of_distribution(
+    records: Sequence[Record], strategy: str, levels: Levels = DEFAULT_LEVELS
+) -> OutOfDistribution | None:
     """Return the out-of-distribution rate of a method's edits.
 
-    It needs all five levels, because a search that stops at its first flip leaves out the largest edits.
+    It needs all levels, because a search that stops at its first flip leaves out the largest edits.
     """
-    if not all(has_all_levels(record, strategy) for record in records):
+    if not all(has_all_levels(record, strategy, levels) for record in records):
         return None
     return _above_threshold(records, [step for record in records for step in record.strategies[strategy].steps])
 
@@ -153,48 +159,52 @@ def _above_threshold(records: Sequence[Record], steps: Sequence[Step]) -> OutOfD
     )
 
 
-def figures(records: Sequence[Record], strategy: str) -> Figures:
+def figures(records: Sequence[Record], strategy: str, levels: Levels = DEFAULT_LEVELS) -> Figures:
     """Return a method's scores under one strategy."""
     searches = [record.strategies[strategy] for record in records]
     flips = [search.flipped_at for search in searches]
     steps = [step for search in searches for step in search.steps]
-    mask_percent = estimate(first_flip_levels(records, strategy))
+    mask_percent = estimate(first_flip_levels(records, strategy, levels=levels))
+    drops = margin_drops(records, strategy, levels=levels)
+    drop, drop_ci = (None, None) if np.isnan(drops).any() else estimate(drops)
     flip_rate = share(sum(flip is not None for flip in flips), len(flips))
     unchanged = [step.unchanged for step in steps if step.unchanged is not None]
-    classic = {name: _classic(metric, records, strategy) for name, metric in METRICS.items() if steps}
+    classic = {name: _classic(metric, records, strategy, levels) for name, metric in METRICS.items() if steps}
     return Figures(
         mask_percent=mask_percent.mean,
         mask_percent_ci=mask_percent.interval,
+        drop=drop,
+        drop_ci=drop_ci,
         flip_rate=flip_rate.mean,
         flip_rate_ci=flip_rate.interval,
-        flip_curve=flip_curve(flips),
+        flip_curve=flip_curve(flips, levels),
         changed_other_text=100 * sum(not step.kept_unselected for step in steps) / max(1, len(steps)),
         changed_nothing=100 * fmean(unchanged) if unchanged else None,
         steps=len(steps),
         unscored_steps=sum(step.margin is None for step in steps),
         fitness=fitness(records, strategy),
-        out_of_distribution=out_of_distribution(records, strategy),
+        out_of_distribution=out_of_distribution(records, strategy, levels),
         classic={name: value for name, value in classic.items() if value},
     )
 
 
-def flip_curve(flips: Sequence[int | None]) -> dict[int, float]:
+def flip_curve(flips: Sequence[int | None], levels: Levels = DEFAULT_LEVELS) -> dict[int, float]:
     """Return the percent of examples that have flipped by each level."""
     flipped = sorted(filter(None, flips))
-    return {level: 100 * bisect_right(flipped, level) / len(flips) for level in LEVELS}
+    return {level: 100 * bisect_right(flipped, level) / len(flips) for level in levels.values}
 
 
-def _classic(metric: Metric, records: Sequence[Record], strategy: str) -> Classic | None:
+def _classic(metric: Metric, records: Sequence[Record], strategy: str, levels: Levels) -> Classic | None:
     """Return the metric's mean and interval, or None unless it was measured on every example.
 
     Averaging only the examples whose search happened to reach every level would select the hard ones.
     """
-    curves = [metric.by_level(record, strategy) for record in records]
+    curves = [metric.by_level(record, strategy, levels) for record in records]
     if None in curves:
         return None
-    if not (values := [value for record in records if (value := metric.of(record, strategy)) is not None]):
+    if not (values := [value for record in records if (value := metric.of(record, strategy, levels)) is not None]):
         return None
-    by_level = {} if metric.normalised else dict(zip(LEVELS, np.array(curves).mean(0).tolist(), strict=True))
+    by_level = {} if metric.normalised else dict(zip(levels.values, np.array(curves).mean(0).tolist(), strict=True))
     return Classic(**estimate(values)._asdict(), examples=len(values), by_level=by_level)
 
 
@@ -232,6 +242,6 @@ def summary_figures(
         "failures": sum(record.scores is None for record in records),
         "accuracy": sum(label == target for label, target in pairs) / len(pairs) if pairs else None,
         "macro_f1": macro_f1(*zip(*pairs, strict=True)) if pairs else None,
-        "results": {strategy: figures(records, strategy) for strategy in records[0].strategies},
+        "results": {strategy: figures(records, strategy, levels) for strategy in records[0].strategies},
         "label_balance": {label: {"gold": gold[label], "predicted": predicted[label]} for label in labels},
     }

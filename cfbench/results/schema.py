@@ -6,15 +6,16 @@ figures that results/metrics.py computes from those records.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from statistics import fmean
 from typing import Any, Literal
 
 import numpy as np
 from pydantic import BaseModel, Field, NonNegativeFloat, NonNegativeInt
 
-from cfbench.core.selection import LEVELS, Levels
+from cfbench.core.selection import DEFAULT_LEVELS, LEVELS, Levels
 from cfbench.core.text import Fields, Span
-from cfbench.results.statistics import ALPHA
+from cfbench.results.statistics import ALPHA, Estimate
 
 BASELINE, TRUTH = "random", "truth"
 PLACEBO, REVERSED, ORACLE = "placebo", "reversed", "oracle"
@@ -59,6 +60,10 @@ class Trajectory(BaseModel):
         margins = [step.margin for step in steps if step.margin is not None]
         if self.flipped_at is None and margins and fmean(margins) < 0:
             self.flipped_at = steps[0].percent
+
+    def by_level(self) -> dict[int, list[Step]]:
+        """Return the edits of each level that was reached."""
+        return {level: list(steps) for level, steps in groupby(self.steps, key=lambda step: step.percent)}
 
 
 class Bounds(BaseModel):
@@ -145,8 +150,10 @@ class Classic(BaseModel):
 class Figures(BaseModel):
     """A method's scores under one strategy."""
 
-    mask_percent: float
+    mask_percent: float  # the mean first-flip level; under --top-k it is a number of units
     mask_percent_ci: tuple[float, float]
+    drop: float | None = None  # None unless every example was edited at every level
+    drop_ci: tuple[float, float] | None = None
     flip_rate: float
     flip_rate_ci: tuple[float, float]
     flip_curve: dict[int, float]
@@ -157,6 +164,11 @@ class Figures(BaseModel):
     fitness: Fitness | None = None
     out_of_distribution: OutOfDistribution | None = None
     classic: dict[str, Classic] = {}
+
+    def score(self, metric: RankingMetric) -> Estimate | None:
+        """Return the mean and interval of a metric that ranks methods, or None if it was not measured."""
+        mean, interval = getattr(self, metric), getattr(self, f"{metric}_ci")
+        return None if mean is None else Estimate(mean, interval)
 
 
 class Cost(BaseModel):
@@ -272,9 +284,31 @@ class Result:
     def has_texts(self) -> bool:
         return self.records[0].fields is not None
 
+    @property
+    def fingerprints(self) -> np.ndarray:
+        """Two hashes of each example, in the order of `ids`, for telling whether two samples mean the same by an id.
+
+        The first covers its label and units. The second covers its texts, and is 0 if the result holds none. They can
+        be compared only within one process.
+        """
+        return np.array(
+            [
+                (hash((record.gold, *record.units)), hash(tuple(record.fields.items())) if record.fields else 0)
+                for record in in_id_order(self.records)
+            ]
+        )
+
     def levels(self, strategy: str) -> np.ndarray:
         """Return each example's first-flip level under the strategy, in the order of `ids`."""
-        return first_flip_levels(self.records, strategy)
+        return first_flip_levels(self.records, strategy, levels=self.summary.setup.selection)
+
+    def drops(self, strategy: str, control: str = "") -> np.ndarray:
+        """Return each example's drop under the strategy, in the order of `ids`. It is NaN if a level was not run."""
+        return margin_drops(self.records, strategy, control, self.summary.setup.selection)
+
+    def losses(self, strategy: str, metric: RankingMetric) -> np.ndarray:
+        """Return each example's value of the metric, in the order of `ids`, with the sign that makes lower better."""
+        return -self.drops(strategy) if metric == "drop" else self.levels(strategy)
 
     def has_control(self, strategy: str, control: str) -> bool:
         return all(control in record.strategies[strategy].controls for record in self.records)
@@ -284,15 +318,48 @@ def in_id_order(records: Sequence[Record]) -> list[Record]:
     return sorted(records, key=lambda record: record.id)
 
 
-def counted_levels(flips: Sequence[int | None]) -> np.ndarray:
+def counted_levels(flips: Sequence[int | None], levels: Levels = DEFAULT_LEVELS) -> np.ndarray:
     """Return the levels as they are scored: an example that never flipped counts as the last level."""
-    return np.array([flip or LEVELS[-1] for flip in flips])
+    return np.array([flip or levels.values[-1] for flip in flips])
 
 
-def first_flip_levels(records: Sequence[Record], strategy: str, control: str = "") -> np.ndarray:
+def _trajectory(record: Record, strategy: str, control: str) -> Trajectory:
+    search = record.strategies[strategy]
+    return search.controls[control] if control else search
+
+
+def first_flip_levels(
+    records: Sequence[Record], strategy: str, control: str = "", levels: Levels = DEFAULT_LEVELS
+) -> np.ndarray:
     """Return each example's first-flip level under the strategy, or under one of its controls, sorted by id."""
-    searches = (record.strategies[strategy] for record in in_id_order(records))
-    return counted_levels([(search.controls[control] if control else search).flipped_at for search in searches])
+    flips = [_trajectory(record, strategy, control).flipped_at for record in in_id_order(records)]
+    return counted_levels(flips, levels)
+
+
+def drops_by_level(
+    record: Record, strategy: str, control: str = "", levels: Levels = DEFAULT_LEVELS
+) -> list[float] | None:
+    """Return the margin before the edits minus the mean margin after them at each level, or None if one was not run.
+
+    A method that failed, and an edit that the predictor could not score, count as no change.
+    """
+    by_level = _trajectory(record, strategy, control).by_level()
+    if record.scores is None and not by_level:
+        return [0.0] * len(levels.values)
+    if len(by_level) < len(levels.values):
+        return None
+    return [
+        fmean([0 if step.margin is None else record.margin - step.margin for step in steps])
+        for steps in by_level.values()
+    ]
+
+
+def margin_drops(
+    records: Sequence[Record], strategy: str, control: str = "", levels: Levels = DEFAULT_LEVELS
+) -> np.ndarray:
+    """Return each example's mean drop over the levels, sorted by id. It is NaN if a level was not run."""
+    curves = (drops_by_level(record, strategy, control, levels) for record in in_id_order(records))
+    return np.array([np.nan if curve is None else fmean(curve) for curve in curves])
 
 
 def with_interval(name: str, estimate: tuple[float, tuple[float, float]] | None) -> Finding:
