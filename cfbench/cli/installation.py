@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from cfbench.attribution.registry import find_methods, method_listing
 from cfbench.cli import options
 from cfbench.config.files import read_yaml, suite_files
-from cfbench.config.profile import TOKEN_STRATEGIES, load_profile, profile_files
+from cfbench.config.profile import NEUTRAL, TOKEN_STRATEGIES, load_profile, profile_files
 from cfbench.config.task import TaskIndex, load_task_file
 from cfbench.core.cache import Cache
 from cfbench.core.console import note, printable, size, stdout, warn
@@ -28,6 +28,7 @@ EDITOR_DESCRIPTIONS = {
     "cmlm": "A fine-tuned masked model fills the masks",
     "prompted": "An untrained masked model fills the masks after a cue",
 }
+NEUTRAL_DESCRIPTION = "An untrained masked model swaps each word for an unrelated one that fits. It doesn't steer."
 
 
 def _list_tasks(include_paths: Sequence[Path]) -> Listing:
@@ -48,6 +49,7 @@ def _list_strategies(include_paths: Sequence[Path]) -> Listing:
             description = f"{EDITOR_DESCRIPTIONS[spec.kind]} ({spec.model})."
             profiles_by_editor.setdefault((name, description), []).insert(0, profile)
     rows = [[*editor, ", ".join(profiles)] for editor, profiles in profiles_by_editor.items()]
+    rows.append([NEUTRAL, NEUTRAL_DESCRIPTION, "all"])
     rows += [[name, description, "all"] for name, description in TOKEN_STRATEGIES.items()]
     return [["strategy", "description", "profiles"], *rows]
 

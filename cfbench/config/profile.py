@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from cfbench.config.files import Schema, builtin_folder, overlay, read_with_includes, read_yaml, validated, yaml_files
 from cfbench.config.task import Task
-from cfbench.core.errors import unknown
+from cfbench.core.errors import UserError, unknown
 
 TOKEN_STRATEGIES = {
     "erase": "Deletes the selected tokens.",
@@ -17,6 +17,8 @@ TOKEN_STRATEGIES = {
     "att-zero": "Leaves them in place and sets their attention mask to zero.",
 }
 NEUTRAL = "neutral"
+NEUTRAL_OPTIONS = ("model", "edits", "similarity_penalty", "offensive", "window")
+MOST_REPLACEMENTS = 5  # that the neutral editor finds for a word
 TRAINING_OPTIONS = ("steps", "epochs", "batch_size", "learning_rate", "lora_rank", "seed")
 
 
@@ -135,8 +137,14 @@ class NeutralSpec(EditorSpec):
     """A masked language model that finds replacements for each word once, without steering toward any label."""
 
     kind: Literal["neutral"] = "neutral"  # type: ignore[assignment]
-    guidance: NonNegativeFloat = 0.0
-    edits: PositiveInt = 1  # at each level
+    edits: int = Field(default=1, ge=1, le=MOST_REPLACEMENTS)  # at each level
+    similarity_penalty: NonNegativeFloat = 20.0  # in nats, for a replacement whose embedding is the original's
+    offensive: Literal["avoid", "allow"] = "avoid"
+    # Only editors that steer have these settings.
+    guidance: NonNegativeFloat = Field(default=0.0, exclude=True)
+    decoding: Literal["constrained", "free"] = Field(default="constrained", exclude=True)
+    extra_tokens: NonNegativeInt = Field(default=0, exclude=True)
+    beams: PositiveInt = Field(default=1, exclude=True)
 
     @property
     def steers(self) -> bool:
@@ -147,6 +155,8 @@ class NeutralSpec(EditorSpec):
 
     @model_validator(mode="after")
     def _check_kind(self) -> Self:
+        if others := sorted(self.model_fields_set - {"kind", "parameters", *NEUTRAL_OPTIONS}):
+            raise ValueError(f"the neutral editor is neither steered nor trained, so leave out '{others[0]}'")
         return self
 
 
@@ -176,6 +186,7 @@ class Profile(Schema):
     predictor: PredictorSpec
     planted_predictor: PredictorSpec | None = None  # trained on a planted shortcut if `predictor` has no training
     editors: dict[str, EditorSpec] = {}
+    neutral: NeutralSpec | None = Field(default=None, exclude_if=lambda spec: spec is None)  # see `neutral_editor`
     generators: dict[str, GeneratorSpec] = {}
     strategies: list[str] = Field(min_length=1)  # the strategies that run by default
     method_options: dict[str, dict[str, Any]] = {}
@@ -201,7 +212,30 @@ class Profile(Schema):
 
 
 def neutral_editor(profile: Profile, options: dict[str, str]) -> NeutralSpec:
-    return validated(NeutralSpec, {"model": profile.editors["prompted"].model} | options, "--strategy neutral")
+    """Returns the neutral editor with these options.
+
+    If the profile doesn't describe one, the model is that of its first masked editor or generator, untrained ones
+    first. So a task in another language gets its multilingual model.
+    """
+    for key in options:
+        if key not in NEUTRAL_OPTIONS:
+            raise unknown(f"{NEUTRAL} option", key, NEUTRAL_OPTIONS)
+    specs: list[EditorSpec | GeneratorSpec] = [*profile.editors.values(), *profile.generators.values()]
+    masked = sorted((spec for spec in specs if spec.family == "masked"), key=lambda spec: spec.training is not None)
+    if profile.neutral:
+        settings = profile.neutral.model_dump(exclude_unset=True)
+    elif masked:
+        settings = masked[0].model_dump(include={"model", "parameters"})
+    elif "model" in options:
+        settings = {}
+    else:
+        raise UserError(
+            f"The strategy '{NEUTRAL}' needs a masked language model, and the profile '{profile.profile}' has none. "
+            f"Name one, as in --strategy {NEUTRAL}:model=distilbert/distilbert-base-uncased."
+        )
+    if "model" in options:
+        settings["parameters"] = None
+    return validated(NeutralSpec, settings | options, f"--strategy {NEUTRAL}")
 
 
 def profile_files(include_paths: Sequence[Path] = ()) -> dict[str, Path]:

@@ -6,7 +6,7 @@ Training and editing use the same format. A "cue" is the text that tells the edi
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from cfbench.config.profile import EditorSpec, GeneratorSpec
+from cfbench.config.profile import EditorSpec, GeneratorSpec, NeutralSpec
 from cfbench.config.task import Task
 from cfbench.core.errors import UserError
 from cfbench.core.text import Fields
@@ -34,6 +34,8 @@ def cues_for(spec: EditorSpec | GeneratorSpec, task: Task) -> Cues:
     The label of a pair is a relation between its texts, which is best expressed by a word between them, such as "No,".
     """
     is_pair = len(task.columns) > 1
+    if isinstance(spec, NeutralSpec):
+        return Cues([""])
     if spec.kind == "mlm":
         return Cues([""], [""] if is_pair else [])
     task_cues = [task.cues.get(label, "") if isinstance(spec, EditorSpec) else "" for label in task.labels]

@@ -2,25 +2,28 @@
 
 from typing import Any
 
-from cfbench.config.profile import EditorSpec, GeneratorSpec
+from cfbench.config.profile import EditorSpec, GeneratorSpec, NeutralSpec
 from cfbench.config.task import Task
 from cfbench.core.errors import UserError
 from cfbench.editors.base import Editor
 from cfbench.editors.causal import CausalEditor, FreeEditor
 from cfbench.editors.formats import CausalFormat, MaskedFormat, cues_for
 from cfbench.editors.masked import MaskedEditor
+from cfbench.editors.neutral import NeutralEditor
 from cfbench.models.files import is_causal, is_classifier, model_config
 from cfbench.models.hardware import Hardware
 from cfbench.models.loading import load_model, load_tokenizer, weights_digest
 from cfbench.models.placement import for_inference
 
 
-def load_editor(spec: EditorSpec, name: str, task: Task, hardware: Hardware) -> tuple[Editor, str]:
+def load_editor(spec: EditorSpec, name: str, task: Task, hardware: Hardware) -> tuple[Editor | NeutralEditor, str]:
     """Return the editor and the digest of its weights.
 
     `name` is the model in `spec` or, for a fine-tuned editor, the folder of the trained model.
     """
     model, form, weights = load_with_format(spec, name, task, hardware)
+    if isinstance(spec, NeutralSpec):
+        return NeutralEditor(model, form, spec, hardware), weights
     if spec.kind != "causal":
         return MaskedEditor(model, form, spec, hardware), weights
     editor_class = FreeEditor if spec.decoding == "free" else CausalEditor

@@ -18,6 +18,7 @@ _NEEDS_PREVIOUS = regex.compile(r"[\p{M}ะาำๅະາຳ]")
 _NEEDS_NEXT = regex.compile(r"[เ-ไເ-ໄ\p{Canonical_Combining_Class=Virama}]")
 # Arabic joins these to the next word: a single letter other than "and", or the article plus at most one letter.
 _ARABIC_PREFIX = regex.compile(r"(?![وآ])\p{Arabic}|([وبفك]?ال|لل)\p{Arabic}?")
+_ACCENTS = regex.compile(r"[\u0300-\u036f]")
 _FULL_WIDTH = str.maketrans(",;:!?.", "，；：！？。")
 
 
@@ -61,6 +62,11 @@ def is_prefix(text: str) -> bool:
 def folded(text: str) -> str:
     """Normalise case and Unicode form, so that spellings that a tokenizer may not tell apart compare equal."""
     return unicodedata.normalize("NFKC", text).casefold()
+
+
+def unaccented(text: str) -> str:
+    """Fold the text, and drop the accents of Latin, Greek and Cyrillic letters, as uncased tokenizers do."""
+    return folded(text) if text.isascii() else _ACCENTS.sub("", unicodedata.normalize("NFD", folded(text)))
 
 
 def as_typed(text: str) -> str:

@@ -1,0 +1,258 @@
+"""The `neutral` editor: a masked language model finds words that fit a word's place but don't say what it said.
+
+It knows no label and no selection, so each example needs it once. replacements.py makes edits from its answer.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import regex
+import torch
+import torch.nn.functional as F
+
+from cfbench.config.profile import MOST_REPLACEMENTS, NeutralSpec
+from cfbench.core.text import Fields, editable
+from cfbench.editors.base import windows
+from cfbench.editors.formats import MaskedFormat
+from cfbench.editors.guidance import to_host
+from cfbench.editors.masked import MaskedModel
+from cfbench.editors.offensive import is_offensive
+from cfbench.editors.replacements import NEUTRAL_PASSES, Replacement
+from cfbench.editors.scripts import UNSPACED_SCRIPTS, as_written, commonest_script, unaccented
+from cfbench.editors.slots import Slot, find_slots, is_inside_unspaced
+from cfbench.editors.vocabulary import Vocabulary
+from cfbench.models.batching import on_device
+from cfbench.models.hardware import Hardware
+from cfbench.models.tokens import segment_starts
+
+CANDIDATES = 100  # the likeliest words of each place, among which the replacements are chosen
+PLAUSIBLE_NATS = 5.0  # how much less likely than the likeliest other word a replacement may be
+WORDS_AT_ONCE = 64  # limits the memory that the candidates' embeddings take
+_EXPRESSIVE_MARK = regex.compile(r"[!?！？؟\p{Emoji_Presentation}]|.\ufe0f")
+# Vocabularies list the parts of English contractions as if they were words.
+_NOT_WORDS = regex.compile(r"(is|are|was|were|do|does|did|has|have|had|could|would|should|must|need|ai)n|ll|ve|nt")
+
+
+class Candidate(NamedTuple):
+    token: int
+    log_q: float  # the editor's log-probability of the token at the word's place
+    similarity: float  # the cosine between its centred input embedding and the original word's
+
+
+@dataclass
+class Word:
+    """A word to be replaced. The span of `slot` is relative to its window's text."""
+
+    slot: Slot
+    first: int  # its tokens are `ids[first:last]` of its window
+    last: int
+    candidates: list[Candidate] = field(default_factory=list)
+
+
+class Window(NamedTuple):
+    """A part of a field that is short enough for the editor to read at once."""
+
+    field: str
+    start: int
+    text: str
+    ids: list[int]
+    words: list[Word]
+    marks: list[Slot]
+
+
+class MaskedWindow(NamedTuple):
+    """One input of the model: a window in which these words are masked."""
+
+    window: Window
+    words: list[Word]
+
+
+class NeutralEditor:
+    def __init__(self, model: Any, form: MaskedFormat, spec: NeutralSpec, hardware: Hardware) -> None:
+        self.model, self.form, self.spec = model, form, spec
+        self.masked = MaskedModel(model, form, hardware)
+        self.vocabulary = Vocabulary(form.tokenizer, len(model.get_output_embeddings().weight))
+        self._embeddings = model.get_input_embeddings().weight.detach()
+        self._centre = self._embeddings.mean(0, dtype=torch.float32)
+        self._forbidden = lru_cache(maxsize=None)(self._find_forbidden)
+
+    @torch.no_grad()
+    def replacements(self, examples: Sequence[Fields]) -> list[list[Replacement]]:
+        """Return the replacements of each example's words, in text order.
+
+        Each field is read alone. If the editor saw the other text of a pair, it would copy words from it, and so steer
+        toward agreement. Fixed fields have no replacements.
+        """
+        by_example = [
+            [window for name, text in editable(fields).items() for window in self._windows(name, text)]
+            for fields in examples
+        ]
+        inputs = [
+            MaskedWindow(window, window.words[first::NEUTRAL_PASSES])
+            for own in by_example
+            for window in own
+            for first in range(min(NEUTRAL_PASSES, len(window.words)))
+        ]
+        found = self.masked.in_batches(self._candidates, inputs, [len(one.window.ids) + 2 for one in inputs])
+        for one, candidates in zip(inputs, found, strict=True):
+            for word, own_candidates in zip(one.words, candidates, strict=True):
+                word.candidates = own_candidates
+        return [[one for window in own for one in self._choose(window)] for own in by_example]
+
+    # Finding the words
+
+    def _windows(self, name: str, text: str) -> Iterator[Window]:
+        for start, end in windows(text, self.form.tokens(text), self.form.window):
+            yield self._window(name, start, text[start:end])
+
+    def _window(self, name: str, start: int, text: str) -> Window:
+        """Find the words of the text and their tokens. Without spaces, the words are those of `--unit word`."""
+        cuts = {cut for cut in segment_starts(text, "word") if is_inside_unspaced(text, cut)}
+        tokens = self.vocabulary.parted(text, self.form.tokens(text), cuts)
+        words, marks, last = [], [], 0
+        for slot in find_slots(text, [(0, len(text))], cuts):
+            if _EXPRESSIVE_MARK.match(slot.text):
+                marks.append(slot)
+            elif any(map(str.isalnum, slot.text)):
+                first = last
+                while first < len(tokens) and tokens[first].end <= slot.start:
+                    first += 1
+                if first > last and self.vocabulary.spellings[tokens[first - 1].id] == " ":
+                    first -= 1  # the space before the word is a token of its own
+                last = first
+                while last < len(tokens) and tokens[last].start < slot.end:
+                    last += 1
+                if self._forbidden(slot.script, False, False).all():  # a foreign word that the editor can't spell
+                    slot = replace(slot, script=commonest_script(text))
+                words.append(Word(slot, first, last))
+        return Window(name, start, text, [token.id for token in tokens], words, marks)
+
+    # Asking the model
+
+    def _candidates(self, inputs: list[MaskedWindow]) -> list[list[list[Candidate]]]:
+        """Return the candidates of each masked word of each input."""
+        rows, places = [], []
+        for number, (window, words) in enumerate(inputs):
+            masked, positions, done = [], [], 0
+            for word in words:
+                masked += window.ids[done : word.first]
+                positions.append(len(masked))
+                masked.append(self.form.mask)
+                done = word.last
+            row, offset = self.form.row(masked + window.ids[done:], 0)
+            rows.append(row)
+            places += [(number, offset + position) for position in positions]
+        originals = [(word.slot, window.ids[word.first : word.last]) for window, words in inputs for word in words]
+        logits = self.masked.logits(rows, places)
+        parts = [slice(start, start + WORDS_AT_ONCE) for start in range(0, len(places), WORDS_AT_ONCE)]
+        found = iter(to_host(torch.cat([self._likeliest(logits[part], originals[part]) for part in parts])))
+        return [
+            [[Candidate(int(token), *rest) for token, *rest in next(found) if rest[0] > -math.inf] for _ in words]
+            for _, words in inputs
+        ]
+
+    def _likeliest(self, logits: torch.Tensor, originals: Sequence[tuple[Slot, list[int]]]) -> torch.Tensor:
+        """Return each place's candidates as a tensor of shape (places, CANDIDATES, 3), with a `Candidate`'s fields."""
+        forbidden = np.stack(
+            [
+                self._forbidden(slot.script, bool(ids and self.vocabulary.endings[ids[0]]), slot.text.islower())
+                for slot, ids in originals
+            ]
+        )
+        log_q = logits.log_softmax(-1).masked_fill_(on_device(torch.from_numpy(forbidden), logits.device), -math.inf)
+        log_q, tokens = log_q.topk(min(CANDIDATES, log_q.shape[1]))
+        device = self._embeddings.device
+        own_ids = [ids or [self.form.mask] for _, ids in originals]
+        pieces = self._embeddings[on_device([id_ for ids in own_ids for id_ in ids], device)].float()
+        own = torch.stack([part.mean(0) for part in pieces.split(list(map(len, own_ids)))])
+        others = self._embeddings[tokens.to(device)].float() - self._centre
+        similarity = (others @ F.normalize(own - self._centre, dim=-1)[..., None])[..., 0] / others.norm(dim=-1)
+        return torch.stack([tokens.float(), log_q, similarity.to(log_q.device)], dim=-1)
+
+    def _find_forbidden(self, script: str, is_attached: bool, is_lower_case: bool) -> np.ndarray:
+        """Return a mask of the tokens that can't replace a word in this script.
+
+        A word `is_attached` if its token has no leading space, as after a hyphen or a bracket.
+        """
+        vocabulary, spellings = self.vocabulary, self.vocabulary.spellings
+        if script in UNSPACED_SCRIPTS:
+            allowed = vocabulary.words | vocabulary.endings
+        elif is_attached:
+            whole = {spellings[id_][1:] for id_ in np.flatnonzero(vocabulary.words)}
+            allowed = vocabulary.endings & np.array([text in whole for text in spellings])
+        else:
+            allowed = vocabulary.words
+        allowed = allowed & vocabulary.in_script(script)
+        if script == "ARABIC":
+            allowed &= ~vocabulary.prefixes
+        if is_lower_case:  # that rules out names and numbers
+            allowed &= np.array([text.islower() for text in spellings])
+        return ~allowed
+
+    # Choosing among the candidates
+
+    def _choose(self, window: Window) -> list[Replacement]:
+        chosen: list[tuple[Slot, list[str]]] = []
+        for i, word in enumerate(window.words):
+            # A replacement repeats neither its word nor a neighbour, whether or not that is replaced too.
+            taken = {unaccented(other.slot.text) for other in window.words[max(0, i - 1) : i + 2]}
+            ranked = self._ranked(window.text, word, taken)
+            chosen.append((word.slot, _apart_from(ranked, chosen[-1][1] if chosen else [])))
+        chosen += [(mark, [as_written(".", mark.script)]) for mark in window.marks]
+        return [
+            Replacement(window.field, window.start + slot.start, window.start + slot.end, words)
+            for slot, words in sorted(chosen, key=lambda pair: pair[0].start)
+            if words
+        ]
+
+    def _ranked(self, text: str, word: Word, taken: set[str]) -> list[str]:
+        """Return the best of the word's plausible candidates as they are written in its place, best first."""
+        slot, penalty = word.slot, self.spec.similarity_penalty
+
+        def written(candidate: Candidate) -> str | None:
+            new = as_written(self.vocabulary.spellings[candidate.token].strip(), slot.script)
+            if unaccented(new) in taken or not _is_word(new, slot, text):
+                return None
+            return None if self.spec.offensive == "avoid" and is_offensive(new) else _in_case_of(slot, new, text)
+
+        best = next((one.log_q for one in word.candidates if written(one)), math.inf)
+        plausible = [one for one in word.candidates if one.log_q >= best - PLAUSIBLE_NATS]
+        ranked: dict[str, str] = {}
+        for candidate in sorted(plausible, key=lambda one: penalty * max(0.0, one.similarity) - one.log_q):
+            if new := written(candidate):
+                ranked.setdefault(unaccented(new), new)
+            if len(ranked) == MOST_REPLACEMENTS:
+                break
+        return list(ranked.values())
+
+
+def _is_word(new: str, slot: Slot, text: str) -> bool:
+    """Return whether `new` is a whole word in the slot. Without spaces, ICU's dictionary must find it there."""
+    if not slot.is_unspaced:
+        return not _NOT_WORDS.fullmatch(new.lower())
+    before, after = text[max(0, slot.start - 12) : slot.start], text[slot.end : slot.end + 12]
+    return {len(before), len(before + new)} <= set(segment_starts(before + new + after, "word"))
+
+
+def _in_case_of(slot: Slot, new: str, text: str) -> str:
+    """Give the new word the capitals of the old one. The capital of "I" counts only at the start of a sentence."""
+    old = slot.text
+    if len(old) > 1 and old.isupper():
+        return new.upper()
+    if regex.match(r"I\b", old) and regex.search(r"[\w,;] +$", text[: slot.start]):
+        return new
+    return new[0].upper() + new[1:] if old[0].isupper() else new
+
+
+def _apart_from(ranked: list[str], previous: list[str]) -> list[str]:
+    """Reorder a word's replacements so that, where possible, no draw gives it the previous word's replacement."""
+    waiting, ordered = list(ranked), []
+    for draw in range(len(ranked)):
+        other = previous[draw % len(previous)].casefold() if previous else None
+        ordered.append(next((new for new in waiting if new.casefold() != other), waiting[0]))
+        waiting.remove(ordered[-1])
+    return ordered

@@ -1,0 +1,24 @@
+"""The obscenities and slurs that the neutral editor doesn't write, from the glin-profanity package (MIT licence)."""
+
+from functools import cache
+
+from glin_profanity.data.dictionary import dictionary
+
+from cfbench.editors.scripts import unaccented
+
+_ENGLISH_ENDINGS = ("s", "es", "d", "ed", "ing", "in", "er", "ers", "y")  # the list has few inflected forms
+
+
+@cache
+def _offensive_words() -> frozenset[str]:
+    """Return the words of all the package's languages, since a text's language is not known.
+
+    That also rules out some harmless words, such as "top", and the editor then takes its next choice.
+    """
+    english = dictionary.get_words("english")
+    inflected = [word + ending for word in english if len(word) > 3 for ending in _ENGLISH_ENDINGS]
+    return frozenset(map(unaccented, [*dictionary.get_all_words(), *inflected]))
+
+
+def is_offensive(word: str) -> bool:
+    return unaccented(word) in _offensive_words()
