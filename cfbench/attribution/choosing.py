@@ -16,7 +16,7 @@ import sys
 import uuid
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib import resources
 from pathlib import Path
@@ -24,6 +24,7 @@ from typing import Any, NamedTuple
 
 from cfbench.attribution.registry import Method, Passes, is_name
 from cfbench.attribution.score_files import ScoreFile, read_score_file
+from cfbench.attribution.transfer_models import transfer_model
 from cfbench.config.profile import PredictorSpec, Profile
 from cfbench.config.settings import NameWithOptions
 from cfbench.config.task import Task
@@ -33,7 +34,7 @@ from cfbench.core.errors import UserError, brief, unknown
 from cfbench.predictors.source import has_tokens, resolve_source
 
 # Labels of resources start with a colon, so that they can't clash with an editor's label.
-DONORS = ":donors"
+DONORS, LEXICON, PARENT = ":donors", ":lexicon", ":parent"
 NO_MODEL = "A plain function has no tokens, gradients or layers."
 SLOW = "Sampling with a generator or donors takes hours, so ask for that by name."
 
@@ -53,13 +54,17 @@ class ChosenMethod:
     depends_on: dict[str, str] = field(default_factory=dict)  # library versions, and hashes of files that options name
     file: ScoreFile | None = None  # only if its scores were computed elsewhere
     is_built_in: bool = False  # built in and unedited, so it is known to leave the model unchanged
+    other_model: PredictorSpec | None = None  # a model that it explains in the predictor's place
+    other_method: "ChosenMethod | None" = None  # and the method that does that
 
     @property
     def resource(self) -> str | None:
-        """The label of the generator or the donors that it uses, if any."""
+        """The label of what it uses besides the predictor, if anything."""
         if self.generator:
             return generator_label(self.generator)
-        return DONORS if self.method.uses else None
+        if self.method.uses == "other_model":
+            return f":model {self.options['model']}"
+        return {"donors": DONORS, "lexicon": LEXICON, "parent": PARENT}.get(self.method.uses or "")
 
     @property
     def generator(self) -> str | None:
@@ -77,6 +82,8 @@ class ChosenMethod:
 
     def rows(self, units: int) -> int:
         """Estimate its cost in forward passes. A method without `passes` is assumed to cost as much as erasure."""
+        if self.other_method:
+            return self.other_method.rows(units)
         passes = self.passes(units)
         return passes.scores + 3 * passes.gradients + passes.fills if passes else units
 
@@ -123,18 +130,19 @@ def choose_methods(
     profile: Profile,
     task: Task,
     predictor: PredictorSpec | None = None,
-    without_resources: bool = False,
+    is_inferred: bool = False,
     skips_misfits: bool = False,
 ) -> list[ChosenMethod]:
     """Resolve the methods that the user named, and print a note about those that are left out.
 
-    `predictor` overrides the profile's. With `without_resources`, 'all' leaves out methods that need a generator or
-    donors. With `skips_misfits`, a named method that can't explain the predictor is left out instead of refused.
+    `predictor` overrides the profile's. On an inferred task, 'all' leaves out methods that need a generator or donors.
+    With `skips_misfits`, a named method that can't explain the predictor is left out instead of refused.
     """
     predictor = predictor or profile.predictor
     chosen, left_out = {}, defaultdict(list)
+    every = [NameWithOptions(name) for name in sorted(known) if not known[name].blind]
     for asked in choices:
-        for choice in [NameWithOptions(name) for name in sorted(known)] if asked.label == "all" else [asked]:
+        for choice in every if asked.label == "all" else [asked]:
             if choice.name not in known:
                 raise unknown("method", choice.name, known)
             method = known[choice.name]
@@ -142,18 +150,48 @@ def choose_methods(
             candidate = chosen_method(choice.label, method, options)
             misfit = _misfit(method, predictor)
             obstacle = misfit or _missing_resource(candidate, profile, task)
-            slow = SLOW if without_resources and method.uses else ""
+            slow = SLOW if is_inferred and method.uses else ""
             reason = misfit or slow or obstacle or method.only_by_name
             if (reason and choice is not asked) or (misfit and (skips_misfits or misfit == NO_MODEL)):
                 left_out[reason].append(choice.label)
             elif obstacle:
                 raise UserError(f"{choice.label} can't run: {obstacle}")
+            elif method.uses in ("other_model", "parent"):
+                chosen[choice.label] = _with_other_model(candidate, known, profile, task, predictor, is_inferred)
             else:
                 chosen[choice.label] = candidate
     for reason, labels in left_out.items():
         if labels := [label for label in labels if label not in chosen]:
             note(f"Leaving out {', '.join(labels)} on {task.task}. {reason}")
     return list(chosen.values())
+
+
+def _with_other_model(
+    chosen: ChosenMethod,
+    known: dict[str, Method],
+    profile: Profile,
+    task: Task,
+    predictor: PredictorSpec,
+    is_inferred: bool,
+) -> ChosenMethod:
+    """Resolve the model that a method explains in the predictor's place, and the method that it does that with."""
+    model, options = predictor, chosen.options
+    if chosen.method.uses == "other_model":
+        model = transfer_model(chosen.label, options["model"], predictor, task, is_inferred)
+        options = options | {"model": model.model}
+    usable = {name: method for name, method in known.items() if not (method.uses or method.blind)}
+    if (name := options["method"]) not in known:
+        raise unknown("method", name, usable)
+    if name not in usable:
+        raise UserError(f"{chosen.label} can't run: {name} needs more than a model. Choose from: {', '.join(usable)}.")
+    if misfit := _misfit(known[name], model):
+        raise UserError(
+            f"{chosen.label} can't run {name}: {misfit} Name another method, as in {chosen.method.name}:method=lime."
+        )
+    other = chosen_method(name, known[name], known[name].options(profile.method_options.get(name, {})))
+    chosen = chosen_method(chosen.label, chosen.method, options)
+    identity, depends_on = chosen.identity | {"other_method": other.identity}, chosen.depends_on | other.depends_on
+    return replace(chosen, identity=identity, depends_on=depends_on, other_model=model, other_method=other)
 
 
 def _misfit(method: Method, predictor: PredictorSpec) -> str:
@@ -171,7 +209,11 @@ def _misfit(method: Method, predictor: PredictorSpec) -> str:
 
 
 def _missing_resource(chosen: ChosenMethod, profile: Profile, task: Task) -> str:
-    """Say why the method can't get its generator or donors, or return "" if it can."""
+    """Say why the method can't get what it uses, or return "" if it can."""
+    if chosen.resource == PARENT and not task.twin:
+        return f"Only a twin has a parent. Use a task such as {task.task}+twin, or leave it out."
+    if chosen.resource == LEXICON and not task.training_split:
+        return f"It learns from labelled training rows, and '{task.task}' has none. Give the task a 'training_split'."
     if chosen.generator and chosen.generator not in profile.generators:
         return f"{unknown('generator', chosen.generator, profile.generators)} The profile's 'generators' names them."
     is_tuned = chosen.generator and profile.generators[chosen.generator].training

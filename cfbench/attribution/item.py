@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
     from cfbench.attribution.donors import Donors
     from cfbench.attribution.generator import Generator
+    from cfbench.attribution.other_models import OtherModel
+    from cfbench.models.lexicon import Lexicon
     from cfbench.predictors.base import TransformerPredictor
 
 Scores = TypeVar("Scores", np.ndarray, "torch.Tensor")
@@ -44,7 +46,7 @@ class Item:
     foil: int  # the second highest
     rng: np.random.Generator  # seeded by the method seed, the example and the method's name
     _shared: dict[str, Any] = field(default_factory=dict, repr=False)  # results that built-in methods share
-    _resource: Any = field(default=None, repr=False)  # the generator or the donors
+    _resource: Any = field(default=None, repr=False)  # what the method declares that it `uses`
 
     @property
     def generator(self) -> Generator:
@@ -56,8 +58,18 @@ class Item:
         """The training texts of a method that declares `uses="donors"`."""
         return self._declared_resource("donors")
 
+    @property
+    def lexicon(self) -> Lexicon:
+        """The word weights of a method that declares `uses="lexicon"`."""
+        return self._declared_resource("lexicon")
+
+    @property
+    def other_model(self) -> OtherModel:
+        """The second model of a method that declares `uses="other_model"` or `uses="parent"`."""
+        return self._declared_resource("other_model")
+
     def _declared_resource(self, name: str) -> Any:
-        if type(self._resource).__name__.lower() != name:
+        if type(self._resource).__name__.lower() != name.replace("_", ""):
             raise AttributeError(f'item.{name} is only for a method that says @method(..., uses="{name}")')
         return self._resource
 

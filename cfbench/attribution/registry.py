@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
-from typing import Any, Literal, NamedTuple, TypeVar, get_type_hints
+from typing import Any, Literal, NamedTuple, TypeVar, get_args, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -21,7 +21,13 @@ from cfbench.core.files import import_file
 from cfbench.models.architectures import ENCODERS, KNOWN
 
 F = TypeVar("F", bound=Callable[..., Any])
-Resource = Literal["donors", "generator"]
+Resource = Literal["donors", "generator", "lexicon", "other_model", "parent"]
+# The options that a method must have if it uses a resource, as they are written in its signature.
+_OPTIONS_FOR = {
+    "generator": {"generator": 'str = "mlm"'},
+    "other_model": {"model": "str | None = None", "method": 'str = "attnlrp"'},
+    "parent": {"method": 'str = "attnlrp"'},
+}
 PREDICTORS = ("causal", "classifier", "function")
 MODEL_PREDICTORS = ("causal", "classifier")  # a plain function has no embeddings, gradients or tokens
 MODELS = MODEL_PREDICTORS  # the name that method files copied from release 0.1.0 import
@@ -60,6 +66,12 @@ class Method:
     predictors: tuple[str, ...] = PREDICTORS
     architectures: tuple[str, ...] = ()  # transformers' model types; none means any
     in_memory: bool = False  # passed to the Python API, so it may depend on any variable of the caller
+    blind: bool = False
+
+    @property
+    def yields_its_name(self) -> bool:
+        """Whether a user's method may have the same name. Release 0.1.0 left the blind baselines' names free."""
+        return self.blind and self.function.__module__.startswith("cfbench.methods.")
 
     @property
     def takes_any_model(self) -> bool:
@@ -117,6 +129,7 @@ def method(
     notice: str = "",
     predictors: Sequence[str] = PREDICTORS,
     architectures: Sequence[str] = (),
+    blind: bool = False,
 ) -> Callable[[F], F]:
     """Make a function an attribution method.
 
@@ -128,18 +141,21 @@ def method(
         version: Raise it when the meaning of the scores changes.
         passes: `passes(units, **options)` returns the `Passes` for one example, so that its time can be estimated.
         uses: "donors" provides `item.donors`. "generator" provides `item.generator`, which the method's option
-            `generator` names.
+            `generator` names. "lexicon" provides `item.lexicon`. "other_model" provides `item.other_model`, which the
+            options `model` and `method` name. So does "parent", with a twin's unaltered predictor as the model.
         perturbs: `perturbs(items)` returns one of the method's perturbed rows for each item, for `cfbench detect`.
         only_by_name: The reason why `--method all` leaves the method out.
         citation: The method's source, shown in listings and results.
         notice: Any limit on its use, shown in listings and results.
         predictors: The kinds of predictor that it can explain: "causal", "classifier" and "function".
         architectures: The transformers model types that it can explain. By default it takes any.
+        blind: The method never asks the predictor, so reports show it as a reference. `--method all` leaves it out.
     """
     if not is_name(name):
         raise UserError('A method needs a name of letters, digits and hyphens, as in @method("my-method").')
-    if uses not in (None, "donors", "generator"):
-        raise UserError(f'The method {name} says uses={uses!r}. Write uses="donors" or uses="generator".')
+    if uses not in (None, *get_args(Resource)):
+        choices = " or ".join(f'uses="{resource}"' for resource in get_args(Resource))
+        raise UserError(f"The method {name} says uses={uses!r}. Write {choices}.")
     kinds, types = ((names,) if isinstance(names, str) else tuple(names) for names in (predictors, architectures))
     for kind in set(kinds) - set(PREDICTORS):
         raise unknown("kind of predictor", kind, PREDICTORS)
@@ -148,9 +164,11 @@ def method(
     def mark(function: F) -> F:
         marked_in = caller if caller.is_file() else None
         declared = (only_by_name, str(citation), str(notice), kinds, types)
-        described = Method(name, function, batched, version, passes, marked_in, uses, perturbs, *declared)
-        if uses == "generator" and "generator" not in described.parameters:
-            raise UserError(f'The method {name} uses a generator. Give it the parameter generator: str = "mlm".')
+        described = Method(name, function, batched, version, passes, marked_in, uses, perturbs, *declared, blind=blind)
+        for option, rest in _OPTIONS_FOR.get(uses or "", {}).items():
+            if option not in described.parameters:
+                used = "a generator" if uses == "generator" else "another model"
+                raise UserError(f"The method {name} uses {used}. Give it the parameter {option}: {rest}.")
         setattr(function, _ATTRIBUTE, described)
         return function
 
@@ -174,6 +192,8 @@ def find_methods(include_paths: Sequence[Path] = (), in_memory: Iterable[Method]
     included = (import_file(path) for folder in include_paths for path in method_files(folder))
     methods = methods_in([*map(importlib.import_module, names), *_installed(), *included])
     for given in in_memory:
+        if (earlier := methods.get(given.name)) and earlier.yields_its_name and earlier.function is not given.function:
+            del methods[given.name]
         if methods.setdefault(given.name, replace(given, in_memory=True)).function is not given.function:
             raise UserError(f"There is a method '{given.name}' already. Give yours another name.")
     return methods
@@ -186,7 +206,9 @@ def methods_in(holders: Iterable[Any]) -> dict[str, Method]:
         values = vars(holder).values() if isinstance(holder, ModuleType) else [holder]
         for found in filter(None, map(method_of, values)):
             earlier = methods.setdefault(found.name, found)
-            if earlier.function.__code__ != found.function.__code__:
+            if earlier.yields_its_name:
+                methods[found.name] = found
+            elif earlier.function.__code__ != found.function.__code__:
                 raise UserError(f"The method '{found.name}' is in {earlier.file} and in {found.file}. Rename one.")
     return methods
 

@@ -23,7 +23,8 @@ from cfbench.core.errors import brief
 from cfbench.predictors.interface import Predictor
 from cfbench.predictors.predictions import Prediction
 
-Resources = Mapping[str, Any]  # the donors and generators, by label
+Resources = Mapping[str, Any]  # what methods use besides the predictor, by label
+NOT_BLIND = "it says blind=True, and yet asked the predictor"
 
 
 class Attribution(NamedTuple):
@@ -82,10 +83,12 @@ def make_items(
     shared: Mapping[str, dict[str, Any]],
 ) -> list[Item]:
     """Build the items that a method is called with."""
+    resource: Any = resources[chosen.resource] if chosen.resource else None
+    if chosen.other_method:
+        resource = resource.explained_by(chosen.other_method)
     items = []
     for example, encoded, target, foil, *_ in predictions:
         rng = keyed_rng(seed, example.id, "method", chosen.method.name)
-        resource = resources[chosen.resource] if chosen.resource else None
         if not chosen.is_built_in:  # a user's method might change the example that other methods see
             encoded = deepcopy(encoded)
         items.append(Item(example.id, encoded, predictor, target, foil, rng, shared.get(example.id, {}), resource))
@@ -126,6 +129,8 @@ def _attribute_batch(
         except (Exception, SystemExit) as error:
             outcomes, raised = [(None, brief(error))] * len(items), True
         costs = _costs(items, predictor, time.monotonic() - started)
+    if chosen.method.blind and not raised and any(forward_tokens for forward_tokens, *_ in costs):
+        outcomes = [(None, NOT_BLIND)] * len(items)
     if raised and len(part) > 1:
         return [_attribute_batch(chosen, [prediction], items_of, seed, guard)[0] for prediction in part]
     return [Attribution(scores, error, raised, *cost) for (scores, error), cost in zip(outcomes, costs, strict=True)]

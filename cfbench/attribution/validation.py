@@ -8,18 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from cfbench.attribution.choosing import ChosenMethod
+from cfbench.attribution.choosing import LEXICON, ChosenMethod, chosen_method
 from cfbench.attribution.donors import Donors
 from cfbench.attribution.generator import Generator
 from cfbench.attribution.guard import changes, state_of
-from cfbench.attribution.registry import Method
+from cfbench.attribution.other_models import OtherModel
+from cfbench.attribution.registry import Method, find_methods
 from cfbench.attribution.running import call_method, make_items, seed_globally
 from cfbench.config.task import Task, TaskIndex
 from cfbench.core.errors import UserError, brief
 from cfbench.core.text import Example
+from cfbench.data.examples import training_examples
 from cfbench.editors.formats import Cues, MaskedFormat
 from cfbench.models.architectures import ENCODERS, KNOWN
 from cfbench.models.hardware import choose_hardware
+from cfbench.models.lexicon import fit_lexicon
 from cfbench.models.tiny import TEXTS, tiny_model
 from cfbench.predictors.base import TransformerPredictor
 from cfbench.predictors.classifier import ClassifierPredictor
@@ -109,7 +112,12 @@ def _with_reversed_outputs(predictor: ClassifierPredictor) -> ClassifierPredicto
     return ClassifierPredictor(other.model, other.tokenizer, predictor.labels, predictor.hardware)
 
 
-def _resource(chosen: ChosenMethod, predictor: TransformerPredictor) -> Donors | Generator | None:
+def _resource(chosen: ChosenMethod, predictor: TransformerPredictor) -> Any:
+    if chosen.resource == LEXICON:
+        return fit_lexicon(training_examples(_demo()), len(predictor.labels))
+    if chosen.method.uses in ("other_model", "parent"):
+        other = OtherModel(tiny_predictor("bert", "classifier", _demo(), predictor.hardware), "token", 0)
+        return other.explained_by(chosen_method("gradinp", find_methods()["gradinp"], {}))
     if not chosen.generator:
         return Donors(predictor, [{"text": text} for text in TEXTS[:20]]) if chosen.resource else None
     model, tokenizer = tiny_model("distilbert", "masked")

@@ -25,6 +25,7 @@ SHORTCUTS = {
     "context": "a made-up word decides the label only where a second one is present",
     "ordered": "the first of two made-up words decides the label",
 }
+TWIN = "twin"
 
 
 class Chat(Schema):
@@ -71,6 +72,7 @@ class Task(Schema):
     max_words: PositiveInt | None = None
     min_editor_words: PositiveInt = 1
     shortcut: Literal["single", "context", "ordered"] | None = None
+    twin: bool = Field(default=False, exclude_if=lambda twin: not twin)  # an altered copy of the predictor is explained
     chat: Chat | None = None
     tuned_prompt: str | None = None
     cues: dict[str, str] = {}
@@ -136,6 +138,10 @@ class Task(Schema):
             )
         if self.shortcut and not self.training_split:
             raise ValueError("a predictor must learn the shortcut, so add a 'training_split'")
+        if self.twin and not self.training_split:
+            raise ValueError("a twin's words are chosen on labelled training texts, so add a 'training_split'")
+        if self.twin and self.shortcut:
+            raise ValueError("a task can have a planted shortcut or a twin, but not both")
         if not self.columns:
             raise ValueError("doc_to_text must name the text's column, as in 'Review: {{text}}'")
         if both := sorted(self.fixed_fields.keys() & {*self.columns, *self.columns.values()}):
@@ -184,12 +190,17 @@ class TaskIndex:
                 self.groups.setdefault(str(tag), []).append(name)
 
     def load(self, names: Sequence[str]) -> list[Task]:
-        """Loads tasks, each named as a task, group, tag or YAML file. A suffix `+RULE` plants that shortcut."""
+        """Loads tasks, each named as a task, group, tag or YAML file.
+
+        A suffix `+RULE` plants that shortcut, and `+twin` makes the task one that explains a twin of the predictor.
+        """
         wanted: list[tuple[Path, str | None]] = []
         for name in names:
             base, plus, rule = name.rpartition("+")
             if not plus or name in self.files or name in self.groups or _is_yaml(name):
                 wanted += [(path, None) for path in self._paths(name)]
+            elif rule == TWIN:
+                wanted += [(path, TWIN) for path in self._paths(base)]
             elif rule in SHORTCUTS or rule == "shortcuts":
                 wanted += [
                     (path, shortcut)
@@ -198,8 +209,8 @@ class TaskIndex:
                     if rule in (shortcut, "shortcuts")
                 ]
             else:
-                raise unknown("shortcut", rule, [*SHORTCUTS, "shortcuts"])
-        return [_with_shortcut(load_task_file(path), rule) for path, rule in dict.fromkeys(wanted)]
+                raise unknown("shortcut", rule, [*SHORTCUTS, "shortcuts", TWIN])
+        return [_with_suffix(load_task_file(path), rule) for path, rule in dict.fromkeys(wanted)]
 
     def _paths(self, name: str) -> list[Path]:
         if _is_yaml(name):
@@ -215,8 +226,13 @@ def _is_yaml(name: str) -> bool:
     return name.lower().endswith((".yaml", ".yml"))
 
 
-def _with_shortcut(task: Task, rule: str | None) -> Task:
-    if rule is None:
+def _with_suffix(task: Task, suffix: str | None) -> Task:
+    if suffix is None:
         return task
-    name, description = f"{task.task}+{rule}", f"{task.description} Planted: {SHORTCUTS[rule]}.".strip()
-    return validated(Task, task.model_dump() | {"task": name, "description": description, "shortcut": rule}, name)
+    change: dict[str, Any]
+    if suffix == TWIN:
+        change, sentence = {"twin": True}, "The predictor is a twin, which reads some words differently."
+    else:
+        change, sentence = {"shortcut": suffix}, f"Planted: {SHORTCUTS[suffix]}."
+    name, description = f"{task.task}+{suffix}", f"{task.description} {sentence}".strip()
+    return validated(Task, task.model_dump() | {"task": name, "description": description} | change, name)

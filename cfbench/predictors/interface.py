@@ -114,6 +114,7 @@ class Predictor(ABC):
         self.labels = list(labels)  # the names of the columns of `scores`
         self.offsets = np.zeros(len(labels))  # calibration: subtracted from every row of scores
         self.identity: dict[str, Any] = {}  # what results record about it
+        self.twin_changes: Any = None  # the `Changes` (twins.py) that made it, if it is a twin
         # The sizes that methods asked for, "forward" and "backward", by the id() of the Encoded that they were for.
         self.usage: defaultdict[int | None, Counter[str]] = defaultdict(Counter)
 

@@ -28,8 +28,9 @@ from cfbench.predictors.classifier import ClassifierPredictor, match_labels
 from cfbench.predictors.encoding import ClassifierEncoder, Encoder, PromptEncoder, truncated
 from cfbench.predictors.function import FunctionPredictor
 from cfbench.predictors.interface import Encoded, Predictor
-from cfbench.predictors.prompts import build_prompt
+from cfbench.predictors.prompts import Prompt, build_prompt
 from cfbench.predictors.source import PredictorSource, resolve_source
+from cfbench.predictors.twins import Twin
 from cfbench.predictors.user_functions import find_function
 
 
@@ -42,8 +43,10 @@ def check_predictor(spec: PredictorSpec, source: PredictorSource, task: Task) ->
         match_labels(task.labels, config, spec.labels_in_order)
 
 
-def load_predictor(spec: PredictorSpec, task: Task, hardware: Hardware, training: list[Example]) -> Predictor:
-    """Load and calibrate the predictor. `training` has the texts for a few-shot prompt and for calibration."""
+def load_predictor(
+    spec: PredictorSpec, task: Task, hardware: Hardware, training: list[Example], twin: Twin | None = None
+) -> Predictor:
+    """Load and calibrate the predictor, or its twin. `training` has the texts for few-shot prompts and calibration."""
     source = resolve_source(spec)
     # Few-shot texts come first; calibration takes those after them.
     balanced = labels_in_turn(training)
@@ -51,7 +54,7 @@ def load_predictor(spec: PredictorSpec, task: Task, hardware: Hardware, training
         raise UserError(f"The task has only {len(balanced)} training texts. Lower --num-fewshot.")
     if any(shot.label is None for shot in balanced[: spec.num_fewshot]):
         raise UserError("Few-shot examples need labels, and these rows have none. Leave out --num-fewshot.")
-    predictor = _build(spec, source, task, balanced[: spec.num_fewshot], hardware)
+    predictor = _build(spec, source, task, balanced[: spec.num_fewshot], hardware, twin)
     predictor.identity |= {
         "family": source.family,
         "dtype": hardware.dtype_name,
@@ -64,7 +67,12 @@ def load_predictor(spec: PredictorSpec, task: Task, hardware: Hardware, training
 
 
 def _build(
-    spec: PredictorSpec, source: PredictorSource, task: Task, shots: list[Example], hardware: Hardware
+    spec: PredictorSpec,
+    source: PredictorSource,
+    task: Task,
+    shots: list[Example],
+    hardware: Hardware,
+    twin: Twin | None,
 ) -> Predictor:
     if source.family == "function":
         return FunctionPredictor(find_function(source.model), task.labels, list(task.columns), hardware.batch_size)
@@ -76,6 +84,10 @@ def _build(
     else:
         model = load_model(source.model, source.family, hardware.dtype)
     identity: dict[str, object] = {"weights": weights_digest(model)}
+    changes = None
+    if twin:
+        changes = twin.alter(model, tokenizer, _prompt_ids(tokenizer, prompt, task) if prompt else ())
+        identity["twin"] = twin.identity(changes)
     model = for_inference(model, hardware)
     predictor: TransformerPredictor
     if prompt:
@@ -92,8 +104,16 @@ def _build(
     predictor.window = min(predictor.window, spec.max_tokens or predictor.window)
     if spec.truncate:
         predictor.truncates, identity["truncated_to"] = True, predictor.window
-    predictor.identity = identity
+    predictor.identity, predictor.twin_changes = identity, changes
     return predictor
+
+
+def _prompt_ids(tokenizer: Any, prompt: Prompt, task: Task) -> set[int]:
+    """Return the tokens of the prompt's own words and of the labels."""
+    encoder = PromptEncoder(tokenizer, prompt)
+    # With and without a text, since a word's token can depend on what comes before it.
+    rows = [encoder.encode(dict.fromkeys(task.all_columns, text)).row.ids for text in ("", ".")]
+    return {id_ for ids in (*rows, *encoder.label_ids(task.labels, task.columns)) for id_ in ids}
 
 
 def load_encoder(spec: PredictorSpec, task: Task, shots: list[Example]) -> tuple[Callable[[Fields], Encoded], int]:

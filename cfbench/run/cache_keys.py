@@ -9,6 +9,8 @@ from cfbench.config.profile import EditorSpec, GeneratorSpec, NeutralSpec, Predi
 from cfbench.config.task import Task
 from cfbench.core.digests import digest
 from cfbench.core.text import Fields, Span, spans_in
+from cfbench.models.lexicon import LEXICON_VERSION
+from cfbench.predictors.twins import TWIN_VERSION
 
 # Raise these with any change to cfbench that gives other predictions and attributions, other edits, or other fills.
 PREDICTING_VERSION = 2
@@ -41,6 +43,15 @@ def predictor_key(spec: PredictorSpec, revisions: list[str], task: Task, trainin
     )
 
 
+def twin_key(parent: str, lexicon: str, seed: int) -> str:
+    return key("twin", TWIN_VERSION, parent, lexicon, seed)
+
+
+def lexicon_key(training: str) -> str:
+    """`training` stands for the training examples."""
+    return key("lexicon", LEXICON_VERSION, training, [version(name) for name in ("scikit-learn", "icu4py")])
+
+
 def editor_key(spec: EditorSpec | GeneratorSpec, revision: str, cues: list[str], machine: dict[str, str]) -> str:
     settings = spec.model_dump(include=EDITOR_SETTINGS)
     if isinstance(spec, NeutralSpec):
@@ -65,7 +76,7 @@ def prediction_key(predictor: str, fields: Fields) -> str:
 
 
 def attribution_key(predictor: str, example: str, method: ChosenMethod, seed: int, *resource: str) -> str:
-    """`resource` is the key of its generator or donors."""
+    """`resource` is the key of what the method uses besides the predictor."""
     return key("attribution", predictor, example, method.identity, method.depends_on, seed, *resource)
 
 

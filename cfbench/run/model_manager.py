@@ -1,7 +1,7 @@
 """A plan's models: checking, training and loading them, and the keys and identities that stand for them.
 
-Models go by a label: `PREDICTOR`, a strategy's label for its editor, or a method's `resource` for its generator or
-donors. The manager lives in the first process and holds no model itself. It tells all workers which to load.
+Models go by a label: `PREDICTOR`, a strategy's label for its editor, or a method's `resource` for what it uses, such
+as a generator. The manager lives in the first process and holds no model itself. It tells all workers which to load.
 """
 
 from collections.abc import Callable, Iterable
@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from cfbench import __version__
-from cfbench.attribution.choosing import DONORS, ChosenMethod
+from cfbench.attribution.choosing import DONORS, LEXICON, PARENT, ChosenMethod
 from cfbench.config.profile import EditorSpec, PredictorSpec
 from cfbench.config.task import Task
 from cfbench.core.cache import Cache, CacheEntry
+from cfbench.core.console import activity
 from cfbench.core.errors import Stopped, UserError
 from cfbench.core.text import Example
 from cfbench.data.examples import examples_digest, labels_in_turn, training_examples
@@ -22,17 +23,20 @@ from cfbench.data.sources import split_files
 from cfbench.editors.formats import cues_for
 from cfbench.editors.training import editor_training_job
 from cfbench.models.files import equivalent_revisions, file_hash, read_manifest, revision
+from cfbench.models.lexicon import LEXICON_VERSION, Lexicon, first_texts, fit_lexicon
 from cfbench.models.revisions import split_revision
 from cfbench.models.trained import TrainingJob, as_cached, find_or_train, is_complete
 from cfbench.predictors.interface import Capability
 from cfbench.predictors.source import PredictorSource, resolve_source
 from cfbench.predictors.training import predictor_training_job
+from cfbench.predictors.twins import Twin
 from cfbench.run import cache_keys
 from cfbench.run.plan import Plan
 from cfbench.run.worker import Worker
 
 PREDICTOR = ""  # no strategy's label is empty
 MOST_DONORS = 2000
+SPARE_FACTOR = 100  # workers get so many times the texts that calibration needs, since some may be too long
 R = TypeVar("R")
 
 
@@ -58,6 +62,8 @@ class ModelManager:
         untrained = [label for label in self.training_jobs if self.needs_training(label)]
         if any(method.resource == DONORS for method in plan.methods):
             self.key(DONORS)  # which reads the training data
+        if (plan.uses_predictor and plan.task.twin) or any(method.resource == LEXICON for method in plan.methods):
+            self.key(LEXICON)  # which fits it
         if plan.uses_predictor and plan.measures_ood and not self.has_likelihoods:
             raise UserError(
                 f"--ood needs a language model's likelihoods, and {self.source.model} has none here. Leave it out: "
@@ -72,6 +78,10 @@ class ModelManager:
             from cfbench.predictors.loading import check_predictor
 
             check_predictor(plan.predictor, self.source, plan.task)
+        for other in (other for label, other in plan.other_models.items() if label != PARENT and is_new(label)):
+            from cfbench.predictors.loading import check_predictor
+
+            check_predictor(other, resolve_source(other), plan.task)
         for spec in (spec for label, spec in plan.editors_and_generators.items() if is_new(label)):
             from cfbench.editors.loading import check_editor
 
@@ -150,12 +160,36 @@ class ModelManager:
         pinned = self._plan.training_rows.get(task.task)
         return cache_keys.key("training examples", __version__, task.model_dump(), hashes, pinned and pinned.examples)
 
+    # The lexicon, and the twin that is made with it
+
+    @cached_property
+    def lexicon(self) -> Lexicon:
+        """Fit the task's lexicon, unless the cache has it. To find it there, the data files' hashes are enough."""
+        task = self._plan.task
+        # A twin task shares the lexicon of the task that it is made from.
+        plain = task.model_copy(update={"task": task.task.removesuffix("+twin"), "description": "", "twin": False})
+        training = self._training_data_key(plain) or cache_keys.key(
+            examples_digest(first_texts(self.training_examples)), [*task.columns], task.labels
+        )
+        if not (known := self._cache.get([key := cache_keys.lexicon_key(training)])):
+            examples = first_texts(self.training_examples)
+            with activity("the lexicon"):
+                fitted = fit_lexicon(examples, len(task.labels))
+            known = dict(self._cache.put([CacheEntry(key, "model", task.task, "lexicon", fitted)]))
+        return Lexicon(*known[key])
+
+    @property
+    def _twin(self) -> Twin | None:
+        return Twin(self.lexicon, self._plan.settings.twin_seed or 0) if self._plan.task.twin else None
+
     # Cache keys
 
     def key(self, label: str) -> str:
         """Return the key that stands for this model in the keys of its work."""
         if label == DONORS and label not in self._keys:
             self._keys[label] = examples_digest(self.training_examples[:MOST_DONORS])
+        elif label == LEXICON and label not in self._keys:
+            self._keys[label] = cache_keys.key(self.lexicon)
         elif label not in self._keys:
             # Work that was done with another commit of the same model files stays under that commit's key.
             candidates = self._candidate_keys(label)
@@ -167,13 +201,18 @@ class ModelManager:
         """Return a key for each revision that has the same files, the current one first."""
         task = self._plan.task
         if label == PREDICTOR:
-            predictor, texts = self._predictor_spec(), examples_digest(self._predictor_texts())
-            revisions = resolve_source(predictor).revisions()
-            return [cache_keys.predictor_key(predictor, one, task, texts, self._arithmetic) for one in revisions]
+            keys, twin = self._predictor_keys(self._predictor_spec(), self._predictor_texts()), self._twin
+            return [cache_keys.twin_key(key, self.key(LEXICON), twin.seed) for key in keys] if twin else keys
+        if label in self._plan.other_models:
+            return [cache_keys.key("other model", key) for key in self._predictor_keys(*self._other_model(label))]
         spec, folder = self._plan.editors_and_generators[label], self.trained_folder(label)
         manifest = folder and read_manifest(folder)
         files = [manifest["files"]] if manifest else equivalent_revisions(spec.model)
         return [cache_keys.editor_key(spec, one, cues_for(spec, task).words, self._arithmetic) for one in files]
+
+    def _predictor_keys(self, spec: PredictorSpec, training: list[Example]) -> list[str]:
+        task, texts, revisions = self._plan.task, examples_digest(training), resolve_source(spec).revisions()
+        return [cache_keys.predictor_key(spec, one, task, texts, self._arithmetic) for one in revisions]
 
     def _require_unchanged(self, label: str, name: str) -> None:
         if self.key(label) not in self._candidate_keys(label):
@@ -183,14 +222,14 @@ class ModelManager:
 
     @cached_property
     def predictor(self) -> dict[str, Any]:
-        """Its `identity`, its calibration `offsets`, and its stand-ins' `spellings`, from the cache or the model."""
+        """Its `identity`, calibration `offsets`, stand-ins' `spellings` and any `twin`'s changes. They are cached."""
         spec, key = self._plan.predictor, self.key(PREDICTOR)
         if not (known := self._cache.get([key])):
             self._select_plan()
-            described = self._worker.describe_predictor(self._predictor_spec(), self._predictor_texts())
+            described = self._worker.describe_predictor(self._predictor_spec(), self._predictor_texts(), self._twin)
             self._require_unchanged(PREDICTOR, spec.model)
             known = dict(self._cache.put([CacheEntry(key, "model", self._plan.task.task, spec.model, described)]))
-        identity = known[key]["identity"] | {"name": spec.name_in_results}
+        identity = known[key]["identity"] | {"name": self._plan.predictor_name}
         if PREDICTOR in self.training_jobs:
             identity["trained"] = _as_requested(identity["trained"], spec.model)
         return known[key] | {"identity": identity}
@@ -214,6 +253,13 @@ class ModelManager:
     def method_identity(self, method: ChosenMethod) -> dict[str, Any]:
         if method.resource == DONORS:
             return method.identity | {"donors": self.key(DONORS)}
+        if method.resource == LEXICON:
+            fitted_on = {"texts": self.lexicon.texts, "examples": self.lexicon.examples}
+            return method.identity | {"lexicon": {"version": LEXICON_VERSION, **fitted_on}}
+        if method.resource and method.other_model:
+            key = self.key(method.resource)
+            identity = self._cache.get([key]).get(key) or self._load_other_model(method.resource)
+            return method.identity | {"other_model": identity | {"name": method.other_model.name_in_results}}
         return method.identity | ({"generator": self._editor_identity(method.resource)} if method.resource else {})
 
     def _editor_identity(self, label: str) -> dict[str, Any]:
@@ -238,7 +284,12 @@ class ModelManager:
         if label == PREDICTOR:
             spec = self._predictor_spec()
             shots = labels_in_turn(self._predictor_texts())[: spec.num_fewshot]
-            self._in_all_workers(Worker.load_predictor, spec, PREDICTOR in self.training_jobs, shots, self.predictor)
+            is_trained = PREDICTOR in self.training_jobs
+            self._in_all_workers(Worker.load_predictor, spec, is_trained, shots, self._twin, self.predictor)
+        elif label == LEXICON:
+            self._in_all_workers(Worker.load_lexicon, self.lexicon)
+        elif label in self._plan.other_models:
+            self._load_other_model(label)
         elif label == DONORS:
             self._in_all_workers(Worker.load_donors, [one.fields for one in self.training_examples[:MOST_DONORS]])
         else:
@@ -250,10 +301,33 @@ class ModelManager:
         spec = self._plan.editors_and_generators[label]
         weights = self._in_all_workers(Worker.load_editor, label, self.trained_folder(label))
         self._require_unchanged(label, spec.model)
-        stays = {PREDICTOR} if isinstance(spec, EditorSpec) else {PREDICTOR, DONORS, *self._plan.generators}
+        stays = {PREDICTOR} if isinstance(spec, EditorSpec) else self._loaded_for_methods
         self._loaded = self._loaded & stays | {label}
         self._cache.put([CacheEntry(self.key(label), "model", self._plan.task.task, spec.model, weights)])
         return weights
+
+    def _load_other_model(self, label: str) -> dict[str, Any]:
+        """Load a model that a method explains in the predictor's place, and return its identity."""
+        spec, training = self._other_model(label)
+        is_trained = label == PARENT and PREDICTOR in self.training_jobs
+        needed = labels_in_turn(training)[: spec.num_fewshot + SPARE_FACTOR * spec.calibration_texts]
+        own_weights = self.predictor["identity"].get("weights")
+        identity = self._in_all_workers(Worker.load_other_model, label, spec, is_trained, needed, own_weights)
+        self._require_unchanged(label, spec.model)
+        self._loaded = self._loaded & self._loaded_for_methods | {label}
+        self._cache.put([CacheEntry(self.key(label), "model", self._plan.task.task, spec.model, identity)])
+        return identity
+
+    @property
+    def _loaded_for_methods(self) -> set[str]:
+        """The labels of all that is in memory together while the methods run."""
+        return {PREDICTOR, *(method.resource for method in self._plan.methods if method.resource)}
+
+    def _other_model(self, label: str) -> tuple[PredictorSpec, list[Example]]:
+        """Return its settings, and the texts for its few-shot prompt and its calibration."""
+        if label == PARENT:
+            return self._predictor_spec(), self._predictor_texts()
+        return self._plan.other_models[label], []
 
     def _predictor_spec(self) -> PredictorSpec:
         """Return the settings to load the predictor with. A trained one is loaded from its folder."""

@@ -45,6 +45,11 @@ class Plan:
         return {generator_label(name): self.profile.generators[name] for name in names if name}
 
     @property
+    def other_models(self) -> dict[str, PredictorSpec]:
+        """Those that methods explain in the predictor's place, by label."""
+        return {one.resource: one.other_model for one in self.methods if one.resource and one.other_model}
+
+    @property
     def editors_and_generators(self) -> dict[str, EditorSpec | GeneratorSpec]:
         """The models that write text, by label."""
         return {**self.generators, **{label: editor for label, editor in self.strategies.items() if editor}}
@@ -104,6 +109,12 @@ class Plan:
     def method_seed(self) -> int:
         return self.settings.seed if self.settings.method_seed is None else self.settings.method_seed
 
+    @property
+    def predictor_name(self) -> str:
+        """The predictor's name in results. Each twin has its own."""
+        name = self.predictor.name_in_results
+        return f"{name}+twin{self.settings.twin_seed or ''}" if self.task.twin else name
+
 
 def make_plan(task: Task, settings: Settings, with_defaults: bool = True) -> Plan:
     """Resolve the settings' names. Without defaults, the plan may have no methods or no strategies."""
@@ -113,8 +124,14 @@ def make_plan(task: Task, settings: Settings, with_defaults: bool = True) -> Pla
     if with_defaults and not (asked or settings.attributions):
         raise UserError(f"No method was named. Give --method with some of: {', '.join(sorted(known))}.")
     predictor = choose_predictor(profile, settings)
+    if task.twin and not has_tokens(predictor):
+        raise UserError(
+            f"'{task.task}' alters a model's embeddings, and a plain function has none. "
+            "Give a transformers model, or use the task without +twin."
+        )
     methods = choose_methods(asked, known, profile, task, predictor, settings.has_inferred_task, settings.skips_misfits)
-    methods += outside_methods(settings.attributions, known)
+    taken = [name for name, method in known.items() if not method.yields_its_name] + [one.label for one in methods]
+    methods += outside_methods(settings.attributions, taken)
     choices = parse_names(settings.strategies)
     strategies = choose_strategies(choices, profile, task) if choices or with_defaults else {}
     if not has_tokens(predictor) and (

@@ -27,14 +27,17 @@ def load_tasks(
     `text_count` is the number of texts that the caller supplies itself, as `explain` does; then no data file is
     needed. The settings are returned too, completed with the default profile and with whatever was inferred.
     """
-    if names := split_names(names):
+    tasks = TaskIndex(settings.include_paths).load(names) if (names := split_names(names)) else []
+    if settings.twin_seed is not None and not any(task.twin for task in tasks):
+        raise UserError("--twin-seed is for a twin task. Give one, as in --task sst2+twin, or leave the option out.")
+    if names:
         for field, option in IN_PLACE_OF_A_TASK.items():
             if (getattr(settings, field) or None) != (getattr(Settings, field) or None):
                 raise UserError(
                     f"{option} is for a run without --task. Leave out one of the two, or put the setting in a task "
                     "file."
                 )
-        return TaskIndex(settings.include_paths).load(names), replace(settings, profile=settings.profile or "small")
+        return tasks, replace(settings, profile=settings.profile or "small")
 
     has_model = settings.model or settings.adapter
     if not (settings.data or (text_count and has_model)):

@@ -18,6 +18,7 @@ from cfbench.core.text import Span, units_touching
 from cfbench.data.examples import examples_digest
 from cfbench.data.planting import planted_spans
 from cfbench.predictors.predictions import Prediction
+from cfbench.predictors.twins import Changes, visible_and_muted
 from cfbench.results.files import save_result
 from cfbench.results.lazy import outline
 from cfbench.results.metrics import summary_figures
@@ -33,6 +34,7 @@ from cfbench.results.schema import (
     Setup,
     Summary,
     Trajectory,
+    TwinUnits,
 )
 from cfbench.run.greedy import BOUNDS
 from cfbench.run.search import ALL_METHODS, NO_CONTROL, Trial
@@ -101,7 +103,7 @@ def make_result(
         nlls = run.executor.unedited_likelihoods(predictions)
     in_order = [attributions[prediction.example.id] for prediction in predictions]
     records = [
-        _record(prediction, attribution, searches[prediction.example.id], nll)
+        _record(prediction, attribution, searches[prediction.example.id], nll, _twin_units(run, prediction))
         for prediction, attribution, nll in zip(predictions, in_order, nlls, strict=True)
     ]
     summary = Summary(
@@ -111,7 +113,9 @@ def make_result(
         excluded=excluded,
         truncated=sum(one.encoded.fields != one.example.fields for one in predictions),
         cost=None if method.file else total_cost(in_order),
-        about=About(description=declared.summary, citation=declared.citation, notice=declared.notice),
+        about=About(
+            description=declared.summary, citation=declared.citation, notice=declared.notice, blind=declared.blind
+        ),
         replacements=sorted({name for attribution in in_order for name in attribution.replacements}),
         shortcut=rule,
         metric=plan.settings.metric,
@@ -137,7 +141,20 @@ def write_results(results: Iterable[Result], output: Path) -> list[Result]:
     return [outline(save_result(output, result)) for result in results]
 
 
-def _record(prediction: Prediction, attribution: Attribution, searches: dict[str, Search], nll: float | None) -> Record:
+def _twin_units(run: Run, prediction: Prediction) -> TwinUnits | None:
+    if not run.plan.task.twin:
+        return None
+    visible, muted = visible_and_muted(prediction, run.models.lexicon, Changes(*run.models.predictor["twin"]))
+    return TwinUnits(visible=visible, muted=muted)
+
+
+def _record(
+    prediction: Prediction,
+    attribution: Attribution,
+    searches: dict[str, Search],
+    nll: float | None,
+    twin: TwinUnits | None,
+) -> Record:
     example, encoded, labels = prediction.example, prediction.encoded, prediction.labels
     planted = None
     if example.own_label is not None:
@@ -154,6 +171,7 @@ def _record(prediction: Prediction, attribution: Attribution, searches: dict[str
         probability=prediction.probability,
         nll=nll,
         planted=planted,
+        twin=twin,
         units=[Span(unit.field, unit.start, unit.end) for unit in encoded.units],
         scores=attribution.scores,
         error=attribution.error,

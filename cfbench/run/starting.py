@@ -53,7 +53,8 @@ def started(plans: Sequence[Plan], cache: Cache | None = None) -> Iterator[list[
     processes, settings = join_process_group(), plans[0].settings
     hardware = choose_hardware(settings.device, settings.dtype, settings.batch_size, settings.device_map)
     for plan in plans:
-        check_memory(hardware, plan.predictor if plan.uses_predictor else None, plan.editors, plan.generators.values())
+        for_methods = [*plan.generators.values(), *plan.other_models.values()]
+        check_memory(hardware, plan.predictor if plan.uses_predictor else None, plan.editors, for_methods)
     processes.require_same(
         cache_keys.arithmetic(hardware.device.type, hardware.dtype_name)
         | {

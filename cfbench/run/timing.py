@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, cast
 
 import torch
 
-from cfbench.attribution.choosing import ChosenMethod
+from cfbench.attribution.choosing import PARENT, ChosenMethod
 from cfbench.config.profile import EditorSpec, PredictorSpec
 from cfbench.core.errors import brief
 from cfbench.core.text import Example, Fields
@@ -30,6 +30,7 @@ from cfbench.models.probing import refusing_failures
 from cfbench.models.trained import step_count
 from cfbench.predictors.encoding import with_units
 from cfbench.predictors.interface import Capability, Encoded
+from cfbench.predictors.source import resolve_source
 from cfbench.results.schema import RULE_CASES
 from cfbench.run.model_manager import PREDICTOR
 from cfbench.run.plan import Plan
@@ -183,14 +184,16 @@ class CostModel:
 
     def attributing(self, method: ChosenMethod, ids: Iterable[str], has_gradient: set[str]) -> float | None:
         """Return None if the method declares no `passes`. `has_gradient` collects the shared gradients so far."""
-        seconds = 0.0
+        seconds, model = 0.0, PREDICTOR
+        if method.resource and method.other_method:  # its rows are taken to be as long as the predictor's
+            model, method, has_gradient = method.resource, method.other_method, set()
         for id_ in ids:
             size = self.sizes[id_]
             if (passes := method.passes(size.units)) is None:
                 return None
-            seconds += self._scoring(size, passes.scores, passes.alike)
+            seconds += self._scoring(size, passes.scores, passes.alike, model)
             if passes.gradients and not (passes.is_shared and id_ in has_gradient):
-                speed = self._speed(PREDICTOR)
+                speed = self._speed(model)
                 further = passes.objectives - 1 if len(self._plan.task.labels) > 2 else 0  # backward passes
                 a_token = speed.gradient + further * (speed.gradient - speed.forward)
                 seconds += passes.gradients * (size.row - size.shared) * a_token
@@ -233,12 +236,12 @@ class CostModel:
             seconds += self.searching(strategy, dict.fromkeys(self.sizes, steps))
         return seconds / len(self.sizes)
 
-    def _scoring(self, size: Size, rows: float, alike: float = 0.0) -> float:
+    def _scoring(self, size: Size, rows: float, alike: float = 0.0, model: str = PREDICTOR) -> float:
         """`alike` is the share of the text that a model with a shared prompt needn't compute again."""
-        if not self._run.models.source.has_weights:
+        if model == PREDICTOR and not self._run.models.source.has_weights:
             return rows * size.row * self._function_speed
         skipped = size.shared + alike * size.text if self._run.models.has_likelihoods else 0
-        return rows * (size.row - skipped) * self._speed(PREDICTOR).forward
+        return rows * (size.row - skipped) * self._speed(model).forward
 
     def _editing(self, label: str, editor: EditorSpec, size: Size) -> float:
         views, slots = 2 if editor.guidance else 1, SELECTED_SHARE * size.text  # guidance reads under two labels
@@ -256,8 +259,10 @@ class CostModel:
 
     def _speed(self, label: str) -> ModelSpeed:
         if label not in self._speeds:
-            if label == PREDICTOR:
-                name, family = self._run.models.source.model, cast(Family, self._run.models.source.family)
+            if label == PREDICTOR or label in self._plan.other_models:
+                is_own = label in (PREDICTOR, PARENT)
+                source = self._run.models.source if is_own else resolve_source(self._plan.other_models[label])
+                name, family = source.model, cast(Family, source.family)
             else:
                 spec = self._plan.editors_and_generators[label]
                 name, family = spec.model, spec.family

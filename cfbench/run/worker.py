@@ -15,10 +15,12 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from cfbench.attribution.choosing import DONORS
+from cfbench.attribution.choosing import DONORS, LEXICON, PARENT
 from cfbench.attribution.donors import Donors
 from cfbench.attribution.guard import ModelChanged, ModelGuard, behaviour_of, differences
+from cfbench.attribution.other_models import OtherModel
 from cfbench.attribution.running import Attribution, attribute, make_items
+from cfbench.attribution.transfer_models import not_another_model
 from cfbench.config.profile import EditorSpec, PredictorSpec
 from cfbench.core.cache import pack_vector
 from cfbench.core.errors import UserError, brief
@@ -29,10 +31,12 @@ from cfbench.editors.base import EditRequest
 from cfbench.editors.replacements import Replacement
 from cfbench.models.files import read_manifest
 from cfbench.models.hardware import Hardware
+from cfbench.models.lexicon import Lexicon
 from cfbench.models.trained import TrainingJob, is_complete
 from cfbench.predictors.base import TransformerPredictor
 from cfbench.predictors.interface import Capability, Input, Predictor, Row
 from cfbench.predictors.predictions import Prediction, predict_examples
+from cfbench.predictors.twins import Twin
 from cfbench.run.plan import Plan
 from cfbench.run.search import Selection
 
@@ -40,7 +44,7 @@ CHUNK_BYTES = 2**26
 
 
 class Worker:
-    """It holds the predictor together with one editor, or with the methods' generators and donors.
+    """It holds the predictor together with one editor, or with what the methods use, such as generators.
 
     The jobs that load or train import their modules late. Importing transformers takes seconds, which a run that finds
     everything in the cache is spared.
@@ -52,7 +56,7 @@ class Worker:
     def __init__(self, plans: Sequence[Plan], hardware: Hardware, processes: ProcessGroup) -> None:
         self.plans, self.hardware, self.processes = plans, hardware, processes
         self.plan = plans[0]
-        self.resources: dict[str, Any] = {}  # donors and generators, by label
+        self.resources: dict[str, Any] = {}  # what the methods use, by label
         self._failed: dict[str, Attribution] = {}  # the answer of each method that has changed the model
 
     def select_plan(self, number: int) -> None:
@@ -72,22 +76,24 @@ class Worker:
         self._free()
         return log
 
-    def describe_predictor(self, spec: PredictorSpec, training: list[Example]) -> dict[str, Any]:
+    def describe_predictor(self, spec: PredictorSpec, training: list[Example], twin: Twin | None) -> dict[str, Any]:
         """Load and calibrate the predictor in this process alone, and return what the others need to know about it."""
         from cfbench.predictors.loading import load_predictor
 
-        self.predictor = predictor = load_predictor(spec, self.plan.task, self.hardware, training)
-        self._loaded_with = spec.model_copy(update={"calibration_texts": 0}), training
+        self.predictor = predictor = load_predictor(spec, self.plan.task, self.hardware, training, twin)
+        self._loaded_with = spec.model_copy(update={"calibration_texts": 0}), training, twin
         return {
             "identity": predictor.identity,
             "offsets": predictor.offsets.tolist(),
             "spellings": {role: spelling for role, (_, spelling) in predictor.stand_ins.items()},
-        }
+        } | ({"twin": predictor.twin_changes} if twin else {})
 
-    def load_predictor(self, spec: PredictorSpec, trained: bool, shots: list[Example], known: dict[str, Any]) -> None:
+    def load_predictor(
+        self, spec: PredictorSpec, trained: bool, shots: list[Example], twin: Twin | None, known: dict[str, Any]
+    ) -> None:
         model = str(broadcast_model(self.processes, Path(spec.model))) if trained else spec.model
         if not hasattr(self, "predictor"):
-            self.describe_predictor(spec.model_copy(update={"model": model, "calibration_texts": 0}), shots)
+            self.describe_predictor(spec.model_copy(update={"model": model, "calibration_texts": 0}), shots, twin)
         _require_weights(self.predictor.identity["weights"], known["identity"]["weights"], model)
         self.predictor.offsets, self._offsets = np.array(known["offsets"]), known["offsets"]
         self._guard = ModelGuard(self.predictor)
@@ -112,6 +118,26 @@ class Worker:
 
     def load_donors(self, texts: list[Fields]) -> None:
         self.resources[DONORS] = Donors(self._transformer(Capability.TOKENS), texts)
+
+    def load_lexicon(self, lexicon: Lexicon) -> None:
+        self.resources[LEXICON] = lexicon
+
+    def load_other_model(
+        self, label: str, spec: PredictorSpec, trained: bool, training: list[Example], own_weights: str | None
+    ) -> dict[str, Any]:
+        """Load a model that a method explains in the predictor's place, and return its identity."""
+        from cfbench.predictors.loading import load_predictor
+
+        self._free("editor")
+        model = str(broadcast_model(self.processes, Path(spec.model))) if trained else spec.model
+        other = load_predictor(spec.model_copy(update={"model": model}), self.plan.task, self.hardware, training)
+        _require_weights(weights := other.identity["weights"], self.processes.broadcast(weights), model)
+        if label != PARENT and weights == own_weights:
+            method = next(method for method in self.plan.methods if method.resource == label)
+            raise UserError(not_another_model(method.label, model))
+        other.offsets = self.processes.broadcast(other.offsets)
+        self.resources[label] = OtherModel(other, self.plan.settings.unit, self.plan.method_seed)
+        return other.identity
 
     def predict(self, examples: Sequence[Example]) -> list[dict[str, Any]]:
         return predict_examples(self.predictor, examples)
