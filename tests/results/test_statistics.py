@@ -6,9 +6,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from benchmarks.calibration import MIDDLING, coverage, false_findings, simulated
+from benchmarks.calibration import MIDDLING, coverage, drop_coverage, false_findings, simulated
 from cfbench.core.selection import LEVELS
-from cfbench.results.statistics import estimate, examples_needed, holm, share, sign_flip_p, spearman
+from cfbench.results.statistics import (
+    continuous_estimate,
+    estimate,
+    examples_needed,
+    holm,
+    share,
+    sign_flip_p,
+    spearman,
+)
 
 levels = st.sampled_from(LEVELS)
 
@@ -73,6 +81,28 @@ def test_the_permutation_test_estimates_many_real_numbers_in_any_order():
     assert sign_flip_p(differences) == pytest.approx(scipys_p(differences, 20_000), abs=0.01)
     assert sign_flip_p(differences) == sign_flip_p(-differences[::-1])
     assert 0 < sign_flip_p([1e9, *np.abs(differences)]) < 1e-4
+
+
+@pytest.mark.parametrize("shift", [0, 0.3, 0.6, 1, 2, 50])
+@pytest.mark.parametrize("freedom", [1, 3, 100])
+def test_the_approximation_is_close_to_counting_all_signs_even_with_outliers(shift, freedom, monkeypatch):
+    differences = np.random.default_rng(freedom).standard_t(freedom, 34) + shift
+    approximate = sign_flip_p(differences)
+    monkeypatch.setattr("cfbench.results.statistics.MOST_COUNTED", 34)
+    exact = sign_flip_p(differences)
+    assert approximate == pytest.approx(exact, rel=0.02 if exact > 1e-6 else 0.5, abs=0)
+
+
+def test_the_interval_of_continuous_values():
+    values = np.random.default_rng(0).normal(3, 2, 200)
+    assert continuous_estimate(values).interval == pytest.approx(
+        stats.ttest_1samp(values, 0).confidence_interval(), abs=0.02
+    )
+    assert continuous_estimate(values) == continuous_estimate(values[::-1])
+    assert continuous_estimate([0.5] * 3) == continuous_estimate([0.5]) == (0.5, (0.5, 0.5))
+    assert np.isfinite(continuous_estimate([0] * 19 + [0.3]).interval).all()
+    covered = drop_coverage(50, 1000)
+    assert 93 <= covered["drop"] <= 97 and 93 <= covered["gain"] <= 97
 
 
 def test_the_permutation_test_without_differences_or_with_broken_ones():
