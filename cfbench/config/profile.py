@@ -140,9 +140,8 @@ class NeutralSpec(EditorSpec):
     edits: int = Field(default=1, ge=1, le=MOST_REPLACEMENTS)  # at each level
     similarity_penalty: NonNegativeFloat = 20.0  # in nats, for a replacement whose embedding is the original's
     offensive: Literal["avoid", "allow"] = "avoid"
-    # Only editors that steer have these settings.
-    guidance: NonNegativeFloat = Field(default=0.0, exclude=True)
-    decoding: Literal["constrained", "free"] = Field(default="constrained", exclude=True)
+    # These can be set only for editors that steer.
+    guidance: NonNegativeFloat = 0.0
     extra_tokens: NonNegativeInt = Field(default=0, exclude=True)
     beams: PositiveInt = Field(default=1, exclude=True)
 

@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 
 from cfbench.config.profile import MOST_REPLACEMENTS, NeutralSpec
+from cfbench.core.console import warn
 from cfbench.core.text import Fields, editable
 from cfbench.editors.base import windows
 from cfbench.editors.formats import MaskedFormat
@@ -22,7 +23,7 @@ from cfbench.editors.guidance import to_host
 from cfbench.editors.masked import MaskedModel
 from cfbench.editors.offensive import is_offensive
 from cfbench.editors.replacements import NEUTRAL_PASSES, Replacement
-from cfbench.editors.scripts import UNSPACED_SCRIPTS, as_written, commonest_script, unaccented
+from cfbench.editors.scripts import NO_SCRIPT, UNSPACED_SCRIPTS, as_written, commonest_script, script_of, unaccented
 from cfbench.editors.slots import Slot, find_slots, is_inside_unspaced
 from cfbench.editors.vocabulary import Vocabulary
 from cfbench.models.batching import on_device
@@ -31,6 +32,7 @@ from cfbench.models.tokens import segment_starts
 
 CANDIDATES = 100  # the likeliest words of each place, among which the replacements are chosen
 PLAUSIBLE_NATS = 5.0  # how much less likely than the likeliest other word a replacement may be
+FEWEST_WORDS = 100  # of a script, in the vocabulary of an editor that can write it
 WORDS_AT_ONCE = 64  # limits the memory that the candidates' embeddings take
 _EXPRESSIVE_MARK = regex.compile(r"[!?！？؟\p{Emoji_Presentation}]|.\ufe0f")
 # Vocabularies list the parts of English contractions as if they were words.
@@ -78,6 +80,7 @@ class NeutralEditor:
         self.vocabulary = Vocabulary(form.tokenizer, len(model.get_output_embeddings().weight))
         self._embeddings = model.get_input_embeddings().weight.detach()
         self._centre = self._embeddings.mean(0, dtype=torch.float32)
+        self._checked_scripts = {NO_SCRIPT}
         self._forbidden = lru_cache(maxsize=None)(self._find_forbidden)
 
     @torch.no_grad()
@@ -106,8 +109,21 @@ class NeutralEditor:
     # Finding the words
 
     def _windows(self, name: str, text: str) -> Iterator[Window]:
+        if (script := commonest_script(text)) not in self._checked_scripts:
+            self._checked_scripts.add(script)
+            self._warn_if_foreign(script)
         for start, end in windows(text, self.form.tokens(text), self.form.window):
             yield self._window(name, start, text[start:end])
+
+    def _warn_if_foreign(self, script: str) -> None:
+        spellings = [self.vocabulary.spellings[id_] for id_ in np.flatnonzero(~self._forbidden(script, False, False))]
+        known = sum(len(text.strip()) > 1 and script_of(text) == script for text in spellings)
+        if known < min(FEWEST_WORDS, self.vocabulary.words.sum() // 10):
+            warn(
+                f"{self.spec.model} knows only {known} words in the {script.lower()} script, so its edits of such "
+                "texts are poor or missing. Choose a multilingual editor, as in "
+                "--strategy neutral:model=FacebookAI/xlm-roberta-base."
+            )
 
     def _window(self, name: str, start: int, text: str) -> Window:
         """Find the words of the text and their tokens. Without spaces, the words are those of `--unit word`."""
@@ -183,7 +199,7 @@ class NeutralEditor:
             allowed = vocabulary.words | vocabulary.endings
         elif is_attached:
             whole = {spellings[id_][1:] for id_ in np.flatnonzero(vocabulary.words)}
-            allowed = vocabulary.endings & np.array([text in whole for text in spellings])
+            allowed = vocabulary.words | (vocabulary.endings & np.array([text in whole for text in spellings]))
         else:
             allowed = vocabulary.words
         allowed = allowed & vocabulary.in_script(script)
