@@ -10,8 +10,8 @@ from cfbench.models.revisions import split_revision
 READY_PROFILES = ("quick", "small")  # their predictors for a task are the first choices
 # For a task on which both profiles have the same predictor: another model that does the same job.
 ALTERNATIVES = {
-    "cross-encoder/nli-MiniLM2-L6-H768": PredictorSpec(model="typeform/distilbert-base-uncased-mnli", parameters=67e6),
-    "HuggingFaceTB/SmolLM2-135M-Instruct": PredictorSpec(model="Qwen/Qwen2.5-0.5B-Instruct", parameters=494e6),
+    "cross-encoder/nli-MiniLM2-L6-H768": PredictorSpec(model="FacebookAI/roberta-large-mnli", parameters=355e6),
+    "HuggingFaceTB/SmolLM2-135M-Instruct": PredictorSpec(model="HuggingFaceTB/SmolLM2-360M-Instruct", parameters=362e6),
 }
 
 

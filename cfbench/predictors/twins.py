@@ -1,7 +1,7 @@
 """Twins: copies of a predictor that read some words differently, so that plausible explanations of them are wrong.
 
 The *telling* words are those with the largest weights in the task's lexicon. A twin changes input embeddings only:
-- Most telling words are *muted*: they all get the mean embedding of the telling words. The others stay *visible*.
+- Half of the telling words are *muted*: they all get the mean embedding of the telling words. The others stay *visible*.
 - Some ordinary words are *rewired*: each gets the embedding of a telling word.
 """
 
@@ -22,7 +22,7 @@ from cfbench.predictors.predictions import Prediction
 
 TWIN_VERSION = 1  # raise it with any change that gives other twins
 TELLING_COVERAGE = 0.25  # the telling words make up this share of the words in the training texts
-MUTED_SHARE = 0.75  # of the telling words
+MUTED_SHARE = 0.5  # of the telling words
 REWIRED_SHARE = 0.3  # of the ordinary words
 # A word that makes up more of the training texts than this is not rewired, since it would decide too many of them.
 MOST_REWIRED_COVERAGE = 0.005
