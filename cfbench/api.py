@@ -110,7 +110,7 @@ def explain(
     with _settings(data, model, tokenizer, method or (), options) as settings:
         if len(split_names(name for name in settings.methods if "=" not in name)) > 1 or "all" in settings.methods:
             raise UserError("cfbench.explain takes one method. Call it once for each.")
-        return Explanation(*explain_texts(os.fspath(task or ""), texts, settings)[0])
+        return Explanation(*explain_texts(os.fspath(task or ""), texts, settings)[0], top_k=bool(settings.top_k))
 
 
 class Explanation:
@@ -126,10 +126,11 @@ class Explanation:
         scores: One score for each unit, or None if the method failed.
         error: Why the method failed, if it did.
         flipped_at: For each strategy, the percentage of units whose replacement flipped the prediction, or None.
+            With `top_k`, it is their number.
     """
 
-    def __init__(self, method: str, record: Record) -> None:
-        self.method, self._record = method, record
+    def __init__(self, method: str, record: Record, top_k: bool = False) -> None:
+        self.method, self._record, self._top_k = method, record, top_k
         self.fields: Fields = record.fields or {}
         self.target, self.foil, self.margin = record.target, record.foil, record.margin
         self.units = [
@@ -163,7 +164,7 @@ class Explanation:
         return f"<Explanation by {self.method}: {self.target!r} rather than {self.foil!r}, {outcome}>"
 
     def _repr_html_(self) -> str:
-        return explanation_fragment(self.method, self._record)
+        return explanation_fragment(self.method, self._record, self._top_k)
 
 
 class Evaluation:
@@ -185,7 +186,8 @@ class Evaluation:
         """Return the method's explanation of each example, in the sample's order."""
         if method not in self._results:
             raise unknown("method", method, self._results)
-        return [Explanation(method, record) for record in self._results[method].records]
+        result = self._results[method]
+        return [Explanation(method, record, result.summary.setup.top_k) for record in result.records]
 
     def to_dataframe(self, table: str = "rankings") -> "pandas.DataFrame":
         """Return the table "rankings", "examples" or "breakdown", or any other table of `cfbench report`."""
@@ -208,8 +210,8 @@ class Evaluation:
         from cfbench.reports.html import write_report_page
 
         saved = [save_result(Path(folder), result) for result in self._results.values()]
-        page = summary_path(Path(folder), saved[0].summary).with_name("report.html")
-        write_report_page(page)
+        paths = [summary_path(Path(folder), one.summary) for one in sorted(saved, key=lambda one: -one.summary.n)]
+        write_report_page(page := paths[0].with_name("report.html"), paths)
         return page
 
     def __repr__(self) -> str:

@@ -1,7 +1,8 @@
 """Results with chosen outcomes, for tests that need no model."""
 
+from cfbench.core.selection import Levels
 from cfbench.results.metrics import summary_figures
-from cfbench.results.schema import Cost, Record, Result, Search, Setup, Summary
+from cfbench.results.schema import Cost, Record, Result, Search, Setup, Step, Summary
 
 
 def records(flips, strategy="erase"):
@@ -41,3 +42,21 @@ def result(method, flips, strategy="erase", identity=None, name="model", weights
         environment={},
     )
     return Result(summary, rows)
+
+
+def with_margins(method, margins, levels=(1, 2), top_k=True, metric="drop", blind=False, **options):
+    """A result from each example's margins after the edits. A level's entry is a number, or a list for several edits.
+
+    The margin before is 1. An example without margins is one on which the method failed.
+    """
+    made = result(method, [None] * len(margins), levels=levels, top_k=top_k, **options)
+    for record, own in zip(made.records, margins, strict=True):
+        record.scores = [] if own else None
+        (search,) = record.strategies.values()
+        for level, after in zip(levels, own, strict=False):
+            edits = after if isinstance(after, list) else [after]
+            search.add(*(Step(percent=level, selected=[], margin=margin) for margin in edits))
+    changes = summary_figures(made.records, made.summary.setup.labels, Levels(levels, top_k))
+    made.summary = made.summary.model_copy(update=changes | {"metric": metric})
+    made.summary.about = made.summary.about.model_copy(update={"blind": blind})
+    return made

@@ -26,6 +26,7 @@ COMMANDS = {
     "detect": ("evaluate", "Measure how easily perturbed texts are told from real ones."),
     "train": ("train", "Train an editor or a predictor."),
     "report": ("reports", "Rank and compare results; write tables and figures."),
+    "compare": ("reports", "Test whether one method is better than another."),
     "leaderboard": ("reports", "Build a leaderboard site from results."),
     "new": ("contributing", "Create a working method or task file to start from."),
     "validate": ("contributing", "Check method, task, profile, score and result files."),

@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from cfbench.core.selection import LEVELS
-from cfbench.results.boards import Ranking
+from cfbench.core.selection import DEFAULT_LEVELS
+from cfbench.results.boards import RankedMethod, Ranking
 from cfbench.results.schema import BASELINE
 
 WIDTH, HEIGHT = 440, 290
@@ -15,10 +15,12 @@ Chart = dict[str, Any]
 
 
 def flip_curves(ranking: Ranking) -> Chart:
-    """Return the flip curves of the baseline, and of methods spread evenly from the best to the worst."""
-    others = [entry for entry in ranking.entries if entry.method != BASELINE]
-    picked = sorted({round(i * (len(others) - 1) / (CURVES - 1)) for i in range(CURVES)}) if others else []
-    xs = {level: _between(LEFT, RIGHT, (level - LEVELS[0]) / (LEVELS[-1] - LEVELS[0])) for level in LEVELS}
+    """Return the flip curves of the references, and of methods spread evenly from the best to the worst."""
+    others = [entry for entry in ranking.entries if not ranking.is_reference(entry.method)]
+    count = CURVES - bool(ranking.best_blind)
+    picked = sorted({round(i * (len(others) - 1) / (count - 1)) for i in range(count)}) if others else []
+    levels = ranking.selection.values
+    xs = {level: _between(LEFT, RIGHT, (level - levels[0]) / (levels[-1] - levels[0] or 1)) for level in levels}
     lines = [
         {
             "method": entry.method,
@@ -27,21 +29,28 @@ def flip_curves(ranking: Ranking) -> Chart:
                 (xs[level], _between(BOTTOM, TOP, share / 100)) for level, share in entry.figures.flip_curve.items()
             ],
         }
-        for number, entry in enumerate([*(others[i] for i in picked), *filter(None, [ranking.entry(BASELINE)])])
+        for number, entry in enumerate([*(others[i] for i in picked), *_references(ranking)])
     ]
     ys = [(str(share), _between(BOTTOM, TOP, share / 100)) for share in range(0, 101, 25)]
-    return _frame([(f"{level}%", x) for level, x in xs.items()], ys) | {"lines": lines}
+    unit = "" if ranking.score.top_k else "%"
+    return _frame([(f"{level}{unit}", x) for level, x in xs.items()], ys) | {"lines": lines}
+
+
+def _references(ranking: Ranking) -> list[RankedMethod]:
+    return [entry for name in (ranking.best_blind, BASELINE) if name and (entry := ranking.entry(name))]
 
 
 def score_against_cost(ranking: Ranking) -> Chart | None:
-    """Return mask % against tokens for the best methods, or None if none has a cost. The baseline is a line."""
+    """Return scores against tokens for the best methods, or None if none has a cost. The references are lines."""
     means = [(entry, ranking.results[entry.method].summary.mean_tokens) for entry in ranking.entries]
-    costs = [(entry, tokens) for entry, tokens in means if tokens]
+    costs = [(entry, tokens) for entry, tokens in means if tokens and not entry.is_blind]
     if not (costs := costs[:POINTS]):
         return None
-    baseline = ranking.entry(BASELINE)
-    scores = [entry.figures.mask_percent for entry in filter(None, [baseline, *(entry for entry, _ in costs)])]
-    low, high = 5 * math.floor(min(scores) / 5 - 0.1), 5 * math.ceil(max(scores) / 5 + 0.1)
+    scores = [entry.score.mean for entry in [*_references(ranking), *(entry for entry, _ in costs)]]
+    is_default = ranking.score.is_percent and ranking.selection == DEFAULT_LEVELS
+    step = 5 if is_default else _round_step(max(scores) - min(scores))
+    ticks = range(math.floor(min(scores) / step - 0.1), math.ceil(max(scores) / step + 0.1) + 1)
+    low, high = step * ticks[0], step * ticks[-1]
     powers = [math.log10(tokens) for _, tokens in costs]
     first, last = math.floor(min(powers)), math.floor(max(powers)) + 1
 
@@ -52,15 +61,22 @@ def score_against_cost(ranking: Ranking) -> Chart | None:
         return _between(LEFT, RIGHT, (power - first) / (last - first))
 
     points = [
-        {"method": entry.method, "x": x_of(power), "y": y_of(entry.figures.mask_percent), "leads": entry.rank == 1}
+        {"method": entry.method, "x": x_of(power), "y": y_of(entry.score.mean), "leads": entry.rank == 1}
         for (entry, _), power in zip(costs, powers, strict=True)
     ]
     _place_labels(points)
     xs = [
         (f"{10**power / 1000:g}k" if power > 2 else f"{10**power:g}", x_of(power)) for power in range(first, last + 1)
     ]
-    ys = [(str(score), y_of(score)) for score in range(low, high + 1, 5)]
-    return _frame(xs, ys) | {"points": points, "baseline": baseline and y_of(baseline.figures.mask_percent)}
+    ys = [(f"{step * tick:g}", y_of(step * tick)) for tick in ticks]
+    references = [(entry.method, y_of(entry.score.mean)) for entry in _references(ranking)]
+    return _frame(xs, ys) | {"points": points, "references": references}
+
+
+def _round_step(span: float) -> float:
+    """Return 1, 2 or 5 times a power of ten, which divides the span into at most six parts."""
+    power = 10.0 ** math.floor(math.log10(max(span, 0.06) / 6))
+    return next(factor * power for factor in (1, 2, 5, 10, 20) if 6 * factor * power >= span)
 
 
 def _place_labels(points: list[dict[str, Any]]) -> None:

@@ -5,6 +5,7 @@ import re
 import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from cfbench.config.files import suite_files
 from cfbench.core.digests import digest
 from cfbench.core.errors import UserError
 from cfbench.core.files import file_name, write_atomically
+from cfbench.core.selection import DEFAULT_LEVELS
 from cfbench.leaderboard.rules import Marks, mark_of
 from cfbench.leaderboard.suites import load_suite, run_name
 from cfbench.reports import tables
@@ -20,15 +22,18 @@ from cfbench.reports.cells import ABSENT, Cell, Table, band, figure, of_columns
 from cfbench.reports.files import csv_table
 from cfbench.reports.markdown import markdown_rows, markdown_table, markdown_text
 from cfbench.results.boards import Board, deciding_ranking, make_boards
-from cfbench.results.overall import Standing, counted_boards, overall
-from cfbench.results.schema import Finding, Result, Summary, with_interval
+from cfbench.results.caveats import about_blind
+from cfbench.results.findings import metric_columns
+from cfbench.results.overall import Standing, counted_boards, is_standardised, overall
+from cfbench.results.schema import Finding, RankingMetric, Result, Summary, with_interval
+from cfbench.results.scores import Score
 
 DOWNLOADS_VERSION = 1
 TASK_COLUMNS = 4  # the overall table has a column for each task only if there are at most this many
 OVERALL_LEGEND = (
     "For each other method, we take the tasks that both ran and count the fraction that this method won. Borda is "
     "the mean of those fractions, in percent. A rank such as 1–3 means that, by paired tests over all shared "
-    "examples, the method could be anywhere from first to third. Gain is random's mask % minus the method's, and "
+    "examples, the method could be anywhere from first to third. Gain is {gain}, and "
     "tokens is the method's cost per example. Both are averaged over the tasks that it ran."
 )
 _HEADLINE = re.compile(r"(<!-- leaderboard -->\n).*?(<!-- /leaderboard -->)", re.DOTALL)
@@ -42,6 +47,7 @@ class Group(NamedTuple):
     boards: list[Board]
     counted: list[Board]
     standings: list[Standing]
+    is_standardised: bool
 
     @property
     def title(self) -> str:
@@ -51,11 +57,34 @@ class Group(NamedTuple):
     def strategies(self) -> str:
         return " or ".join(dict.fromkeys(deciding_ranking(board).strategy for board in self.counted))
 
+    @property
+    def scores(self) -> list[Score]:
+        return list(dict.fromkeys(board.score for board in self.counted))
+
+    @property
+    def column_meaning(self) -> str:
+        meanings = {
+            "mask %": "the mean percent of the text that had to be replaced",
+            "mask size": "the mean number of units that had to be replaced",
+            "drop": "the mean drop of the margin",
+        }
+        return " or ".join(dict.fromkeys(meanings[score.heading] for score in self.scores))
+
+    @property
+    def gain_form(self) -> str:
+        return "+.2f" if self.is_standardised else f"+{self.scores[0].form}"
+
+    @property
+    def legend(self) -> str:
+        if self.is_standardised:
+            return OVERALL_LEGEND.format(gain="the lead over random, in standard deviations of each task's scores")
+        return OVERALL_LEGEND.format(gain=f"random's {self.scores[0].heading} minus the method's")
+
     def page_of(self, board: Board) -> str:
         return f"{file_name(f'{self.name}-{board.task}')[:80]}-{board.id}.html"
 
 
-def make_groups(results: Sequence[Result]) -> list[Group]:
+def make_groups(results: Sequence[Result], metric: RankingMetric | None = None) -> list[Group]:
     """Group results by the suite that they were submitted to, in the suites' order."""
     by_suite = defaultdict(list)
     for result in results:
@@ -64,9 +93,10 @@ def make_groups(results: Sequence[Result]) -> list[Group]:
     suites = {name: load_suite(name) for name in by_suite.keys() & suite_files().keys()}
     groups = []
     for name in sorted(by_suite, key=lambda name: (suites[name].order if name in suites else 0, name)):
-        if boards := make_boards(by_suite[name]):
+        if boards := make_boards(by_suite[name], metric):
             description = suites[name].description if name in suites else ""
-            groups.append(Group(name, description, boards, counted_boards(boards), overall(boards)))
+            counted, standings = counted_boards(boards), overall(boards)
+            groups.append(Group(name, description, boards, counted, standings, is_standardised(boards)))
     return groups
 
 
@@ -108,9 +138,12 @@ def command(summary: Summary) -> str:
         ("--method-seed", setup.method_seed, setup.seed),
         ("--dtype", setup.predictor["dtype"], "float32"),
         ("--unit", setup.unit, "token"),
+        ("--metric", summary.metric, "mask_percent"),
     ):
         if value != default:
             words += [option, str(value)]
+    if setup.selection != DEFAULT_LEVELS:
+        words += ["--top-k" if setup.top_k else "--levels", ",".join(map(str, setup.levels))]
     return shlex.join([*words, "--strategy", ",".join(summary.results), *method])
 
 
@@ -124,14 +157,16 @@ def overall_table(group: Group, marks: Marks) -> Table:
     for standing in group.standings:
         row = {
             "rank": band(*standing.band) if standing.band else Cell(ABSENT),
-            "method": Cell(standing.method),
+            "method": Cell(standing.method, tables.BLIND if standing.is_blind else ""),
             "Borda": figure(standing.borda, ".0f"),
         }
-        row["gain"] = figure(standing.gain, "+.1f")
+        row["gain"] = figure(standing.gain, group.gain_form)
         for board in group.counted if len(group.counted) <= TASK_COLUMNS else ():
             entry = standing.entries.get(board.id)
             name = f"{board.task}, {short_name(board.predictor)}"
-            row[f"{name} ({board.id})" if name in row else name] = figure(entry.figures.mask_percent if entry else None)
+            name += "" if board.score.is_percent and len(group.scores) == 1 else f", {board.score.heading}"
+            score = figure(entry.score.mean if entry else None, board.score.form)
+            row[f"{name} ({board.id})" if name in row else name] = score
         if len(group.counted) > TASK_COLUMNS:
             row["tasks"] = Cell(f"{len(standing.entries)} of {len(group.counted)}")
         rows.append(row | {"tokens": figure(standing.tokens, ",.0f"), "status": Cell(status(standing.results, marks))})
@@ -145,7 +180,8 @@ def overall_table(group: Group, marks: Marks) -> Table:
 
 
 def markdown(groups: Sequence[Group], marks: Marks) -> str:
-    parts = ["# cfbench leaderboard", markdown_text(tables.LEGEND), markdown_text(OVERALL_LEGEND)]
+    legends = [tables.legend([board for group in groups for board in group.boards]), *(one.legend for one in groups)]
+    parts = ["# cfbench leaderboard", *map(markdown_text, dict.fromkeys(legends))]
     for group in groups:
         parts += [
             f"## {markdown_text(group.title)}",
@@ -154,7 +190,8 @@ def markdown(groups: Sequence[Group], marks: Marks) -> str:
         ]
         for board in group.boards:
             parts += [f"## {markdown_text(board.title)}", markdown_text(f"{board.data_description} {board.caption}.")]
-            parts += map(markdown_table, [tables.overview(board), *tables.checks(board), tables.costs(board)])
+            overview = replace(tables.overview(board), warnings=list(about_blind(board.rankings)))
+            parts += map(markdown_table, [overview, *tables.checks(board), tables.costs(board)])
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
@@ -190,6 +227,8 @@ def _standings(groups: Sequence[Group]) -> Iterator[Finding]:
                 "gain": standing.gain,
                 "tokens": standing.tokens,
                 "tasks": len(standing.entries),
+                "blind": standing.is_blind,
+                "standardised": group.is_standardised,
             }
             yield {"suite": group.name, "method": standing.method, "rank": rank, "worst_rank": worst_rank} | figures
 
@@ -211,4 +250,5 @@ def _rankings(groups: Sequence[Group], marks: Marks) -> Iterator[Finding]:
                     "failures": summary.failures,
                     "tokens": summary.mean_tokens,
                     "status": status([result], marks),
+                    **metric_columns(ranking, entry),
                 }

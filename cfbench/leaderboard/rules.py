@@ -13,6 +13,7 @@ from typing import Any
 from cfbench.core.digests import digest, labels_digest
 from cfbench.core.errors import UserError, brief
 from cfbench.core.files import write_atomically
+from cfbench.core.selection import DEFAULT_LEVELS
 from cfbench.leaderboard.suites import Suite, load_suite
 from cfbench.results.auditing import audited
 from cfbench.results.boards import make_boards
@@ -36,6 +37,8 @@ def misfit(suite: Suite, result: Result) -> str:
         return f"it lacks the strategies {', '.join(lacking)}"
     if summary.method in run.ood and not all(summary.results[name].out_of_distribution for name in suite.strategies):
         return "it lacks the out-of-distribution rates"
+    if summary.setup.selection != DEFAULT_LEVELS:
+        return "it has other levels than the suite's"
     actual = summary.setup.model_dump() | {"dtype": summary.setup.predictor.get("dtype"), "examples": summary.n}
     wanted = {"seed": suite.seed, "method_seed": suite.seed, "unit": "token", "dtype": "float32"}
     if (

@@ -10,16 +10,17 @@ from typing import Any
 from cfbench.core.console import printable
 from cfbench.core.errors import UserError
 from cfbench.core.files import ensure_writable, write_own_files
-from cfbench.core.selection import LEVELS
 from cfbench.leaderboard import charts, contents
 from cfbench.leaderboard.contents import Group, method_page
 from cfbench.leaderboard.rules import Marks
 from cfbench.reports import marking, sections, tables
 from cfbench.reports.cells import Table
 from cfbench.reports.html import environment
+from cfbench.results import caveats
 from cfbench.results.agreement import agreement
-from cfbench.results.boards import NO_BOARDS, Board, deciding_ranking
-from cfbench.results.schema import BASELINE, Record
+from cfbench.results.boards import NO_BOARDS, Board, Ranking, deciding_ranking
+from cfbench.results.schema import Record
+from cfbench.results.scores import level_name
 
 # The limits of a page of examples.
 MOST_METHODS = 24
@@ -43,7 +44,7 @@ def _files(groups: Sequence[Group], marks: Marks) -> Iterator[tuple[str, str]]:
     shared = {
         "groups": groups,
         "explorers": explorers,
-        "scale": (LEVELS[0], LEVELS[-1]),
+        "warnings": _warnings,
         "status": lambda results: contents.status(results, marks),
         "method_page": method_page,
         "short_name": cache(contents.short_name),
@@ -54,7 +55,7 @@ def _files(groups: Sequence[Group], marks: Marks) -> Iterator[tuple[str, str]]:
 
     yield (
         "index.html",
-        page("index.html", "", overall_legend=contents.OVERALL_LEGEND, task_columns=contents.TASK_COLUMNS),
+        page("index.html", "", task_columns=contents.TASK_COLUMNS),
     )
     yield "README.md", contents.markdown(groups, marks)
     yield from contents.downloads(groups, marks).items()
@@ -73,6 +74,11 @@ def _files(groups: Sequence[Group], marks: Marks) -> Iterator[tuple[str, str]]:
         yield f"methods/{method_page(method)}", page("method.html", "../", method=method, runs=runs, commands=commands)
 
 
+def _warnings(group: Group, ranking: Ranking) -> list[str]:
+    """Return a ranking's warnings. A suite fixes its levels and its metric, so it gets no advice on those."""
+    return [*caveats.about_blind([ranking]), *([] if group.name else caveats.about_metric([ranking]))]
+
+
 def _checks(board: Board) -> list[Table]:
     """Return the tables below a task's rankings. The classic metrics appear only in `cfbench report`."""
     return [*tables.checks(board, with_classic=False), *sections.agreement(list(agreement(board)))]
@@ -82,12 +88,15 @@ def explorer_data(board: Board) -> dict[str, Any] | None:
     """Return the data for a board's page of examples, or None if its results hold no texts."""
     ranking = deciding_ranking(board)
     names = [entry.method for entry in ranking.entries if ranking.results[entry.method].has_texts]
-    if not (names := [name for place, name in enumerate(names) if place < MOST_METHODS - 1 or name == BASELINE]):
+    names = [name for place, name in enumerate(names) if place < MOST_METHODS - 1 or ranking.is_reference(name)]
+    if not names:
         return None
     records = {name: {record.id: record for record in ranking.results[name].records} for name in names}
     examples: list[dict[str, Any]] = []
     units = 0
     for id_, first in records[names[0]].items():
+        if not all(id_ in by_id for by_id in records.values()):
+            continue
         if (units := units + len(names) * len(first.units)) > MOST_UNITS and examples:
             break
         examples.append(
@@ -97,9 +106,10 @@ def explorer_data(board: Board) -> dict[str, Any] | None:
                 "methods": [_card(records[name][id_]) for name in names],
             }
         )
-    shown = [name for place, name in enumerate(names) if place < 3 or name == BASELINE]
+    shown = [name for place, name in enumerate(names) if place < 3 or ranking.is_reference(name)]
     strategies = list(dict.fromkeys([ranking.strategy, *(other.strategy for other in board.rankings)]))
-    return {"methods": names, "shown": shown, "strategies": strategies, "examples": examples}
+    levels = {level: level_name(level, ranking.score.top_k) for level in ranking.selection.values}
+    return {"methods": names, "shown": shown, "strategies": strategies, "levels": levels, "examples": examples}
 
 
 def _card(record: Record) -> dict[str, Any]:
@@ -119,4 +129,5 @@ def _card(record: Record) -> dict[str, Any]:
         ]
         for strategy, search in record.strategies.items()
     }
-    return {"error": record.error, "heat": heat, "edits": edits}
+    flips = {strategy: search.flipped_at for strategy, search in record.strategies.items()}
+    return {"error": record.error, "heat": heat, "edits": edits, "flips": flips}

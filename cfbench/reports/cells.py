@@ -16,6 +16,7 @@ from rich.text import Text
 
 from cfbench.core.console import printable, stdout
 from cfbench.results.schema import Finding
+from cfbench.results.scores import Score
 
 ABSENT = "–"
 
@@ -33,6 +34,7 @@ class Table:
     rows: list[list[Cell]]
     name_columns: int = 1  # these come first and align left; figures align right
     notes: Sequence[str] = ()
+    warnings: Sequence[str] = ()  # shown before the notes, and more prominently
 
 
 def of_columns(title: str, rows: list[dict[str, Cell]], name_columns: int = 1, notes: Sequence[str] = ()) -> Table:
@@ -80,6 +82,8 @@ def print_table(table: Table) -> None:
         shown.add_row(*map(_cell, row))
     if table.rows:
         stdout.print(shown)
+    for warning in table.warnings:
+        stdout.print(printable(warning), style="yellow")
     for note in table.notes:
         stdout.print(printable(note), style="dim")
 
@@ -95,7 +99,7 @@ def ranged(row: Finding, name: str, form: str = ".1f", mark: str = "") -> Cell:
 
 
 def gain(row: Finding) -> Cell:
-    return ranged(row, "gain", "+.1f", "*" if row["significant"] else "")
+    return ranged(row, "gain", f"+{Score.of(row).form}", "*" if row["significant"] else "")
 
 
 def pivot(

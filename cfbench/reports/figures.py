@@ -14,8 +14,8 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import NullLocator
 
 from cfbench.core.console import printable
-from cfbench.core.selection import LEVELS
 from cfbench.results.schema import BASELINE, Finding, Findings
+from cfbench.results.scores import Score
 
 WIDTH = 6.5  # inches
 PANELS_PER_ROW = 4
@@ -53,12 +53,18 @@ def method_styles(findings: Findings) -> Styles:
     """Choose a colour and marker for each method, to be used in all figures of a report."""
     methods = sorted({row["method"] for row in findings["rankings"]} - {BASELINE})
     styles = {m: {"color": c, "marker": k} for m, c, k in zip(methods, cycle(COLOURS), cycle(MARKERS), strict=False)}
+    for method in {row["method"] for row in findings["rankings"] if row["blind"]}:
+        styles[method] |= {"marker": "", "linestyle": ":"}
     return styles | {BASELINE: {"color": "#777777", "marker": "", "linestyle": "--"}}
 
 
 def _figures(findings: Findings, styles: Styles) -> Iterator[tuple[str, Figure]]:
     yield "flip-curves", _flip_curves(findings["flip_curves"], styles)
-    yield "score-against-cost", _score_against_cost(findings["rankings"], styles)
+    levels = sorted({row["level"] for row in findings["flip_curves"]})
+    # The panels of a figure share one axis, so rankings by another metric than the board's get a figure of their own.
+    for metric, rows in _groups(findings["rankings"], "ranked_by").items():
+        name = "score" if metric == findings["setups"][0]["ranked_by"] else metric.replace("_", "-")
+        yield f"{name}-against-cost", _score_against_cost(rows, styles, levels)
     if findings["agreement"]:
         yield "agreement", _heat_map(findings["agreement"], "Spearman's ρ", is_difference=False)
     for setup, rows in _groups(findings["agreement_difference"], "minus_setup").items():
@@ -66,31 +72,36 @@ def _figures(findings: Findings, styles: Styles) -> Iterator[tuple[str, Figure]]
 
 
 def _flip_curves(rows: list[Finding], styles: Styles) -> Figure:
-    figure, panels = _panels(rows, styles, "units replaced, %", "flipped, %")
+    figure, panels = _panels(rows, styles, "units replaced" + ("" if rows[0]["top_k"] else ", %"), "flipped, %")
+    levels = sorted({row["level"] for row in rows})
     for axes, panel_rows in panels:
         for method, curve in _groups(panel_rows, "method").items():
             flipped, low, high = ([row[f"flipped{part}"] for row in curve] for part in ("", "_low", "_high"))
-            axes.fill_between(LEVELS, low, high, color=styles[method]["color"], alpha=0.12, linewidth=0)
-            axes.plot(LEVELS, flipped, markersize=2.5, linewidth=1, clip_on=False, **styles[method])
-        axes.set(xticks=LEVELS, ylim=(0, 100))
+            axes.fill_between(levels, low, high, color=styles[method]["color"], alpha=0.12, linewidth=0)
+            axes.plot(levels, flipped, markersize=2.5, linewidth=1, clip_on=False, **styles[method])
+        axes.set(xticks=levels, ylim=(0, 100))
     return figure
 
 
-def _score_against_cost(rows: list[Finding], styles: Styles) -> Figure:
-    """Plot mask % against tokens. A method with zero or unknown cost doesn't fit the log axis, so it is a line."""
-    figure, panels = _panels(rows, styles, "tokens for one example", "mask %")
+def _score_against_cost(rows: list[Finding], styles: Styles, levels: list[int]) -> Figure:
+    """Plot scores against tokens. A blind baseline is a line, and so is a method whose cost is zero or unknown."""
+    score = Score.of(rows[0])
+    figure, panels = _panels(rows, styles, "tokens for one example", score.heading)
     powers = [math.log10(row["tokens"]) for row in rows if row["tokens"]] or [1]
     ticks = [10.0**power for power in range(math.floor(min(powers)), math.floor(max(powers)) + 2)]
     for axes, panel_rows in panels:
         for row in panel_rows:
-            style, (score, low, high) = styles[row["method"]], (row[f"mask_percent{p}"] for p in ("", "_low", "_high"))
-            if row["tokens"]:
+            style, (mean, low, high) = styles[row["method"]], (row[score.metric + p] for p in ("", "_low", "_high"))
+            if row["tokens"] and not row["blind"]:
                 axes.plot([row["tokens"]] * 2, [low, high], color=style["color"], linewidth=0.8)
-                axes.plot(row["tokens"], score, markersize=3.5, **style)
+                axes.plot(row["tokens"], mean, markersize=3.5, **style)
             else:
                 axes.axhspan(low, high, color=style["color"], alpha=0.12, linewidth=0)
-                axes.axhline(score, linewidth=1, **style | {"marker": ""})
-        axes.set(xscale="log", xlim=(ticks[0] / 1.3, ticks[-1]), ylim=(LEVELS[0] - 1, LEVELS[-1] + 1), yticks=LEVELS)
+                axes.axhline(mean, linewidth=1, **style | {"marker": ""})
+        axes.set(xscale="log", xlim=(ticks[0] / 1.3, ticks[-1]))
+        if not score.is_drop:
+            room = (levels[-1] - levels[0]) / 40 or 1
+            axes.set(ylim=(levels[0] - room, levels[-1] + room), yticks=levels)
         axes.set_xticks(ticks, [f"{tick / 1000:g}k" if tick >= 1000 else f"{tick:g}" for tick in ticks])
         axes.xaxis.set_minor_locator(NullLocator())
     return figure

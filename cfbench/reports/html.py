@@ -10,13 +10,14 @@ from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined, se
 from cfbench.core.console import printable, warn
 from cfbench.core.errors import UserError
 from cfbench.core.files import write_atomically
-from cfbench.core.selection import LEVELS
 from cfbench.reports import cells, marking, tables
 from cfbench.reports.tables import breakdown_table
 from cfbench.results.answer import answer
-from cfbench.results.boards import Board, deciding_ranking, make_boards
+from cfbench.results.boards import Board, Ranking, deciding_ranking, make_boards
+from cfbench.results.caveats import about_metric
 from cfbench.results.files import read_result, summaries_in
 from cfbench.results.schema import BASELINE, Record
+from cfbench.results.scores import level_name
 
 EXAMPLES_SHOWN, METHODS_SHOWN = 24, 4
 
@@ -33,8 +34,17 @@ def environment(*packages: str) -> Environment:
         keep_trailing_newline=True,
     )
     jinja.filters |= {"printable": printable}
-    jinja.globals |= {"band": cells.band, "heat": marking.heat, "changes": marking.changes, "legend": tables.LEGEND}
+    jinja.globals |= {"band": cells.band, "heat": marking.heat, "changes": marking.changes, "legend": tables.legend}
+    jinja.globals |= {"level_name": level_name, "bar_scale": bar_scale, "unequal_samples": tables.UNEQUAL_SAMPLES}
     return jinja
+
+
+def bar_scale(ranking: Ranking) -> tuple[float, float]:
+    """Return the scores at the two ends of the bars that show a ranking's intervals."""
+    ends: Sequence[float] = ranking.selection.values
+    if ranking.score.is_drop:
+        ends = [0, *(end for entry in ranking.entries for end in entry.score.interval)]
+    return min(ends), max(ends) if max(ends) > min(ends) else min(ends) + 1
 
 
 def report_page(boards: Sequence[Board]) -> str:
@@ -45,17 +55,16 @@ def answer_fragment(board: Board) -> str:
     return environment().get_template("notebook.html").render(section=_section(board), record=None)
 
 
-def explanation_fragment(method: str, record: Record) -> str:
-    return environment().get_template("notebook.html").render(section=None, method=method, record=record)
+def explanation_fragment(method: str, record: Record, top_k: bool = False) -> str:
+    return environment().get_template("notebook.html").render(section=None, method=method, record=record, top_k=top_k)
 
 
 def _section(board: Board) -> dict[str, Any]:
     """Return the template's values for one board."""
     recommendation, ranking = answer(board), deciding_ranking(board)
     leading = dict.fromkeys(filter(None, [recommendation.method, *(entry.method for entry in ranking.entries)]))
-    shown = [name for name in leading if name != BASELINE][: METHODS_SHOWN - 1]
-    if BASELINE in leading:
-        shown.append(BASELINE)
+    shown = [name for name in leading if not ranking.is_reference(name)][: METHODS_SHOWN - 1]
+    shown += [name for name in (ranking.best_blind, BASELINE) if name and name in leading]
     records = {name: {row.id: row for row in ranking.results[name].records if row.fields} for name in shown}
     # Show the first examples in the sample's seeded order, so that none is picked for its outcome.
     ids = [id_ for id_ in records[shown[0]] if all(id_ in by_id for by_id in records.values())][:EXAMPLES_SHOWN]
@@ -64,17 +73,20 @@ def _section(board: Board) -> dict[str, Any]:
         "board": board,
         "answer": recommendation,
         "ranking": ranking,
-        "scale": (LEVELS[0], LEVELS[-1]),
+        "warnings": list(about_metric([ranking])),
         "breakdown": breakdown_table(board, recommendation),
         "tables": [*overview, *tables.checks(board), tables.costs(board)],
         "examples": [{name: records[name][id_] for name in shown} for id_ in ids],
     }
 
 
-def write_report_page(page: Path) -> Board:
-    """Write the HTML report on all results in the page's folder, which holds one set-up, and return their board."""
+def write_report_page(page: Path, run: Sequence[Path] = ()) -> Board:
+    """Write the HTML report on all results in the page's folder, which holds one set-up, and return their board.
+
+    `run` are the summary files of a run. Those of methods that stopped early lie in other folders, and are added.
+    """
     results = []
-    for path in summaries_in(page.parent):
+    for path in dict.fromkeys([*summaries_in(page.parent), *run]):
         try:
             results.append(read_result(path))
         except UserError as error:

@@ -4,8 +4,7 @@ import unicodedata
 from collections.abc import Sequence
 
 from cfbench.reports.cells import Cell, Table
-from cfbench.reports.sections import Section
-from cfbench.reports.tables import LEGEND
+from cfbench.reports.sections import Section, report_legend
 
 ROWS_PER_PAGE = 50
 PREAMBLE = r"""\documentclass{article}
@@ -45,7 +44,7 @@ def latex_text(text: str) -> str:
 
 def latex_table(table: Table, about: str) -> str:
     """Render a table as one float for each page of rows. The document needs booktabs and graphicx."""
-    caption = latex_text(" ".join([f"{table.title}: {about}", *table.notes]))
+    caption = latex_text(" ".join([f"{table.title}: {about}", *table.warnings, *table.notes]))
     if not table.rows:
         return f"{caption}\n"
     columns = "l" * table.name_columns + "r" * (len(table.header) - table.name_columns)
@@ -70,7 +69,7 @@ def latex_table(table: Table, about: str) -> str:
 
 
 def latex_report(sections: Sequence[Section]) -> str:
-    parts = [PREAMBLE, r"\section*{cfbench report}", latex_text(LEGEND)]
+    parts = [PREAMBLE, r"\section*{cfbench report}", latex_text(report_legend(sections))]
     for section in sections:
         parts += [rf"\section*{{{latex_text(section.title)}}}", latex_text(section.caption)]
         parts += [latex_table(table, f"{section.title}.") for table in section.tables]

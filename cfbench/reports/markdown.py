@@ -6,8 +6,7 @@ from functools import lru_cache
 
 from cfbench.core.console import printable
 from cfbench.reports.cells import Cell, Table
-from cfbench.reports.sections import Section
-from cfbench.reports.tables import LEGEND
+from cfbench.reports.sections import Section, report_legend
 
 # An underscore inside a word, as in ag_news, needs no escaping.
 _SYNTAX = re.compile(r"[\\`*\[\]|#~$!]|(?<![^\W_])_|_(?![^\W_])")
@@ -21,7 +20,8 @@ def markdown_text(text: str) -> str:
 
 def markdown_table(table: Table) -> str:
     body = [markdown_rows(table)] if table.rows else []
-    return "\n\n".join([f"### {markdown_text(table.title)}", *body, *map(markdown_text, table.notes)])
+    warnings = [f"**{markdown_text(warning)}**" for warning in table.warnings]
+    return "\n\n".join([f"### {markdown_text(table.title)}", *body, *warnings, *map(markdown_text, table.notes)])
 
 
 def markdown_rows(table: Table) -> str:
@@ -31,7 +31,7 @@ def markdown_rows(table: Table) -> str:
 
 
 def markdown_report(sections: Sequence[Section]) -> str:
-    parts = ["# cfbench report", markdown_text(LEGEND)]
+    parts = ["# cfbench report", markdown_text(report_legend(sections))]
     for section in sections:
         parts += [f"## {markdown_text(section.title)}", markdown_text(section.caption)]
         parts += map(markdown_table, section.tables)
@@ -39,6 +39,6 @@ def markdown_report(sections: Sequence[Section]) -> str:
 
 
 def _cell(cell: Cell) -> str:
-    """Render a cell. Its detail is not escaped, because it only ever holds numbers that cfbench formatted."""
+    """Render a cell. Its detail is not escaped, because it only ever holds what cfbench itself wrote."""
     text = markdown_text(cell.text)
     return f"{f'**{text}**' if cell.best else text} {cell.detail}".rstrip()

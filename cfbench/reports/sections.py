@@ -13,6 +13,7 @@ from cfbench.reports.cells import Cell, Table, band, figure, gain, of_columns, p
 from cfbench.results.boards import Board
 from cfbench.results.pairing import Unpaired
 from cfbench.results.schema import BASELINE, RULE_THRESHOLD, Finding, Findings
+from cfbench.results.scores import Score
 
 
 class Section(NamedTuple):
@@ -20,6 +21,11 @@ class Section(NamedTuple):
     caption: str
     tables: list[Table]
     name: str  # used in file names
+    board: Board | None = None
+
+
+def report_legend(sections: Sequence[Section]) -> str:
+    return tables.legend([section.board for section in sections if section.board])
 
 
 def make_sections(boards: Sequence[Board], findings: Findings, all_pairs: bool = False) -> list[Section]:
@@ -53,17 +59,19 @@ def _board_section(board: Board, findings: Findings, all_pairs: bool) -> Section
         *agreement(findings["agreement"]),
         *agreement_difference(findings["agreement_difference"]),
         *ground_truth(findings["ground_truth"], findings["shortcuts"]),
-        *validity(findings["validity"]),
+        *validity(findings["validity"], board.score),
         tables.costs(board),
     ]
-    return Section(board.title, f"{board.caption}.", contents, board_name(board))
+    return Section(board.title, f"{board.caption}.", contents, board_name(board), board)
 
 
 def between_methods(rows: list[Finding], all_pairs: bool) -> Iterator[Table]:
+    is_unequal = len({row["examples"] for row in rows}) > 1
     lines = [
         {
             "strategy": Cell(row["strategy"]),
             "pair": Cell(f"{row['method']} vs {row['other']}"),
+            "shared examples": figure(row["examples"] if is_unequal else None, "d"),
             "gain": gain(row),
             "p": p_value(row["p_value"]),
             "n": figure(row["examples_needed"], ",d"),
@@ -73,9 +81,10 @@ def between_methods(rows: list[Finding], all_pairs: bool) -> Iterator[Table]:
         if all_pairs or row["neighbours"]
     ]
     if rows:
+        gains = dict.fromkeys(Score.of(row).amount(row["difference"], "g") for row in rows)
         note = (
             "p is corrected for all pairs under the same strategy. n is the number of examples needed for an 80% "
-            f"chance of detecting the observed gain, or a gain of {rows[0]['difference']:g} points."
+            f"chance of detecting the observed gain, or a gain of {' or '.join(gains)}."
         )
         yield of_columns("Between methods" if all_pairs else "Each method against the next", lines, 2, [note])
 
@@ -84,7 +93,7 @@ def agreement(rows: list[Finding]) -> Iterator[Table]:
     if rows:
         fewest, most = (pick(row["undefined"] for row in rows) for pick in (min, max))
         note = (
-            "Spearman's ρ between the methods' first-flip levels under two strategies, averaged over the examples. "
+            "Spearman's ρ between the methods' scores under two strategies, averaged over the examples. "
             "Examples on which all methods tie have no ρ and are left out: "
             f"{fewest} to {most} of {rows[0]['examples'] + rows[0]['undefined']}."
         )
@@ -117,7 +126,7 @@ def seeds(rows: list[Finding]) -> Iterator[Table]:
             "strategy": Cell(row["strategy"]),
             "method": Cell(row["method"]),
             "rank": band(row["rank"], row["worst_rank"]),
-            "mask %": figure(row["mask_percent"])._replace(detail=f"± {row['deviation']:.1f}"),
+            **_with_deviation(row),
             "gain": gain(row),
             "seeds": figure(row["seeds"], "d"),
             "texts": figure(row["examples"], "d"),
@@ -126,10 +135,15 @@ def seeds(rows: list[Finding]) -> Iterator[Table]:
     ]
     note = (
         "± is the standard deviation between the seeds. A text that was drawn under several seeds counts once, with "
-        "its mean level."
+        "its mean score."
     )
     if rows:
         yield of_columns("All seeds together", lines, 2, [note])
+
+
+def _with_deviation(row: Finding) -> dict[str, Cell]:
+    score = Score.of(row)
+    return {score.heading: figure(row[score.metric], score.form)._replace(detail=f"± {row['deviation']:{score.form}}")}
 
 
 def ground_truth(rows: list[Finding], checks: list[Finding]) -> Iterator[Table]:
@@ -152,11 +166,12 @@ def ground_truth(rows: list[Finding], checks: list[Finding]) -> Iterator[Table]:
         yield of_columns("Ground truth", lines, notes=notes)
 
 
-def validity(rows: list[Finding]) -> Iterator[Table]:
+def validity(rows: list[Finding], score: Score) -> Iterator[Table]:
+    names = tables.METRIC_NAMES | {"mask_percent": score.by_flips.heading}
     lines = [
         {
             "strategy": Cell(row["strategy"]),
-            "metric": Cell(tables.METRIC_NAMES[row["metric"]]),
+            "metric": Cell(names[row["metric"]]),
             "ρ prec.": figure(row["rho_precision"], ".2f"),
             "ρ rank": figure(row["rho_mean_rank"], ".2f"),
             "ρ all": figure(row["rho_with_copies"], ".2f"),

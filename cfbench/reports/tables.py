@@ -4,25 +4,30 @@ A function that takes rows from results/findings.py yields no table if there are
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby
 from statistics import fmean
 
-from cfbench.core.selection import LEVELS
 from cfbench.reports.cells import ABSENT, Cell, Table, band, figure, gain, of_columns, p_value, pivot, ranged
-from cfbench.results import findings
+from cfbench.results import caveats, findings
 from cfbench.results.answer import Answer, breakdown
 from cfbench.results.boards import Board, RankedMethod, Ranking
-from cfbench.results.comparisons import comparison_columns
+from cfbench.results.comparisons import Comparison, comparison_columns
 from cfbench.results.detection import Detection
 from cfbench.results.metrics import METRICS
 from cfbench.results.schema import BASELINE, ORACLE, Cost, Finding
+from cfbench.results.scores import Score, level_name
 
-LEGEND = (
-    "Mask % is the mean share of a text's units that had to be replaced to flip the prediction: lower is more "
-    f"faithful. An example that never flips counts as {LEVELS[-1]}%. Gain is {BASELINE}'s mask % minus the method's. "
+INTERVALS_AND_RANKS = (
     "Brackets show 95% confidence intervals over the examples. A * means p < 0.05 in a paired permutation test with "
     "Holm's correction. A rank such as 1–3 means that the method could be anywhere from first to third."
 )
+LEGEND = (
+    "Mask % is the mean share of a text's units that had to be replaced to flip the prediction: lower is more "
+    f"faithful. An example that never flips counts as 50%. Gain is {BASELINE}'s mask % minus the method's. "
+    + INTERVALS_AND_RANKS
+)
+BLIND = "(blind)"
 DETECTION_LEGEND = (
     "Each figure is a random forest's test accuracy in telling perturbed texts from real ones, as mean ± standard "
     "deviation over the repeats. 0.5 is ideal. The reference row compares real texts with other real texts."
@@ -30,45 +35,88 @@ DETECTION_LEGEND = (
 OWN_PERTURBATION = "† The method itself uses this perturbation, which favours it."
 UNINFORMATIVE = f"‡ Uninformative: on these examples, not even the oracle beats {BASELINE} significantly."
 DESTROYED = "The predictor is not a working language model, so out-of-distribution rates mean nothing here"
-METRIC_NAMES = {"mask_percent": "mask %", "flip_rate": "flip %"} | {
+UNEQUAL_SAMPLES = (
+    "The methods ran different numbers of examples (n). A score is the mean over the method's own examples. Gains and "
+    "ranks compare each pair on the examples that both have, so their order can differ from that of the scores."
+)
+METRIC_NAMES = {"mask_percent": "mask %", "drop": "drop", "flip_rate": "flip %"} | {
     name: metric.heading for name, metric in METRICS.items()
 }
 
 
+def legend(boards: Sequence[Board]) -> str:
+    """Explain the scores, gains and marks in these boards' rankings."""
+    rankings = [ranking for board in boards for ranking in board.rankings]
+    sentences = []
+    for score in dict.fromkeys(ranking.score for ranking in rankings):
+        if score.is_drop:
+            sentences.append(
+                "Drop is how far the edits lower the model's margin between its prediction and the runner-up, averaged "
+                f"over the levels: higher is more faithful. Gain is the method's drop minus {BASELINE}'s."
+            )
+            continue
+        last = {ranking.selection.values[-1] for ranking in rankings if ranking.score == score}
+        sentences.append(
+            f"{score.heading.capitalize()} is the mean {'number' if score.top_k else 'share'} of a text's units that "
+            "had to be replaced to flip the prediction: lower is more faithful. An example that never flips counts as "
+            f"{level_name(*last, score.top_k) if len(last) == 1 else 'the last level'}. "
+            f"Gain is {BASELINE}'s {score.heading} minus the method's."
+        )
+    if any(ranking.best_blind for ranking in rankings):
+        sentences.append(
+            "A blind baseline never asks the model. Over blind is the method's gain over the best blind baseline."
+        )
+    return " ".join([*dict.fromkeys(sentences), INTERVALS_AND_RANKS])
+
+
 def overview(board: Board) -> Table:
-    """Return the mask % of every method under every strategy."""
-    rows = []
+    """Return the score of every method under every strategy."""
+    score, rows = board.score, []
     for summary in board.summaries:
         cells = [_overview_cell(ranking, summary.method) for ranking in board.rankings]
-        rows.append([Cell(summary.method), *cells])
+        is_blind = summary.about.blind and summary.method != BASELINE
+        rows.append([Cell(summary.method, BLIND if is_blind else ""), *cells])
+    titles = [_title(own) + ("" if own.score == score else f" ({own.score.heading})") for own in board.rankings]
     notes = ["Bold: no method is significantly better.", *_footnotes(board)]
-    return Table("Mask % by strategy", ["method", *map(_title, board.rankings)], rows, notes=notes)
+    return Table(f"{score.heading.capitalize()} by strategy", ["method", *titles], rows, notes=notes)
 
 
 def _overview_cell(ranking: Ranking, method: str) -> Cell:
     if not (entry := ranking.entry(method)):
         return Cell(ABSENT)
-    return figure(entry.figures.mask_percent, mark=_dagger(entry))._replace(best=_leads(ranking, entry))
+    cell = figure(entry.score.mean, ranking.score.form, mark=_dagger(entry))
+    size = f"(n {ranking.results[method].summary.n})" if ranking.has_unequal_samples else ""
+    return cell._replace(detail=size, best=_leads(ranking, entry))
 
 
 def details(board: Board) -> Table:
     """Return every strategy's ranking, one below the other."""
-    rows = [_details(ranking, entry) for ranking in board.rankings for entry in ranking.entries]
+    shows_n = len({run.ids for ranking in board.rankings for run in ranking.results.values()}) > 1
+    rows = [_details(ranking, entry, shows_n) for ranking in board.rankings for entry in ranking.entries]
     notes = _footnotes(board)
-    if doubts := ", ".join(ranking.title for ranking in board.rankings if _is_in_doubt(ranking)):
-        notes.append(f"No method beats {BASELINE} under {doubts}. --control oracle shows whether any could.")
-    return of_columns("Rankings", rows, 2, notes)
+    if doubts := [ranking for ranking in board.rankings if _is_in_doubt(ranking)]:
+        hint = "" if all(ranking.score.is_drop for ranking in doubts) else " --control oracle shows whether any could."
+        notes.append(f"No method beats {BASELINE} under {', '.join(ranking.title for ranking in doubts)}.{hint}")
+    warnings = [*caveats.about_blind(board.rankings), *caveats.about_metric(board.rankings)]
+    return replace(of_columns("Rankings", rows, 2, notes), warnings=warnings)
 
 
-def _details(ranking: Ranking, entry: RankedMethod) -> dict[str, Cell]:
-    figures, versus, leads = entry.figures, entry.against_baseline, _leads(ranking, entry)
+def _details(ranking: Ranking, entry: RankedMethod, shows_n: bool) -> dict[str, Cell]:
+    figures, score, leads = entry.figures, ranking.score, _leads(ranking, entry)
+
+    def gain_cell(comparison: Comparison | None) -> Cell:
+        return gain(comparison_columns(comparison) | score.columns) if comparison else Cell("")
+
     return {
         "strategy": Cell(_title(ranking)),
-        "method": Cell(entry.method + _dagger(entry), best=leads),
+        "method": Cell(entry.method + _dagger(entry), BLIND if entry.is_blind else "", best=leads),
         "rank": band(entry.rank, entry.worst_rank) if len(ranking.entries) > 1 else Cell(""),
-        "mask %": figure(figures.mask_percent, interval=figures.mask_percent_ci)._replace(best=leads),
+        "n": figure(ranking.results[entry.method].summary.n if shows_n else None, "d"),
+        **dict.fromkeys(["drop", score.by_flips.heading], Cell(ABSENT)),  # keeps these columns together
+        score.heading: figure(entry.score.mean, score.form, entry.score.interval)._replace(best=leads),
         "flip %": figure(figures.flip_rate),
-        "gain": gain(comparison_columns(versus)) if versus else Cell(""),
+        "gain": gain_cell(entry.against_baseline),
+        "over blind": gain_cell(entry.against_blind),
         "changed other text %": figure(figures.changed_other_text or None),
         "unscored edits": figure(figures.unscored_steps or None, "d"),
     }
@@ -120,6 +168,8 @@ def _footnotes(board: Board) -> list[str]:
         notes.append(OWN_PERTURBATION)
     if any(ranking.uninformative for ranking in board.rankings):
         notes.append(UNINFORMATIVE)
+    if any(ranking.has_unequal_samples for ranking in board.rankings):
+        notes.append(UNEQUAL_SAMPLES)
     return notes
 
 
@@ -169,22 +219,24 @@ def fitness(rows: list[Finding]) -> Iterator[Table]:
 
 
 def controls(rows: list[Finding]) -> Iterator[Table]:
+    if not rows:
+        return
+    score = Score.of(rows[0])
     lines = [
         {
             "strategy": Cell(row["strategy"]),
             "control": Cell(row["control"] if row["control"] == ORACLE else f"{row['method']} {row['control']}"),
-            "mask %": ranged(row, "mask_percent"),
+            score.heading: ranged(row, "mask_percent", score.form),
             "flip %": figure(row["flip_rate"]),
             "gain": gain(row),
         }
         for row in rows
     ]
     note = (
-        f"Gain is the control's mask % minus the method's. For the oracle, it is {BASELINE}'s mask % minus the "
-        "oracle's. The oracle is never ranked."
+        f"Gain is the control's {score.heading} minus the method's. For the oracle, it is {BASELINE}'s "
+        f"{score.heading} minus the oracle's. The oracle is never ranked."
     )
-    if rows:
-        yield of_columns("Controls", lines, 2, [note])
+    yield of_columns("Controls", lines, 2, [note])
 
 
 def out_of_distribution(rows: list[Finding]) -> Iterator[Table]:
@@ -193,7 +245,7 @@ def out_of_distribution(rows: list[Finding]) -> Iterator[Table]:
     first = rows[0]
     lines = pivot(rows, ["method"], "strategy", lambda row: figure(row["percent"] if row["meaningful"] else None))
     note = (
-        "The percent of edited texts, at all five levels, whose negative log-likelihood is above "
+        "The percent of edited texts, at all levels, whose negative log-likelihood is above "
         f"{first['threshold']:.2f} nats per token. That is the 99th percentile of the unedited texts, whose median "
         f"is {first['median_nll']:.2f}."
     )
@@ -212,7 +264,7 @@ def classic(rows: list[Finding]) -> Iterator[Table]:
     lines = pivot(named, ["strategy", "method"], "name", lambda row: figure(row["value"], ".3f"))
     order = ["strategy", "method", *map(METRIC_NAMES.__getitem__, METRICS)]
     note = (
-        "Each figure is a mean over the five levels (AOPC). Higher is better for comprehensiveness, and lower for "
+        "Each figure is a mean over the levels (AOPC). Higher is better for comprehensiveness, and lower for "
         "sufficiency and the change in margin. Normalised figures are scaled for each example, so that 0 and 1 are "
         "the lowest and highest scores that any ordering of its units reaches."
     )
@@ -222,19 +274,25 @@ def classic(rows: list[Finding]) -> Iterator[Table]:
 
 
 def breakdown_table(board: Board, answer: Answer) -> Table:
-    """Return the recommended method's and the baseline's mask % in each group of examples."""
-    method, lines = answer.method or answer.best, []
+    """Return the recommended method's and the baseline's score in each group of examples."""
+    method, score, lines = answer.method or answer.best, board.score, []
     for (by, group), rows in groupby(breakdown(board), lambda row: (row["by"], row["group"])):
         by_method = {row["method"]: row for row in rows}
-        lowest = min(by_method.values(), key=lambda row: row["mask_percent"])
-        line = {"by": Cell(by), "group": Cell(group), "examples": figure(lowest["examples"], "d")}
+        best = min(by_method.values(), key=lambda row: score.sign * row[score.metric])
+        line = {"by": Cell(by), "group": Cell(group), "examples": figure(by_method.get(method, best)["examples"], "d")}
         line |= {
-            f"{name} %": figure(by_method[name]["mask_percent"]) for name in (method, BASELINE) if name in by_method
+            f"{name} {'%' if score.is_percent else score.heading}": figure(by_method[name][score.metric], score.form)
+            for name in (method, BASELINE)
+            if name in by_method
         }
         if row := by_method.get(method):
-            line["gain"] = figure(row["gain"], "+.1f", (row["gain_low"], row["gain_high"]))
-        lines.append(line | {"lowest": Cell(lowest["method"], f"({lowest['mask_percent']:.1f})")})
-    note = "Mask % by predicted class, by length, and by whether the prediction was right. Small groups are noisy."
+            line["gain"] = ranged(row, "gain", f"+{score.form}")
+        leader = Cell(best["method"], f"({best[score.metric]:z{score.form}})")
+        lines.append(line | {"highest" if score.is_drop else "lowest": leader})
+    note = (
+        f"{score.heading.capitalize()} by predicted class, by length, and by whether the prediction was right. Small "
+        "groups are noisy."
+    )
     return of_columns("Breakdown", lines, 2, [note])
 
 

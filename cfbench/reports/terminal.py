@@ -8,11 +8,12 @@ from rich.text import Text
 from cfbench.core.console import printable, stdout
 from cfbench.reports import marking, tables
 from cfbench.reports.cells import Table, print_table
-from cfbench.reports.sections import Section
+from cfbench.reports.sections import Section, report_legend
 from cfbench.reports.tables import breakdown_table
 from cfbench.results.answer import answer
 from cfbench.results.boards import Board
 from cfbench.results.schema import Record, Step
+from cfbench.results.scores import level_name
 
 FOR_TARGET, FOR_FOIL = (255, 140, 0), (60, 140, 255)  # orange and blue are distinct for colour-blind readers
 TOP_UNITS = 5
@@ -36,7 +37,7 @@ def print_report(sections: Sequence[Section]) -> None:
     for section in sections:
         _print_section(section.title, section.caption, section.tables)
     stdout.print()
-    stdout.print(tables.LEGEND, style="dim")
+    stdout.print(report_legend(sections), style="dim")
 
 
 def _print_section(title: str, caption: str, contents: Sequence[Table]) -> None:
@@ -49,7 +50,7 @@ def _print_section(title: str, caption: str, contents: Sequence[Table]) -> None:
         print_table(table)
 
 
-def print_explanation(method: str, record: Record) -> None:
+def print_explanation(method: str, record: Record, top_k: bool = False) -> None:
     heading = f"{method}: {record.target} rather than {record.foil}, margin {record.margin:.2f}"
     stdout.print(printable(heading), style="bold")
     if record.scores is None:
@@ -62,7 +63,7 @@ def print_explanation(method: str, record: Record) -> None:
     listed = ", ".join(f"{fields[unit.field][unit.start : unit.end]} {score:.3g}" for score, unit in top)
     stdout.print(printable(f"Highest scores: {listed}"), style="dim")
     for strategy, search in record.strategies.items():
-        outcome = f"flipped at {search.flipped_at}%" if search.flipped_at else "never flipped"
+        outcome = f"flipped at {level_name(search.flipped_at, top_k)}" if search.flipped_at else "never flipped"
         stdout.print()
         stdout.print(Text.assemble((printable(strategy), "bold"), f": {outcome}"))
         grid = RichTable.grid(padding=(0, 2))
@@ -71,7 +72,7 @@ def print_explanation(method: str, record: Record) -> None:
         grid.add_column(overflow="fold")
         for step in search.steps:
             margin = Text("none" if step.margin is None else f"{step.margin:+.2f}", "green" if step.flipped else "")
-            grid.add_row(f"  {step.percent}%", margin, _edit(record, step))
+            grid.add_row(f"  {level_name(step.percent, top_k)}", margin, _edit(record, step))
         stdout.print(grid)
 
 

@@ -15,10 +15,10 @@ FEWEST_DEFINED = 6  # ρ gets an interval only if it is defined on this many exa
 
 
 def agreement(board: Board) -> Iterator[Finding]:
-    """Yield, for each pair of strategies, the mean over examples of Spearman's ρ between the methods' levels."""
+    """Yield, for each pair of strategies, the mean over examples of Spearman's ρ between the methods' scores."""
     for ranking, other in combinations(board.rankings, 2):
         if len(methods := _common_methods(ranking, other)) > 1:
-            rhos = _rho_by_example(ranking, other, methods)
+            rhos = _rho_by_example(ranking, other, methods, _common_ids(methods, ranking, other))
             defined = rhos[~np.isnan(rhos)]
             yield {
                 "strategy": ranking.title,
@@ -37,33 +37,47 @@ def agreement_differences(boards: Sequence[Board]) -> Iterator[Finding]:
             continue
         shared = [(one, twin) for one in first.rankings for twin in second.rankings if _is_same_strategy(one, twin)]
         for (one, one_twin), (other, other_twin) in combinations(shared, 2):
-            if len(methods := _common_methods(one, other, one_twin, other_twin)) > 1:
+            methods = _common_methods(one, other, one_twin, other_twin)
+            if len(methods) > 1 and (ids := _common_ids(methods, one, other, one_twin, other_twin)):
+                rhos = (_rho_by_example(*pair, methods, ids) for pair in ((one, other), (one_twin, other_twin)))
                 yield first.columns | {
                     "minus_predictor": second.predictor,
                     "minus_setup": second.id,
                     "strategy": one.title,
                     "other": other.title,
-                    **_difference(_rho_by_example(one, other, methods), _rho_by_example(one_twin, other_twin, methods)),
+                    **_difference(*rhos),
                     "methods": len(methods),
                 }
 
 
 def _setup_without_predictor(board: Board) -> Any:
-    return board.task, board.summaries[0].setup.model_dump(exclude={"predictor"})
+    return board.task, board.largest.setup.model_dump(exclude={"predictor"})
 
 
 def _is_same_strategy(one: Ranking, other: Ranking) -> bool:
     """Return whether two predictors' rankings share a strategy. A token strategy's replacement token may differ."""
-    return one.strategy == other.strategy and (not one.is_editor or one.identity == other.identity)
+    is_alike = one.strategy == other.strategy and one.score == other.score
+    return is_alike and (not one.is_editor or one.identity == other.identity)
 
 
 def _common_methods(*rankings: Ranking) -> list[str]:
     return [method for method in rankings[0].levels if all(method in ranking.levels for ranking in rankings)]
 
 
-def _rho_by_example(one: Ranking, other: Ranking, methods: list[str]) -> np.ndarray:
-    """Return each example's ρ between the methods' levels under the two strategies."""
-    return spearman(*(np.stack([ranking.levels[method] for method in methods], axis=1) for ranking in (one, other)))
+def _common_ids(methods: list[str], *rankings: Ranking) -> set[str]:
+    """Return the examples that all these methods have in all the rankings."""
+    samples = {ranking.results[method].ids for ranking in rankings for method in methods}
+    return set.intersection(*map(set, samples))
+
+
+def _rho_by_example(one: Ranking, other: Ranking, methods: list[str], ids: set[str]) -> np.ndarray:
+    """Return the ρ between the methods' scores under the two strategies, for each of these examples."""
+
+    def table(ranking: Ranking) -> np.ndarray:
+        losses = np.stack([ranking.losses[method] for method in methods], axis=1)
+        return losses[[id_ in ids for id_ in ranking.ids]]
+
+    return spearman(table(one), table(other))
 
 
 def _difference(first: np.ndarray, second: np.ndarray) -> Finding:

@@ -1,35 +1,38 @@
-"""Results arranged for comparison: a `Board` for each set-up, with a `Ranking` of the methods for each strategy."""
+"""Results arranged for comparison: a `Board` for each set-up, with a `Ranking` of the methods for each strategy.
+
+Set-ups that differ only in their samples share a board (see samples.py), so a board's methods may have different
+numbers of examples.
+"""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from cfbench.core.console import warn
 from cfbench.core.digests import digest
 from cfbench.core.errors import UserError
-from cfbench.results.comparisons import (
-    Comparison,
-    against,
-    best_first,
-    between,
-    compare,
-    rank_bands,
-)
-from cfbench.results.files import conflict, joined, setup_id
+from cfbench.core.selection import DEFAULT_LEVELS, Levels
+from cfbench.results.comparisons import Comparison, against, best_first, between, compare, rank_bands
+from cfbench.results.files import conflict, joined
+from cfbench.results.samples import comparable_groups
 from cfbench.results.schema import (
     BASELINE,
     ORACLE,
     Figures,
     Finding,
     Fitness,
+    RankingMetric,
     Record,
     Result,
     Summary,
     first_flip_levels,
 )
+from cfbench.results.scores import Score, level_name
+from cfbench.results.statistics import Estimate
 
 NO_BOARDS = "These results hold only true rankings, which are never ranked. Give the whole folder."
 
@@ -40,51 +43,164 @@ class RankedMethod:
     rank: int  # its best possible rank, shared by methods that are not significantly different
     worst_rank: int
     figures: Figures
+    score: Estimate  # by the ranking's metric, on the method's own examples
     against_baseline: Comparison | None  # None for the baseline itself, or if the baseline was not run
+    against_blind: Comparison | None  # against the best blind baseline; None for the references, or if none was run
     is_own_perturbation: bool  # the method itself uses the strategy that scores it
+    is_blind: bool
 
 
 @dataclass(frozen=True)
 class Ranking:
-    """The methods of one set-up, ranked under one strategy."""
+    """The methods of one board, ranked under one strategy."""
 
     title: str  # the strategy's name, with a digest if the board has two editors of that name
     strategy: str
     results: dict[str, Result]  # by method
     truths: dict[str, Result]  # a planted task's true ranking and its copies, which are never ranked
+    wants_drop: bool = False
+
+    @property
+    def _runs(self) -> list[Result]:
+        return [*self.results.values(), *self.truths.values()]
+
+    @cached_property
+    def largest(self) -> Result:
+        """A result with the most examples."""
+        return max(self._runs, key=lambda result: result.summary.n)
 
     @property
     def identity(self) -> dict[str, Any]:
-        return next(iter((self.results | self.truths).values())).summary.strategies[self.strategy]
+        return self.largest.summary.strategies[self.strategy]
 
     @property
     def is_editor(self) -> bool:
         return "model" in self.identity
 
     @property
+    def steers(self) -> bool:
+        """Whether an editor rewrites toward a label. Only such an editor has a fitness check and a placebo."""
+        return self.is_editor and self.identity.get("kind") != "neutral"
+
+    @property
     def description(self) -> str:
-        if self.is_editor:
+        if self.steers:
             return "{kind} editor on {model}, {decoding}, guidance {guidance:g}".format_map(self.identity)
+        if self.is_editor:
+            repeats = f", {edits} edits at each level" if (edits := self.identity.get("edits", 1)) > 1 else ""
+            return f"neutral editor on {self.identity['model']}, not steered toward any label{repeats}"
         return f"stand-in: {self.identity['stand_in']}" if "stand_in" in self.identity else ""
+
+    @property
+    def selection(self) -> Levels:
+        return self.largest.summary.setup.selection
+
+    @cached_property
+    def lacking_drops(self) -> list[str]:
+        """The methods that keep this ranking from using drop, if it should."""
+        lacking = [method for method, run in self.results.items() if run.summary.results[self.strategy].drop is None]
+        return lacking if self.wants_drop else []
+
+    @cached_property
+    def score(self) -> Score:
+        metric: RankingMetric = "drop" if self.wants_drop and not self.lacking_drops else "mask_percent"
+        return Score(metric, self.selection.are_counts)
+
+    @cached_property
+    def planned_sizes(self) -> list[int]:
+        return sorted({size for result in self.results.values() for size in result.summary.planned_sizes})
+
+    @cached_property
+    def _samples(self) -> list[Result]:
+        """One result for each different sample."""
+        return list({result.summary.setup.examples: result for result in reversed(self._runs)}.values())
+
+    @property
+    def has_unequal_samples(self) -> bool:
+        return len(self._samples) > 1
+
+    @cached_property
+    def ids(self) -> tuple[str, ...]:
+        """The examples that any method has, sorted."""
+        return tuple(sorted({id_ for result in self._samples for id_ in result.ids}))
+
+    @property
+    def examples(self) -> list[Record]:
+        """A record of each example, in the order of `ids`, for what does not depend on the method."""
+        by_id = {record.id: record for result in self._samples for record in result.records}
+        return [by_id[id_] for id_ in self.ids]
+
+    def aligned(self, result: Result, values: np.ndarray) -> np.ndarray:
+        """Move a result's values from the order of its own ids to that of `ids`, with NaN for those it lacks."""
+        if len(values) == len(self.ids):
+            return values
+        spread, own = np.full(len(self.ids), np.nan), set(result.ids)
+        spread[[id_ in own for id_ in self.ids]] = values
+        return spread
 
     @cached_property
     def levels(self) -> dict[str, np.ndarray]:
-        return {method: result.levels(self.strategy) for method, result in self.results.items()}
+        """Each method's first-flip levels, in the order of `ids`."""
+        return {method: self.aligned(run, run.levels(self.strategy)) for method, run in self.results.items()}
+
+    @cached_property
+    def losses(self) -> dict[str, np.ndarray]:
+        """Each method's values of the ranking's metric, in the order of `ids`, signed so that lower is better."""
+        metric = self.score.metric
+        return {method: self.aligned(run, run.losses(self.strategy, metric)) for method, run in self.results.items()}
+
+    def mean_gain(self, method: str, other: str) -> float:
+        """Return how far the method is ahead of the other, on the examples that both have."""
+        return float(np.nanmean(self.losses[other] - self.losses[method]))
+
+    def control_levels(self, result: Result, control: str) -> np.ndarray:
+        return self.aligned(result, first_flip_levels(result.records, self.strategy, control, self.selection))
+
+    @cached_property
+    def order(self) -> list[str]:
+        return best_first(self.losses)
 
     @cached_property
     def pairs(self) -> list[Comparison]:
-        return between(self.levels)
+        return between(self.losses, self.planned_sizes)
+
+    def is_reference(self, method: str) -> bool:
+        """Return whether the method is `random` or a blind baseline. These are ranked, but never recommended."""
+        return method == BASELINE or self.results[method].summary.about.blind
+
+    @cached_property
+    def best_blind(self) -> str | None:
+        return next((method for method in self.order if method != BASELINE and self.is_reference(method)), None)
+
+    @property
+    def beats_blind(self) -> bool | None:
+        """Whether any method is significantly better than the best blind baseline. It is None without both."""
+        gains = [entry.against_blind for entry in self.entries if entry.against_blind]
+        return any(gain.is_better for gain in gains) if gains else None
 
     @cached_property
     def entries(self) -> list[RankedMethod]:
         """The ranked methods, best first."""
-        methods, gains = best_first(self.levels), against(self.levels, BASELINE)
-        bands = rank_bands(self.levels)
+        losses, sizes, blind = self.losses, self.planned_sizes, self.best_blind
+        bands, gains = rank_bands(losses, sizes), against(losses, BASELINE, sizes)
+        contenders = {method: own for method, own in losses.items() if method == blind or not self.is_reference(method)}
+        over_blind = against(contenders, blind, sizes) if blind else {}
         entries = []
-        for method in methods:
+        for method in self.order:
             summary = self.results[method].summary
-            figures, is_own = summary.results[self.strategy], _uses(summary, self.strategy)
-            entries.append(RankedMethod(method, *bands[method], figures, gains.get(method), is_own))
+            figures = summary.results[self.strategy]
+            entries.append(
+                RankedMethod(
+                    method,
+                    *bands[method],
+                    figures,
+                    figures.score(self.score.metric),
+                    against_baseline=gains.get(method),
+                    against_blind=over_blind.get(method),
+                    is_own_perturbation=_uses(summary, self.strategy),
+                    is_blind=method != BASELINE and summary.about.blind,
+                )
+            )
         return entries
 
     def entry(self, method: str) -> RankedMethod | None:
@@ -96,33 +212,51 @@ class Ranking:
 
     @property
     def fitness(self) -> Fitness | None:
-        return next((entry.figures.fitness for entry in self.entries if entry.figures.fitness), None)
+        checks = (entry.figures.fitness for entry in self.entries if entry.figures.fitness)
+        return max(checks, key=lambda check: check.examples, default=None)
 
     @cached_property
-    def oracle_records(self) -> list[Record] | None:
-        """The records of any method that ran with the oracle control, whose outcome is the same for all methods."""
-        return next((run.records for run in self.results.values() if run.has_control(self.strategy, ORACLE)), None)
+    def oracle_run(self) -> Result | None:
+        """The largest result with the oracle control, whose outcome is the same for all methods."""
+        runs = (run for run in self.results.values() if run.has_control(self.strategy, ORACLE))
+        return max(runs, key=lambda run: run.summary.n, default=None)
 
     def oracle_against(self, method: str) -> Comparison | None:
-        if self.oracle_records is None or method not in self.levels:
+        """Compare first-flip levels. The oracle stops at its first flip, so it has no drop."""
+        if self.oracle_run is None or method not in self.levels:
             return None
-        levels = {"": first_flip_levels(self.oracle_records, self.strategy, ORACLE), method: self.levels[method]}
+        levels = {"": self.control_levels(self.oracle_run, ORACLE), method: self.levels[method]}
         return compare(levels, [("", method)])[0]
 
     @cached_property
     def uninformative(self) -> bool | None:
-        """Whether even the oracle fails to beat the baseline. It is None if either of them was not run."""
-        comparison = self.oracle_against(BASELINE)
+        """Whether even the oracle fails to beat the baseline. It is None under drop, or if either was not run."""
+        comparison = None if self.score.is_drop else self.oracle_against(BASELINE)
         return None if comparison is None else not comparison.is_better
 
 
 @dataclass(frozen=True)
 class Board:
-    """All results that share one set-up."""
+    """All results whose set-ups are equal, or differ only in their samples."""
 
     id: str
     summaries: list[Summary]  # one for each method, in the order of the first ranking
     rankings: list[Ranking]  # editors first
+
+    @property
+    def largest(self) -> Summary:
+        """A summary with the most examples."""
+        return max(self.summaries, key=lambda summary: summary.n)
+
+    @property
+    def sample_sizes(self) -> str:
+        """The number of examples, or their range if the methods differ in it."""
+        sizes = sorted({run.summary.n for ranking in self.rankings for run in ranking.results.values()})
+        return f"{sizes[0]} to {sizes[-1]}" if len(sizes) > 1 else str(sizes[0])
+
+    @property
+    def score(self) -> Score:
+        return deciding_ranking(self).score
 
     @property
     def task(self) -> str:
@@ -143,13 +277,16 @@ class Board:
 
     @property
     def caption(self) -> str:
-        first = self.summaries[0]
+        first = self.largest
         predictor = first.setup.predictor
         prompt = f", {predictor['prompt_style']} prompt" if "prompt_style" in predictor else ""
         accuracy = "no labels" if first.accuracy is None else f"accuracy {first.accuracy:.1%}"
         unit = "" if first.setup.unit == "token" else f" in {first.setup.unit}s"
+        *lower, last = first.setup.levels
+        levels = ", levels " + "/".join([*map(str, lower), level_name(last, first.setup.top_k)])
         return (
-            f"{first.n} examples{unit}, seed {first.setup.seed}, {accuracy}{prompt}, "
+            f"{self.sample_sizes} examples{unit}{levels if first.setup.selection != DEFAULT_LEVELS else ''}, "
+            f"seed {first.setup.seed}, {accuracy}{prompt}, "
             f"{predictor['dtype']}, set-up {self.id}"
         )
 
@@ -158,48 +295,80 @@ class Board:
         return self.summaries[0].config.get("task", {}).get("description", "")
 
 
-def make_boards(results: Sequence[Result]) -> list[Board]:
-    """Group results by set-up. A set-up that has only true rankings gets no board."""
-    groups: dict[tuple[str, str], list[Result]] = defaultdict(list)
-    for result in results:
-        groups[result.summary.task, setup_id(result.summary.task, result.summary.setup)].append(result)
-    boards = [_board(id_, runs) for (_, id_), runs in groups.items() if not all(run.summary.is_truth for run in runs)]
+def make_boards(
+    results: Sequence[Result], metric: RankingMetric | None = None, strategies: Collection[str] = ()
+) -> list[Board]:
+    """Arrange results on boards, with all their strategies or only the named ones.
+
+    Without `metric`, a board ranks by drop if any of its results was run with that metric. Results that are only true
+    rankings get no board.
+    """
+    boards = [_board(id_, runs, metric, strategies) for id_, runs in comparable_groups(results).items()]
+    boards = [board for board in boards if board.rankings]
     return sorted(boards, key=lambda board: (board.task, board.predictor, board.summaries[0].setup.seed, board.id))
 
 
-def _board(id_: str, results: list[Result]) -> Board:
-    if len({result.ids for result in results}) > 1:
-        raise UserError(f"The results of set-up {id_} hold different examples. Run the changed ones again.")
+def how_to_get_drops(methods: Sequence[str]) -> str:
+    named = ", ".join(methods[:3]) + (f" and {len(methods) - 3} more" if len(methods) > 3 else "")
+    return (
+        f"Drop needs edits at every level, which the results of {named} lack. Repeat their 'cfbench evaluate' with "
+        "--metric drop, which reuses the cached work."
+    )
+
+
+def _board(id_: str, results: list[Result], metric: RankingMetric | None, strategies: Collection[str]) -> Board:
     # Editors that share a name but differ in weights or settings count as different strategies.
     columns: dict[tuple[str, str], list[Result]] = defaultdict(list)
     for result in results:
         for strategy, identity in result.summary.strategies.items():
-            columns[strategy, digest(identity)[:6]].append(result)
+            if not strategies or strategy in strategies:
+                columns[strategy, digest(identity)[:6]].append(result)
     names = [strategy for strategy, _ in columns]
+    # No entry may change what its suite is ranked by.
+    asked = [metric] if metric else [result.summary.metric for result in results if not result.summary.submission]
     candidates = [
-        _ranking(f"{strategy} ({variant})" if names.count(strategy) > 1 else strategy, strategy, runs)
+        _ranking(f"{strategy} ({variant})" if names.count(strategy) > 1 else strategy, strategy, runs, "drop" in asked)
         for (strategy, variant), runs in columns.items()
     ]
     rankings = sorted((ranking for ranking in candidates if ranking.results), key=lambda ranking: not ranking.is_editor)
-    summaries = {result.summary.method: result.summary for result in results}
-    methods = dict.fromkeys(method for ranking in rankings for method in best_first(ranking.levels))
+    for ranking in rankings:
+        if metric and ranking.lacking_drops:
+            raise UserError(
+                f"{results[0].summary.task} (set-up {id_}) can't be ranked by drop under {ranking.title}. "
+                + how_to_get_drops(ranking.lacking_drops)
+            )
+    shown = (run for runs in columns.values() for run in runs)
+    summaries = {run.summary.method: run.summary for run in sorted(shown, key=lambda run: run.summary.n)}
+    methods = dict.fromkeys(method for ranking in rankings for method in ranking.order)
     return Board(id_, [summaries[method] for method in methods], rankings)
 
 
-def _ranking(title: str, strategy: str, results: list[Result]) -> Ranking:
-    """Build a ranking. Several results of one method are merged, and refused if their flips differ."""
+def _ranking(title: str, strategy: str, results: list[Result], wants_drop: bool) -> Ranking:
+    """Build a ranking, in which each method counts once, with its largest sample.
+
+    Several results of one method on that sample are merged, and refused if their flips differ.
+    """
     by_method: dict[str, Result] = {}
-    for result in results:
-        first = by_method.setdefault(result.summary.method, result)
-        if first is not result and _flips(first, strategy) != _flips(result, strategy):
+    for result in sorted(results, key=lambda result: -result.summary.n):
+        method = result.summary.method
+        if (first := by_method.setdefault(method, result)) is result:
+            continue
+        if first.ids != result.ids:
+            if first.summary.method_identity != result.summary.method_identity:
+                warn(
+                    f"On {first.summary.task} under {title}, {method} is ranked by its run on {first.summary.n} "
+                    f"examples. Its run on {result.summary.n} has other code or options: rename one to rank both."
+                )
+        elif _flips(first, strategy) != _flips(result, strategy):
             raise UserError(
-                f"There are two different results of '{result.summary.method}' on {result.summary.task} under "
+                f"There are two different results of '{method}' on {result.summary.task} under "
                 f"{strategy} with the same set-up. Leave one out, or rename one method."
             )
-        if first is not result and not conflict(first, result):  # each may have measured something else
-            by_method[result.summary.method] = joined(first, result)
+        elif not conflict(first, result):  # each may have measured something else
+            by_method[method] = joined(first, result)
     truths = {method: result for method, result in sorted(by_method.items()) if result.summary.is_truth}
-    return Ranking(title, strategy, {m: result for m, result in sorted(by_method.items()) if m not in truths}, truths)
+    ranked = {method: result for method, result in sorted(by_method.items()) if method not in truths}
+    return Ranking(title, strategy, ranked, truths, wants_drop)
 
 
 def _flips(result: Result, strategy: str) -> dict[str, int | None]:
@@ -218,10 +387,12 @@ def _uses(summary: Summary, strategy: str) -> bool:
 def deciding_ranking(board: Board) -> Ranking:
     """Return the ranking that recommendations and the overall table are based on.
 
-    This is the editor's ranking with the most methods, if it has at least half of the board's methods. Otherwise it is
-    the largest ranking of any kind.
+    Among the rankings with at least half of the board's methods, those by drop come first, and then the editors'.
+    Otherwise it is the largest ranking of any kind.
     """
-    half = len(board.summaries) / 2
-    return max(
-        board.rankings, key=lambda ranking: (ranking.is_editor and len(ranking.results) >= half, len(ranking.results))
-    )
+
+    def merit(ranking: Ranking) -> tuple[bool, bool, int]:
+        is_large = len(ranking.results) >= len(board.summaries) / 2
+        return is_large and ranking.score.is_drop, is_large and ranking.is_editor, len(ranking.results)
+
+    return max(board.rankings, key=merit)

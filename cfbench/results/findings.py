@@ -13,8 +13,8 @@ import numpy as np
 from cfbench.core.console import warn
 from cfbench.core.digests import digest
 from cfbench.results.agreement import agreement, agreement_differences
-from cfbench.results.boards import Board, Ranking
-from cfbench.results.comparisons import Comparison, against, between, compare, comparison_columns, rank_bands
+from cfbench.results.boards import Board, RankedMethod, Ranking
+from cfbench.results.comparisons import Comparison, against, best_first, compare, comparison_columns, rank_bands
 from cfbench.results.pairing import unpaired
 from cfbench.results.schema import (
     BASELINE,
@@ -24,20 +24,20 @@ from cfbench.results.schema import (
     RULE_THRESHOLD,
     Finding,
     Findings,
-    Record,
+    RankingMetric,
+    Result,
     first_flip_levels,
     with_interval,
 )
 from cfbench.results.statistics import estimate, share
 from cfbench.results.validity import ground_truth, validity
 
-DEFAULT_DIFFERENCE = 2.0  # points of mask %
 
-
-def find_all(boards: Sequence[Board], difference: float = DEFAULT_DIFFERENCE) -> Findings:
+def find_all(boards: Sequence[Board], difference: float | None = None) -> Findings:
     """Return the rows of every table in a report.
 
-    Each comparison also says how many examples it would need to detect `difference` points of mask %.
+    Each comparison also says how many examples it would need to detect a gain of `difference`, which by default
+    depends on the metric.
     """
     planted = [board for board in boards if board.summaries[0].shortcut]
 
@@ -51,6 +51,7 @@ def find_all(boards: Sequence[Board], difference: float = DEFAULT_DIFFERENCE) ->
         "setups": by_board(_setup, boards),
         "rankings": by_ranking(_rankings),
         "against_random": by_ranking(lambda ranking: _against_random(ranking, difference)),
+        "against_blind": by_ranking(lambda ranking: _against_blind(ranking, difference)),
         "between_methods": by_ranking(lambda ranking: _between_methods(ranking, difference)),
         "flip_curves": by_ranking(_flip_curves),
         "fitness": by_ranking(fitness),
@@ -73,10 +74,14 @@ def of_rankings(board: Board, rows: Callable[[Ranking], Iterable[Finding]]) -> l
 
 
 def _setup(board: Board) -> Iterator[Finding]:
-    summary = board.summaries[0]
-    yield {"examples": summary.n, "accuracy": summary.accuracy} | summary.setup.model_dump(
-        include={"unit", "seed", "method_seed"}
-    )
+    summary = board.largest
+    yield {
+        "examples": summary.n,
+        "accuracy": summary.accuracy,
+        **summary.setup.model_dump(include={"unit", "seed", "method_seed"}),
+        "levels": ",".join(map(str, summary.setup.levels)),
+        **board.score.columns,
+    }
 
 
 def _shortcut(board: Board) -> Iterator[Finding]:
@@ -99,28 +104,50 @@ def _rankings(ranking: Ranking) -> Iterator[Finding]:
             "examples": summary.n,
             "failures": summary.failures,
             "tokens": summary.mean_tokens,
+            **metric_columns(ranking, entry),
         }
 
 
-def _against_random(ranking: Ranking, difference: float) -> Iterator[Finding]:
+def metric_columns(ranking: Ranking, entry: RankedMethod) -> Finding:
+    """Return a method's drop and its gain over blind, and the metric that its rank and gains are measured in."""
+    figures, versus = entry.figures, entry.against_blind
+    return {
+        **with_interval("drop", None if figures.drop is None else figures.score("drop")),
+        "blind": entry.is_blind,
+        **with_interval("gain_over_blind", versus.gain if versus else None),
+        "p_over_blind": versus.p_value if versus else None,
+        **ranking.score.columns,
+    }
+
+
+def _against_random(ranking: Ranking, difference: float | None) -> Iterator[Finding]:
     for entry in ranking.entries:
         if entry.against_baseline:
-            yield {"method": entry.method} | _with_sample_sizes(entry.against_baseline, difference)
+            yield {"method": entry.method} | _with_sample_sizes(ranking, entry.against_baseline, difference)
 
 
-def _between_methods(ranking: Ranking, difference: float) -> Iterator[Finding]:
-    neighbours = set(pairwise(entry.method for entry in ranking.entries))
+def _against_blind(ranking: Ranking, difference: float | None) -> Iterator[Finding]:
+    for entry in ranking.entries:
+        if versus := entry.against_blind:
+            yield {"method": entry.method, "other": versus.other} | _with_sample_sizes(ranking, versus, difference)
+
+
+def _between_methods(ranking: Ranking, difference: float | None) -> Iterator[Finding]:
+    neighbours = set(map(frozenset, pairwise(ranking.order)))
     for pair in ranking.pairs:
-        names = {"method": pair.method, "other": pair.other, "neighbours": (pair.method, pair.other) in neighbours}
-        yield names | _with_sample_sizes(pair, difference)
+        names = {"method": pair.method, "other": pair.other, "neighbours": {pair.method, pair.other} in neighbours}
+        yield names | _with_sample_sizes(ranking, pair, difference)
 
 
-def _with_sample_sizes(comparison: Comparison, difference: float) -> Finding:
+def _with_sample_sizes(ranking: Ranking, comparison: Comparison, difference: float | None) -> Finding:
     """Return a comparison's columns, with the sample sizes that would detect its own gain and `difference`."""
+    difference = difference or ranking.score.small_difference
     return comparison_columns(comparison) | {
         "examples_needed": comparison.examples_for(float(comparison.differences.mean())),
         "difference": difference,
         "examples_for_difference": comparison.examples_for(difference),
+        "examples": len(comparison.differences),
+        **ranking.score.columns,
     }
 
 
@@ -128,14 +155,13 @@ def _flip_curves(ranking: Ranking) -> Iterator[Finding]:
     for entry in ranking.entries:
         n = ranking.results[entry.method].summary.n
         for level, percent in entry.figures.flip_curve.items():
-            yield {"method": entry.method, "level": level} | with_interval(
-                "flipped", share(round(percent * n / 100), n)
-            )
+            flipped = with_interval("flipped", share(round(percent * n / 100), n))
+            yield {"method": entry.method, "level": level, **flipped, "top_k": ranking.score.top_k}
 
 
 def fitness(ranking: Ranking) -> Iterator[Finding]:
-    """Yield the outcome of the fitness check, if the strategy is an editor."""
-    if ranking.is_editor:
+    """Yield the outcome of the fitness check, if the strategy is an editor that steers."""
+    if ranking.steers:
         check = ranking.fitness
         ood = check and check.out_of_distribution
         figures = [entry.figures for entry in ranking.entries]
@@ -149,25 +175,30 @@ def fitness(ranking: Ranking) -> Iterator[Finding]:
 
 
 def controls(ranking: Ranking) -> Iterator[Finding]:
-    """Yield a row for each control. Its gain is the method's over the control, or the oracle's over the baseline."""
+    """Yield a row for each control. Its gain is the method's over the control, or the oracle's over the baseline.
+
+    A control stops at its first flip, so these gains are in mask % whatever the ranking's metric is.
+    """
     strategy = ranking.strategy
 
-    def row(control: str, method: str | None, records: list[Record], comparison: Comparison | None) -> Finding:
-        flips = [bool(record.strategies[strategy].controls[control].flipped_at) for record in records]
-        mask_percent = with_interval("mask_percent", estimate(first_flip_levels(records, strategy, control)))
+    def row(control: str, method: str | None, run: Result, comparison: Comparison | None) -> Finding:
+        flips = [bool(record.strategies[strategy].controls[control].flipped_at) for record in run.records]
+        levels = first_flip_levels(run.records, strategy, control, ranking.selection)
         return {
             "control": control,
             "method": method,
-            **mask_percent,
+            **with_interval("mask_percent", estimate(levels)),
             "flip_rate": 100 * fmean(flips),
-        } | comparison_columns(comparison)
+            **comparison_columns(comparison),
+            **ranking.score.by_flips.columns,
+        }
 
-    if ranking.oracle_records:
-        yield row(ORACLE, None, ranking.oracle_records, ranking.oracle_against(BASELINE))
+    if ranking.oracle_run:
+        yield row(ORACLE, None, ranking.oracle_run, ranking.oracle_against(BASELINE))
     for control in (PLACEBO, REVERSED):
-        results = {entry.method: ranking.results[entry.method] for entry in ranking.entries}
-        runs = {method: run.records for method, run in results.items() if run.has_control(strategy, control)}
-        controlled = {f"{method} {control}": first_flip_levels(run, strategy, control) for method, run in runs.items()}
+        results = {method: ranking.results[method] for method in ranking.order}
+        runs = {method: run for method, run in results.items() if run.has_control(strategy, control)}
+        controlled = {f"{method} {control}": ranking.control_levels(run, control) for method, run in runs.items()}
         for pair in compare(ranking.levels | controlled, list(zip(runs, controlled, strict=True))):
             yield row(control, pair.method, runs[pair.method], pair)
 
@@ -190,10 +221,12 @@ def across_seeds(boards: Sequence[Board]) -> Iterator[Finding]:
     """Yield pooled rankings for the runs that differ only in their seeds."""
     groups: dict[str, list[tuple[Board, Ranking]]] = defaultdict(list)
     for board in boards:
-        summary, setup = board.summaries[0], board.summaries[0].setup
-        alike = [board.task, summary.n, setup.model, setup.model_dump(include={"task_version", "labels", "unit"})]
+        summary, setup = board.largest, board.largest.setup
+        size = max([summary.n, *summary.planned_sizes])
+        kept = setup.model_dump(include={"task_version", "labels", "unit", "levels", "top_k"})
+        alike = [board.task, size, setup.model, kept]
         for ranking in board.rankings:
-            groups[digest(alike, ranking.strategy, ranking.identity)].append((board, ranking))
+            groups[digest(alike, ranking.strategy, ranking.identity, ranking.score.metric)].append((board, ranking))
     for runs in groups.values():
         setups = [board.summaries[0].setup for board, _ in runs]
         # Two boards with equal seeds must have had different data, so they are not pooled.
@@ -209,26 +242,34 @@ def _pooled(rankings: list[Ranking]) -> Iterator[Finding]:
             methods.append(method)
         else:
             warn(f"The seeds of {method} under {rankings[0].title} are not pooled: they ran other code or options.")
-    levels = {method: _mean_levels(rankings, method) for method in methods}
-    gains, bands = against(levels, BASELINE), rank_bands(methods, between(levels))
-    for method in sorted(methods, key=lambda method: levels[method].mean()):
+    score, ids = rankings[0].score, sorted({id_ for ranking in rankings for id_ in ranking.ids})
+    losses = {method: _mean_losses(rankings, method, score.metric, ids) for method in methods}
+    # Each seed's run could stop in any of its rounds, so the pooled sample has as many, each that much larger.
+    planned = sorted({size for ranking in rankings for size in ranking.planned_sizes})
+    sizes = [-(-size * len(ids) // planned[-1]) for size in planned]
+    gains, bands = against(losses, BASELINE, sizes), rank_bands(losses, sizes)
+    for method in best_first(losses):
+        by_seed = [float(np.nanmean(ranking.losses[method])) for ranking in rankings]
         yield {
             "strategy": rankings[0].title,
             "method": method,
             "seeds": len(rankings),
-            "examples": len(levels[method]),
+            "examples": int(np.count_nonzero(~np.isnan(losses[method]))),
             "rank": bands[method][0],
             "worst_rank": bands[method][1],
-            "mask_percent": float(levels[method].mean()),
-            "deviation": stdev(float(ranking.levels[method].mean()) for ranking in rankings),
+            "mask_percent": float(np.nanmean(_mean_losses(rankings, method, "mask_percent", ids))),
+            "deviation": stdev(by_seed),
             **comparison_columns(gains.get(method)),
+            "drop": -float(np.nanmean(losses[method])) if score.is_drop else None,
+            **score.columns,
         }
 
 
-def _mean_levels(rankings: list[Ranking], method: str) -> np.ndarray:
-    """Return each example's mean level over the seeds that drew it. Repeats of an example are not new evidence."""
-    levels = defaultdict(list)
+def _mean_losses(rankings: list[Ranking], method: str, metric: RankingMetric, ids: list[str]) -> np.ndarray:
+    """Return each example's mean loss over the seeds that drew it. Repeats of an example are not new evidence."""
+    losses = defaultdict(list)
     for ranking in rankings:
-        for id_, level in zip(ranking.results[method].ids, ranking.levels[method].tolist(), strict=True):
-            levels[id_].append(level)
-    return np.array([fmean(levels[id_]) for id_ in sorted(levels)])
+        result = ranking.results[method]
+        for id_, loss in zip(result.ids, result.losses(ranking.strategy, metric).tolist(), strict=True):
+            losses[id_].append(loss)
+    return np.array([fmean(losses[id_]) if id_ in losses else np.nan for id_ in ids])

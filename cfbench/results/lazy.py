@@ -24,14 +24,13 @@ class _Reduced(Result):
         self._ids = tuple(map(intern, whole.ids))  # all methods of a set-up then share these strings
         self._fingerprints = whole.fingerprints
         self._levels = {strategy: whole.levels(strategy) for strategy in self.summary.results}
+        self._drops = {strategy: whole.drops(strategy) for strategy in self.summary.results}
         self._controls = {
             (strategy, control)
             for strategy, search in whole.records[0].strategies.items()
             for control in search.controls
             if whole.has_control(strategy, control)
         }
-        searches = [*((strategy, "") for strategy in self.summary.results), *self._controls]
-        self._drops = {search: whole.drops(*search) for search in searches}
 
     @property
     def ids(self) -> tuple[str, ...]:
@@ -44,8 +43,8 @@ class _Reduced(Result):
     def levels(self, strategy: str) -> np.ndarray:
         return self._levels[strategy]
 
-    def drops(self, strategy: str, control: str = "") -> np.ndarray:
-        return self._drops[strategy, control]
+    def drops(self, strategy: str) -> np.ndarray:
+        return self._drops[strategy]
 
     def has_control(self, strategy: str, control: str) -> bool:
         return (strategy, control) in self._controls

@@ -32,7 +32,7 @@ from cfbench.results.schema import (
     first_flip_levels,
     margin_drops,
 )
-from cfbench.results.statistics import estimate, share, sign_flip_p
+from cfbench.results.statistics import continuous_estimate, estimate, share, sign_flip_p
 
 THRESHOLD_PERCENTILE = 99
 # In nats per token. Guessing uniformly among 22,000 tokens scores this much; a working language model scores 3 to 7.
@@ -166,7 +166,7 @@ def figures(records: Sequence[Record], strategy: str, levels: Levels = DEFAULT_L
     steps = [step for search in searches for step in search.steps]
     mask_percent = estimate(first_flip_levels(records, strategy, levels=levels))
     drops = margin_drops(records, strategy, levels=levels)
-    drop, drop_ci = (None, None) if np.isnan(drops).any() else estimate(drops)
+    drop, drop_ci = (None, None) if np.isnan(drops).any() else continuous_estimate(drops)
     flip_rate = share(sum(flip is not None for flip in flips), len(flips))
     unchanged = [step.unchanged for step in steps if step.unchanged is not None]
     classic = {name: _classic(metric, records, strategy, levels) for name, metric in METRICS.items() if steps}

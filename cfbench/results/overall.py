@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from cfbench.results.boards import Board, RankedMethod, Ranking, deciding_ranking
-from cfbench.results.comparisons import approximate_bands
-from cfbench.results.schema import Result
+from cfbench.results.comparisons import adjusted_means, approximate_bands
+from cfbench.results.schema import BASELINE, Result
 
 
 class Standing(NamedTuple):
@@ -18,31 +18,55 @@ class Standing(NamedTuple):
     method: str
     borda: float | None  # in percent; None if it shares no task with another method
     band: tuple[int, int] | None
-    gain: float | None
+    gain: float | None  # in standard deviations if `is_standardised`
     tokens: float | None
     entries: dict[str, RankedMethod]  # by board id, for each counted board that it is on
     results: list[Result]
 
+    @property
+    def is_blind(self) -> bool:
+        return self.method != BASELINE and self.results[0].summary.about.blind
+
 
 def counted_boards(boards: Sequence[Board]) -> list[Board]:
     """Return the largest board of each task and predictor, so that repeats with other weights or samples count once."""
-    by_size = sorted(boards, key=lambda board: (len(board.summaries), board.summaries[0].n))
+    by_size = sorted(boards, key=lambda board: (len(board.summaries), board.largest.n))
     largest = {(board.task, board.predictor): board.id for board in by_size}
     return [board for board in boards if board.id in largest.values()]
+
+
+def is_standardised(boards: Sequence[Board]) -> bool:
+    """Return whether each run's scores are divided by their standard deviation before the runs are combined.
+
+    Margins have other scales in other models, and first-flip levels have other scales at other levels.
+    """
+    rankings = [ranking for board in boards for ranking in _contributing(board)]
+    return any(ranking.score.is_drop for ranking in rankings) or len({ranking.selection for ranking in rankings}) > 1
+
+
+def _contributing(board: Board) -> list[Ranking]:
+    strategy = deciding_ranking(board).strategy
+    return [ranking for ranking in board.rankings if ranking.strategy == strategy]
+
+
+def _scale(ranking: Ranking, standardised: bool) -> float:
+    """Return the standard deviation of a run's scores over all methods and examples, or else 1."""
+    return (float(np.nanstd(list(ranking.losses.values()))) if standardised else 0) or 1
 
 
 def overall(boards: Sequence[Board]) -> list[Standing]:
     """Rank the methods across the boards, best first. Each board contributes its deciding ranking."""
     counted = {board.id: deciding_ranking(board) for board in counted_boards(boards)}
-    borda, bands = _borda(list(counted.values())), _bands(list(counted.values()))
+    standardised = is_standardised(boards)
+    borda, bands = _borda(list(counted.values())), _bands(list(counted.values()), standardised)
     results, gains = defaultdict(list), defaultdict[str, list[float]](list)
     for board in boards:
-        strategy = deciding_ranking(board).strategy
-        for ranking in (ranking for ranking in board.rankings if ranking.strategy == strategy):
+        for ranking in _contributing(board):
+            scale = _scale(ranking, standardised)
             for ranked in ranking.entries:
                 results[ranked.method].append(ranking.results[ranked.method])
                 if ranked.against_baseline:
-                    gains[ranked.method].append(ranked.against_baseline.differences.mean())
+                    gains[ranked.method].append(ranked.against_baseline.differences.mean() / scale)
     standings = []
     for method, runs in results.items():
         costs = [tokens for run in runs if (tokens := run.summary.mean_tokens) is not None]
@@ -61,10 +85,10 @@ def _borda(rankings: Sequence[Ranking]) -> dict[str, float]:
     win. The score is the mean of those fractions, so a method loses nothing by entering a task with strong rivals. If
     all methods ran all tasks, this is the usual Borda count as a percent of its maximum.
     """
-    methods = list(dict.fromkeys(method for ranking in rankings for method in ranking.levels))
+    methods = list(dict.fromkeys(method for ranking in rankings for method in ranking.losses))
     wins, meetings = np.zeros((2, len(methods), len(methods)))
-    for levels in (ranking.levels for ranking in rankings):
-        totals = np.array([levels[method].sum() if method in levels else np.nan for method in methods], float)
+    for means in (adjusted_means(ranking.losses) for ranking in rankings):
+        totals = np.array([means.get(method, np.nan) for method in methods])
         leads = np.sign(totals - totals[:, None])  # (method, rival), NaN where either is absent
         np.fill_diagonal(leads, np.nan)
         wins += np.nan_to_num((1 + leads) / 2)
@@ -76,11 +100,12 @@ def _borda(rankings: Sequence[Ranking]) -> dict[str, float]:
     }
 
 
-def _bands(rankings: Sequence[Ranking]) -> dict[str, tuple[int, int]]:
+def _bands(rankings: Sequence[Ranking], standardised: bool) -> dict[str, tuple[int, int]]:
     """Return each method's best and worst possible rank over all the rankings together."""
     if len(rankings) == 1:
         return {entry.method: (entry.rank, entry.worst_rank) for entry in rankings[0].entries}
     samples = defaultdict(list)
     for ranking in rankings:
-        samples[next(iter(ranking.results.values())).ids].append(ranking.levels)
+        scale = _scale(ranking, standardised)
+        samples[ranking.ids].append({method: losses / scale for method, losses in ranking.losses.items()})
     return approximate_bands(list(samples.values()))

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from cfbench.core.errors import UserError
 from cfbench.results.boards import Board, Ranking
-from cfbench.results.schema import BASELINE, Summary
+from cfbench.results.samples import obstacle, without_sample
+from cfbench.results.schema import BASELINE, Setup, Summary
 
 LONGEST_VALUE = 60  # a message names a longer value, such as a prompt, without quoting it
 
@@ -36,7 +37,7 @@ def unpaired(boards: Sequence[Board]) -> list[Unpaired]:
             (methods - other_methods and other_methods - methods)
             or (BASELINE in methods) != (BASELINE in other_methods)
         ):
-            differences = [*setup_differences(board.summaries[0], other_board.summaries[0])]
+            differences = [] if board is other_board else _board_differences(board, other_board)
             if ranking.is_editor and (changed := changed_keys(ranking.identity, other.identity)):
                 differences.append(f"their {_kind(ranking)} editors differ in {changed}")
             if differences:
@@ -44,11 +45,25 @@ def unpaired(boards: Sequence[Board]) -> list[Unpaired]:
     return [*dict.fromkeys(pairs), *_without_agreement_difference(boards)]
 
 
+def _board_differences(board: Board, other: Board) -> list[str]:
+    first, second = board.largest, other.largest
+    if without_sample(first) != without_sample(second):
+        # Samples of different sizes could have been paired, so they are named only if their seeds differ.
+        return list(setup_differences(first, second, with_examples=first.setup.seed != second.setup.seed))
+    ours, theirs = (
+        {run.summary.setup.examples: run for ranking in one.rankings for run in ranking.results.values()}.values()
+        for one in (board, other)
+    )
+    differences = list(setup_differences(first, second))
+    reason = next(filter(None, (obstacle([own], [run]) for own in ours for run in theirs)), "")
+    return [f"{'; '.join(differences)}, and {reason}"] if reason else differences
+
+
 def _without_agreement_difference(boards: Sequence[Board]) -> Iterator[Unpaired]:
     """Yield the pairs of predictors whose rank agreement can't be subtracted, because their examples differ."""
     with_matrices = [board for board in boards if len(board.rankings) > 1 and len(board.summaries) > 1]
     for board, other in combinations(with_matrices, 2):
-        first, second = board.summaries[0], other.summaries[0]
+        first, second = board.largest, other.largest
         is_alike = board.task == other.task and first.setup.seed == second.setup.seed
         if is_alike and first.setup.model != second.setup.model and first.setup.examples != second.setup.examples:
             difference = next(setup_differences(first, second))
@@ -63,10 +78,10 @@ def require_pairs(boards: Sequence[Board]) -> None:
         raise UserError(f"{pairs[0]} Run both in one 'cfbench evaluate', or report on each alone.")
 
 
-def setup_differences(first: Summary, second: Summary) -> Iterator[str]:
+def setup_differences(first: Summary, second: Summary, with_examples: bool = True) -> Iterator[str]:
     """Yield a phrase for each way in which two runs' set-ups differ."""
     ours, theirs = first.setup, second.setup
-    if ours.examples != theirs.examples:
+    if with_examples and ours.examples != theirs.examples:
         yield f"their examples differ ({first.n} with seed {ours.seed}, against {second.n} with seed {theirs.seed})"
     elif ours.seed != theirs.seed or ours.method_seed != theirs.method_seed:
         yield f"their seeds differ ({ours.seed} and {ours.method_seed}, against {theirs.seed} and {theirs.method_seed})"
@@ -76,6 +91,12 @@ def setup_differences(first: Summary, second: Summary) -> Iterator[str]:
     keys = {"task_version", "labels", "unit"}
     if changed := changed_keys(ours.model_dump(include=keys), theirs.model_dump(include=keys)):
         yield f"their runs differ in {changed}"
+    if ours.selection != theirs.selection:
+        yield f"their levels differ ({_levels(ours)}, against {_levels(theirs)})"
+
+
+def _levels(setup: Setup) -> str:
+    return f"{'--top-k' if setup.top_k else '--levels'} {','.join(map(str, setup.levels))}"
 
 
 def _kind(ranking: Ranking) -> str:

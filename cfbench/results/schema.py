@@ -22,6 +22,7 @@ PLACEBO, REVERSED, ORACLE = "placebo", "reversed", "oracle"
 ALONE = "alone"  # the search behind sufficiency: the top units are kept, and all others are replaced
 TOWARD_FOIL, TOWARD_TARGET = "toward_foil", "toward_target"  # the two directions of an editor's fitness check
 FORMAT_VERSION = 1
+SAMPLE_ANSWERS = "answers"  # the key under which a predictor without weights is identified by its answers on the sample
 # A predictor must follow a planted rule on at least RULE_THRESHOLD percent of RULE_CASES held-out texts.
 RULE_CASES, RULE_THRESHOLD = 500, 99
 
@@ -165,10 +166,9 @@ class Figures(BaseModel):
     out_of_distribution: OutOfDistribution | None = None
     classic: dict[str, Classic] = {}
 
-    def score(self, metric: RankingMetric) -> Estimate | None:
-        """Return the mean and interval of a metric that ranks methods, or None if it was not measured."""
-        mean, interval = getattr(self, metric), getattr(self, f"{metric}_ci")
-        return None if mean is None else Estimate(mean, interval)
+    def score(self, metric: RankingMetric) -> Estimate:
+        """Return the mean and interval of a metric that was measured."""
+        return Estimate(getattr(self, metric), getattr(self, f"{metric}_ci"))
 
 
 class Cost(BaseModel):
@@ -288,23 +288,23 @@ class Result:
     def fingerprints(self) -> np.ndarray:
         """Two hashes of each example, in the order of `ids`, for telling whether two samples mean the same by an id.
 
-        The first covers its label and units. The second covers its texts, and is 0 if the result holds none. They can
-        be compared only within one process.
+        The first covers its label and units, and the prediction of a predictor that is known only by its answers. The
+        second covers its texts, and is 0 if the result holds none. They can be compared only within one process.
         """
-        return np.array(
-            [
-                (hash((record.gold, *record.units)), hash(tuple(record.fields.items())) if record.fields else 0)
-                for record in in_id_order(self.records)
-            ]
-        )
+        by_answers, hashes = SAMPLE_ANSWERS in self.summary.setup.predictor, []
+        for record in in_id_order(self.records):
+            answer = (record.target, round(record.probability or 0, 3)) if by_answers else None
+            texts = hash(tuple(record.fields.items())) if record.fields else 0
+            hashes.append((hash((record.gold, answer, *[unit.end for unit in record.units])), texts))
+        return np.array(hashes)
 
     def levels(self, strategy: str) -> np.ndarray:
         """Return each example's first-flip level under the strategy, in the order of `ids`."""
         return first_flip_levels(self.records, strategy, levels=self.summary.setup.selection)
 
-    def drops(self, strategy: str, control: str = "") -> np.ndarray:
+    def drops(self, strategy: str) -> np.ndarray:
         """Return each example's drop under the strategy, in the order of `ids`. It is NaN if a level was not run."""
-        return margin_drops(self.records, strategy, control, self.summary.setup.selection)
+        return margin_drops(self.records, strategy, self.summary.setup.selection)
 
     def losses(self, strategy: str, metric: RankingMetric) -> np.ndarray:
         """Return each example's value of the metric, in the order of `ids`, with the sign that makes lower better."""
@@ -323,27 +323,21 @@ def counted_levels(flips: Sequence[int | None], levels: Levels = DEFAULT_LEVELS)
     return np.array([flip or levels.values[-1] for flip in flips])
 
 
-def _trajectory(record: Record, strategy: str, control: str) -> Trajectory:
-    search = record.strategies[strategy]
-    return search.controls[control] if control else search
-
-
 def first_flip_levels(
     records: Sequence[Record], strategy: str, control: str = "", levels: Levels = DEFAULT_LEVELS
 ) -> np.ndarray:
     """Return each example's first-flip level under the strategy, or under one of its controls, sorted by id."""
-    flips = [_trajectory(record, strategy, control).flipped_at for record in in_id_order(records)]
+    searches = (record.strategies[strategy] for record in in_id_order(records))
+    flips = [(search.controls[control] if control else search).flipped_at for search in searches]
     return counted_levels(flips, levels)
 
 
-def drops_by_level(
-    record: Record, strategy: str, control: str = "", levels: Levels = DEFAULT_LEVELS
-) -> list[float] | None:
+def drops_by_level(record: Record, strategy: str, levels: Levels = DEFAULT_LEVELS) -> list[float] | None:
     """Return the margin before the edits minus the mean margin after them at each level, or None if one was not run.
 
     A method that failed, and an edit that the predictor could not score, count as no change.
     """
-    by_level = _trajectory(record, strategy, control).by_level()
+    by_level = record.strategies[strategy].by_level()
     if record.scores is None and not by_level:
         return [0.0] * len(levels.values)
     if len(by_level) < len(levels.values):
@@ -354,11 +348,9 @@ def drops_by_level(
     ]
 
 
-def margin_drops(
-    records: Sequence[Record], strategy: str, control: str = "", levels: Levels = DEFAULT_LEVELS
-) -> np.ndarray:
+def margin_drops(records: Sequence[Record], strategy: str, levels: Levels = DEFAULT_LEVELS) -> np.ndarray:
     """Return each example's mean drop over the levels, sorted by id. It is NaN if a level was not run."""
-    curves = (drops_by_level(record, strategy, control, levels) for record in in_id_order(records))
+    curves = (drops_by_level(record, strategy, levels) for record in in_id_order(records))
     return np.array([np.nan if curve is None else fmean(curve) for curve in curves])
 
 

@@ -39,10 +39,12 @@ def validity(board: Board) -> Iterator[Finding]:
         runs = ranking.results | ranking.truths
         # An example is overruled if the planted words changed its label. In the others, the original words support
         # the same label, so removing the planted ones can't flip the prediction.
-        records = in_id_order(next(iter(runs.values())).records)
-        overruled = np.array([bool(row.planted and row.planted.own_label != row.gold) for row in records])
-        for metric in ("mask_percent", "flip_rate", *METRICS):
-            merits = {method: _merits(result, ranking.strategy, metric) for method, result in runs.items()}
+        overruled = np.array([bool(row.planted and row.planted.own_label != row.gold) for row in ranking.examples])
+        for metric in dict.fromkeys(["mask_percent", ranking.score.metric, "flip_rate", *METRICS]):
+            merits = {
+                method: ranking.aligned(result, _merits(result, ranking.strategy, metric))
+                for method, result in runs.items()
+            }
             if ranked := _means({method: merits[method] for method in ranking.results}):
                 yield {
                     "strategy": ranking.title,
@@ -83,11 +85,14 @@ def _merits(result: Result, strategy: str, metric: str) -> np.ndarray:
     records = in_id_order(result.records)
     if metric == "mask_percent":
         return -result.levels(strategy).astype(float)
+    if metric == "drop":
+        return result.drops(strategy)
     if metric == "flip_rate":
         return np.array([bool(record.strategies[strategy].flipped_at) for record in records], float)
     if metric not in result.summary.results[strategy].classic:
         return np.full(len(records), np.nan)
-    values = np.array([METRICS[metric].of(record, strategy) for record in records], float)
+    levels = result.summary.setup.selection
+    values = np.array([METRICS[metric].of(record, strategy, levels) for record in records], float)
     return values if METRICS[metric].higher_is_better else -values
 
 

@@ -62,13 +62,13 @@ function editPiece([text, kind]) {
 function card(name, own, strategy) {
   const texts = (fields, piece) => fields.map((pieces) => element("bdi", "text", ...pieces.map(piece)));
   const steps = own.edits[strategy];
-  const flip = steps?.find((step) => step.margin < 0);
-  const outcome = flip ? `flipped at ${flip.percent}%` : steps ? "never flipped" : "not run";
+  const flip = own.flips[strategy];
+  const outcome = flip ? `flipped at ${data.levels[flip]}` : steps ? "never flipped" : "not run";
   const heading = element("h4", "", `${name} `, element("span", "faint", outcome));
   if (own.error) return element("div", "card", heading, element("p", "caution", `It failed: ${own.error}`));
   const rows = (steps ?? []).map((step) => {
     const margin = step.margin === null ? "no score" : `${step.margin < 0 ? "" : "+"}${step.margin.toFixed(1)}`;
-    const figures = element("div", step === flip ? "best" : "faint", `${step.percent}%`, element("br", ""), margin);
+    const figures = element("div", step.percent === flip ? "best" : "faint", data.levels[step.percent], element("br", ""), margin);
     return element("div", "step", figures, element("div", "", ...texts(step.fields, editPiece)));
   });
   return element("div", "card", heading, ...texts(own.heat, heatPiece), ...rows);

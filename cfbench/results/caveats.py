@@ -1,0 +1,43 @@
+"""Sentences that warn of a ranking that says less than it seems to."""
+
+from collections.abc import Iterator, Sequence
+
+from cfbench.results.boards import Ranking, how_to_get_drops
+from cfbench.results.scores import level_name
+
+MOST = 50  # percent
+
+
+def about_blind(rankings: Sequence[Ranking]) -> Iterator[str]:
+    for ranking in rankings:
+        if ranking.beats_blind is False:
+            yield (
+                f"Under {ranking.title}, no method is significantly better than {ranking.best_blind}, which never "
+                "asks the model. So this ranking does not show that any method explains this model in particular."
+            )
+
+
+def about_metric(rankings: Sequence[Ranking]) -> Iterator[str]:
+    """Yield a sentence for each way in which mask % falls short in these rankings, which are of one board."""
+    for ranking in rankings:
+        if ranking.lacking_drops:
+            yield (
+                f"Under {ranking.title}, methods are ranked by {ranking.score.heading} and not by drop. "
+                + how_to_get_drops(ranking.lacking_drops)
+            )
+    first, score = rankings[0].selection.values[0], rankings[0].score.by_flips
+    shares = []
+    for ranking in rankings:
+        leader = next((entry for entry in ranking.entries if not ranking.is_reference(entry.method)), None)
+        if leader and not ranking.score.is_drop and (share := leader.figures.flip_curve[first]) > MOST:
+            shares.append(f"{share:.0f}% for {leader.method} under {ranking.title}")
+    if shares:
+        options = ["--metric drop"]
+        if not score.top_k and first > 2:
+            options.append("--levels 2,5,10")
+        if not score.top_k or first > 1:
+            options.append("--top-k 1,2,3")
+        yield (
+            f"Most examples flip at the first level, {level_name(first, score.top_k)} ({', '.join(shares)}), so "
+            f"{score.heading} can hardly tell good methods apart. Evaluate with {' or '.join(options)}."
+        )
