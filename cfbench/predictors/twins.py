@@ -1,7 +1,7 @@
 """Twins: copies of a predictor that read some words differently, so that plausible explanations of them are wrong.
 
 The *telling* words are those with the largest weights in the task's lexicon. A twin changes input embeddings only:
-- Half of the telling words are *muted*: they all get the mean embedding of the telling words. The others stay *visible*.
+- Half of the telling words are *muted*: they get the mean embedding of all telling words. The others stay *visible*.
 - Some ordinary words are *rewired*: each gets the embedding of a telling word.
 """
 

@@ -106,6 +106,7 @@ def make_result(
         _record(prediction, attribution, searches[prediction.example.id], nll, _twin_units(run, prediction))
         for prediction, attribution, nll in zip(predictions, in_order, nlls, strict=True)
     ]
+    notice = declared.notice or (method.other_method.method.notice if method.other_method else "")
     summary = Summary(
         task=plan.task.task,
         method=method.label,
@@ -113,9 +114,7 @@ def make_result(
         excluded=excluded,
         truncated=sum(one.encoded.fields != one.example.fields for one in predictions),
         cost=None if method.file else total_cost(in_order),
-        about=About(
-            description=declared.summary, citation=declared.citation, notice=declared.notice, blind=declared.blind
-        ),
+        about=About(description=declared.summary, citation=declared.citation, notice=notice, blind=declared.blind),
         replacements=sorted({name for attribution in in_order for name in attribution.replacements}),
         shortcut=rule,
         metric=plan.settings.metric,

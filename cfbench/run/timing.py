@@ -189,6 +189,8 @@ class CostModel:
             model, method, has_gradient = method.resource, method.other_method, set()
         for id_ in ids:
             size = self.sizes[id_]
+            if model != PREDICTOR and not self._run.models.source.has_weights:
+                size = size._replace(row=size.text)  # a function's rows are counted in characters
             if (passes := method.passes(size.units)) is None:
                 return None
             seconds += self._scoring(size, passes.scores, passes.alike, model)

@@ -129,9 +129,10 @@ def test_all_leaves_out_what_cannot_run_and_says_so(cli, saved):
     Path("bare.yaml").write_text("include: demo.yaml\ntask: bare\ntraining_split:\n")
     Path("own.yaml").write_text(f"profile: own\npredictor: {{model: {saved('bert')}}}\nstrategies: [erase]\n")
     command = "--task bare.yaml --profile own.yaml"
-    left_out = {name for name, method in find_methods().items() if method.uses or method.only_by_name}
+    methods = {name: method for name, method in find_methods().items() if not method.blind}
+    left_out = {name for name, method in methods.items() if method.uses or method.only_by_name}
     said = cli(f"evaluate {command} --method all --limit 1").stderr
-    assert {path.stem for path in Path("results").rglob("*.json")} == find_methods().keys() - left_out
+    assert {path.stem for path in Path("results").rglob("*.json")} == methods.keys() - left_out
     assert {name for line in re.findall("Leaving out (.*) on bare", said) for name in line.split(", ")} == left_out
     assert "Add a 'training_split'" in cli(f"evaluate {command} --method ime", status=2).stderr
     assert "erase" in cli(f"detect {command} --strategy erase --limit 20 --trees 10").stdout

@@ -23,6 +23,8 @@ DOCUMENTED = {
     "encoded": {"row", "text_tokens"},
     "generator": {"fill"},
     "donors": {"lend"},
+    "lexicon": {"scores"},
+    "other_model": {"explain"},
 }
 
 

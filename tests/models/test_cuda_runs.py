@@ -125,7 +125,8 @@ def on(cards, dtype):
 @pytest.fixture(scope="module", params=["llama", "classifier"])
 def methods_on_cpu(request, models, evaluate):
     """The options that run every built-in method on a causal model or an encoder, and the CPU's records."""
-    names = [name for name in find_methods() if name != "decompx" or request.param == "classifier"]
+    names = [name for name, method in find_methods().items() if not method.blind]
+    names = [name for name in names if name != "decompx" or request.param == "classifier"]
     methods = " ".join(f"--method {name}:{FEW_SAMPLES.get(name, '')}".rstrip(":") for name in names)
     options = f"--model {models[request.param]} --limit 1 {methods}"
     records = evaluate(f"{options} --device cpu")

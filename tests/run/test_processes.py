@@ -88,6 +88,17 @@ def test_two_nodes_without_a_shared_disk_give_the_records_of_one_process(cli, co
     assert len(list(Path("other/trained").glob("*-copy-*/model.safetensors"))) == 2
 
 
+def test_a_twin_and_blind_baselines_in_two_processes(cli, profile, saved):
+    Path("noting.py").write_text(METHOD)  # its cost makes a job of each example, so that both processes get some
+    methods = f"noting,lexicon,parent,transfer:model={saved('bert')}"
+    command = f"evaluate --task demo+twin --profile {profile} --method {methods} --include-path . --strategy erase"
+    finish(start(torchrun(2), f"{command} --output two", CFBENCH_CACHE_DIR="other"))
+    assert set(Path("calls").read_text().split()) == {"0", "1"}
+    cli(f"{command} --output one")
+    for method in ("lexicon", "parent", "transfer*"):
+        assert outcomes(read("two", method)[1]) == outcomes(read("one", method)[1])
+
+
 def test_training_in_two_processes_makes_the_model_of_one(cli, profile):
     # Five rows part unevenly, and the tiny models have dropout. On a GPU one process draws it in a fused kernel.
     command = (
