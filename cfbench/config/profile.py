@@ -18,6 +18,9 @@ TOKEN_STRATEGIES = {
 }
 NEUTRAL = "neutral"
 NEUTRAL_OPTIONS = ("model", "edits", "similarity_penalty", "offensive", "window")
+# The neutral editor reads each text only a few times, so it can afford a stronger model than these English ones.
+ENGLISH_ENCODERS = ("distilbert/distilbert-base-uncased", "google-bert/bert-base-uncased")
+ENGLISH_NEUTRAL_EDITOR = {"model": "FacebookAI/roberta-base", "parameters": 125e6}
 MOST_REPLACEMENTS = 5  # that the neutral editor finds for a word
 TRAINING_OPTIONS = ("steps", "epochs", "batch_size", "learning_rate", "lora_rank", "seed")
 
@@ -138,7 +141,7 @@ class NeutralSpec(EditorSpec):
 
     kind: Literal["neutral"] = "neutral"  # type: ignore[assignment]
     edits: int = Field(default=1, ge=1, le=MOST_REPLACEMENTS)  # at each level
-    similarity_penalty: NonNegativeFloat = 20.0  # in nats, for a replacement whose embedding is the original's
+    similarity_penalty: NonNegativeFloat = 8.0  # in nats, for a replacement whose embedding is the original's
     offensive: Literal["avoid", "allow"] = "avoid"
     # These can be set only for editors that steer.
     guidance: NonNegativeFloat = 0.0
@@ -214,7 +217,7 @@ def neutral_editor(profile: Profile, options: dict[str, str]) -> NeutralSpec:
     """Returns the neutral editor with these options.
 
     If the profile doesn't describe one, the model is that of its first masked editor or generator, untrained ones
-    first. So a task in another language gets its multilingual model.
+    first. So a task in another language gets its multilingual model. RoBERTa replaces the built-in English models.
     """
     for key in options:
         if key not in NEUTRAL_OPTIONS:
@@ -223,6 +226,8 @@ def neutral_editor(profile: Profile, options: dict[str, str]) -> NeutralSpec:
     masked = sorted((spec for spec in specs if spec.family == "masked"), key=lambda spec: spec.training is not None)
     if profile.neutral:
         settings = profile.neutral.model_dump(exclude_unset=True)
+    elif masked and masked[0].model in ENGLISH_ENCODERS:
+        settings = dict(ENGLISH_NEUTRAL_EDITOR)
     elif masked:
         settings = masked[0].model_dump(include={"model", "parameters"})
     elif "model" in options:
@@ -230,7 +235,7 @@ def neutral_editor(profile: Profile, options: dict[str, str]) -> NeutralSpec:
     else:
         raise UserError(
             f"The strategy '{NEUTRAL}' needs a masked language model, and the profile '{profile.profile}' has none. "
-            f"Name one, as in --strategy {NEUTRAL}:model=distilbert/distilbert-base-uncased."
+            f"Name one, as in --strategy {NEUTRAL}:model=FacebookAI/roberta-base."
         )
     if "model" in options:
         settings["parameters"] = None

@@ -32,6 +32,8 @@ from cfbench.models.tokens import segment_starts
 
 CANDIDATES = 100  # the likeliest words of each place, among which the replacements are chosen
 PLAUSIBLE_NATS = 5.0  # how much less likely than the likeliest other word a replacement may be
+# Common words say little and fit most neighbours, which may be replaced too. This is the weight of `_rarity`.
+RARITY_PENALTY = 1.0
 FEWEST_WORDS = 100  # of a script, in the vocabulary of an editor that can write it
 WORDS_AT_ONCE = 64  # limits the memory that the candidates' embeddings take
 _EXPRESSIVE_MARK = regex.compile(r"[!?！？؟\p{Emoji_Presentation}]|.\ufe0f")
@@ -80,6 +82,7 @@ class NeutralEditor:
         self.vocabulary = Vocabulary(form.tokenizer, len(model.get_output_embeddings().weight))
         self._embeddings = model.get_input_embeddings().weight.detach()
         self._centre = self._embeddings.mean(0, dtype=torch.float32)
+        self._rarity = _rarity(self.vocabulary.spellings)
         self._checked_scripts = {NO_SCRIPT}
         self._forbidden = lru_cache(maxsize=None)(self._find_forbidden)
 
@@ -227,7 +230,11 @@ class NeutralEditor:
 
     def _ranked(self, text: str, word: Word, taken: set[str]) -> list[str]:
         """Return the best of the word's plausible candidates as they are written in its place, best first."""
-        slot, penalty = word.slot, self.spec.similarity_penalty
+        slot = word.slot
+
+        def cost(candidate: Candidate) -> float:
+            similarity = self.spec.similarity_penalty * max(0.0, candidate.similarity)
+            return similarity + RARITY_PENALTY * self._rarity[candidate.token] - candidate.log_q
 
         def written(candidate: Candidate) -> str | None:
             new = as_written(self.vocabulary.spellings[candidate.token].strip(), slot.script)
@@ -238,12 +245,22 @@ class NeutralEditor:
         best = next((one.log_q for one in word.candidates if written(one)), math.inf)
         plausible = [one for one in word.candidates if one.log_q >= best - PLAUSIBLE_NATS]
         ranked: dict[str, str] = {}
-        for candidate in sorted(plausible, key=lambda one: penalty * max(0.0, one.similarity) - one.log_q):
+        for candidate in sorted(plausible, key=cost):
             if new := written(candidate):
                 ranked.setdefault(unaccented(new), new)
             if len(ranked) == MOST_REPLACEMENTS:
                 break
         return list(ranked.values())
+
+
+def _rarity(spellings: Sequence[str]) -> list[float]:
+    """Return the logarithm of each token's rank among the tokens of several letters.
+
+    Vocabularies list those about in the order of their frequency. Single letters are often listed apart, however rare
+    they are, so they get a middling rank.
+    """
+    has_rank = np.array([len(text.strip()) > 1 and text[-1].isalpha() for text in spellings])
+    return np.log(np.where(has_rank, np.cumsum(has_rank), 1000) + 20).tolist()
 
 
 def _is_word(new: str, slot: Slot, text: str) -> bool:

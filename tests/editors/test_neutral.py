@@ -42,7 +42,8 @@ def test_an_edit_swaps_every_word_that_the_selection_touches():
 
 
 @pytest.mark.parametrize("penalty", [0, 20])
-def test_the_first_replacement_is_the_best_by_the_plain_model(penalty):
+def test_the_first_replacement_is_the_best_by_the_plain_model(penalty, monkeypatch):
+    monkeypatch.setattr("cfbench.editors.neutral.RARITY_PENALTY", 0)
     neutral = editor(similarity_penalty=penalty)
     model, tokenizer = neutral.model, neutral.form.tokenizer
     vocabulary = {word: id_ for word, id_ in tokenizer.get_vocab().items() if word.isalpha() and word.islower()}
@@ -57,6 +58,12 @@ def test_the_first_replacement_is_the_best_by_the_plain_model(penalty):
     plausible = [word for word in others if log_q[vocabulary[word]] >= log_q[vocabulary[others[0]]] - PLAUSIBLE_NATS]
     expected = max(plausible, key=lambda word: scores[vocabulary[word]])
     assert by_word(f"{old} {after}", similarity_penalty=penalty)[old][0] == expected
+
+
+def test_a_common_word_is_preferred(monkeypatch):
+    monkeypatch.setattr("cfbench.editors.neutral.RARITY_PENALTY", 1e6)
+    ids = editor().form.tokenizer.convert_tokens_to_ids(by_word("good film")["good"])
+    assert ids == sorted(ids)
 
 
 @pytest.mark.parametrize("architecture", ["distilbert", "xlm-roberta"])
@@ -119,6 +126,7 @@ def test_an_option_allows_offensive_words(monkeypatch):
 def test_a_task_in_another_language_gets_its_multilingual_model():
     (task,) = TaskIndex().load(["xnli_th"])
     for profile in ("quick", "paper"):
+        assert neutral_editor(load_profile(profile), {}).model == "FacebookAI/roberta-base"
         assert neutral_editor(load_profile(profile, task), {}).model == "FacebookAI/xlm-roberta-base"
 
 
@@ -153,7 +161,7 @@ def test_a_run_edits_a_word_alike_for_all_methods(cli, profile, tmp_path):
     cli(f"evaluate --task demo {options} --profile", profile, "--output", tmp_path / "results")
     wholly_edited = [
         [
-            [step["edit"] for step in json.loads(row)["strategies"]["neutral:edits=2"]["steps"][2:]]
+            [step["fields"] for step in json.loads(row)["strategies"]["neutral:edits=2"]["steps"][2:]]
             for row in path.read_text().splitlines()
         ]
         for path in (tmp_path / "results").rglob("*.samples.jsonl")
