@@ -81,7 +81,7 @@ def _warnings(group: Group, ranking: Ranking) -> list[str]:
 
 def _checks(board: Board) -> list[Table]:
     """Return the tables below a task's rankings. The classic metrics appear only in `cfbench report`."""
-    return [*tables.checks(board, with_classic=False), *sections.agreement(list(agreement(board)))]
+    return [*tables.checks(board, with_classic=False), *sections.agreement(list(agreement(board)), board.score)]
 
 
 def explorer_data(board: Board) -> dict[str, Any] | None:

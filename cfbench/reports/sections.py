@@ -56,7 +56,7 @@ def _board_section(board: Board, findings: Findings, all_pairs: bool) -> Section
         tables.details(board),
         *between_methods(findings["between_methods"], all_pairs),
         *tables.checks(board),
-        *agreement(findings["agreement"]),
+        *agreement(findings["agreement"], board.score),
         *agreement_difference(findings["agreement_difference"]),
         *ground_truth(findings["ground_truth"], findings["shortcuts"]),
         *validity(findings["validity"], board.score),
@@ -89,11 +89,12 @@ def between_methods(rows: list[Finding], all_pairs: bool) -> Iterator[Table]:
         yield of_columns("Between methods" if all_pairs else "Each method against the next", lines, 2, [note])
 
 
-def agreement(rows: list[Finding]) -> Iterator[Table]:
+def agreement(rows: list[Finding], score: Score) -> Iterator[Table]:
     if rows:
         fewest, most = (pick(row["undefined"] for row in rows) for pick in (min, max))
+        values = "scores" if score.is_drop else "first-flip levels"
         note = (
-            "Spearman's ρ between the methods' scores under two strategies, averaged over the examples. "
+            f"Spearman's ρ between the methods' {values} under two strategies, averaged over the examples. "
             "Examples on which all methods tie have no ρ and are left out: "
             f"{fewest} to {most} of {rows[0]['examples'] + rows[0]['undefined']}."
         )

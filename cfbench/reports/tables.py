@@ -59,7 +59,7 @@ def legend(boards: Sequence[Board]) -> str:
         sentences.append(
             f"{score.heading.capitalize()} is the mean {'number' if score.top_k else 'share'} of a text's units that "
             "had to be replaced to flip the prediction: lower is more faithful. An example that never flips counts as "
-            f"{level_name(*last, score.top_k) if len(last) == 1 else 'the last level'}. "
+            f"{level_name(max(last), score.top_k) if len(last) == 1 else 'the last level'}. "
             f"Gain is {BASELINE}'s {score.heading} minus the method's."
         )
     if any(ranking.best_blind for ranking in rankings):

@@ -159,7 +159,7 @@ def _cautions(ranking: Ranking, method: str | None) -> Iterator[str]:
     if not ranking.is_editor:
         yield (
             f"No editor ran: {ranking.title} gives the model text unlike any that it was trained on, which can "
-            "mislead. Add --strategy prompted."
+            f"mislead. Add --strategy {'neutral' if ranking.score.is_drop else 'prompted'}."
         )
     elif ranking.steers and fitness is None:
         yield "The editor's fitness was not checked. Run again without --no-fitness."

@@ -21,7 +21,8 @@ def audited(path: Path) -> Result:
     result = checked_result(path, claimed, records)
     # Summaries of release 0.1.0 have no drop, even where their records give one.
     unclaimed = {"results": {name: {"drop", "drop_ci"} for name, own in claimed.results.items() if own.drop is None}}
-    for problem in _differences(*(one.model_dump(exclude=unclaimed) for one in (claimed, result.summary)), name=""):
+    stored, recomputed = (summary.model_dump(exclude=unclaimed) for summary in (claimed, result.summary))
+    for problem in _differences(stored, recomputed, ""):
         raise UserError(f"{path}: {problem}. Run that method again.")
     for record in result.records:
         for problem in _faults(record, claimed):

@@ -44,6 +44,16 @@ def test_figures_and_the_site_follow_the_metric(cli):
         assert not [path for path in Path("site").rglob("*.*") if "mask %" in path.read_text().lower()]
 
 
+def test_a_strategy_without_drops_keeps_its_own_metric_and_says_so(cli):
+    for method, margins in [("b", [[-1]] * 12), ("random", [[1, 1]] * 12)]:
+        save_result(Path("results"), made_up.with_margins(method, margins, strategy="unk", examples="12"))
+    cli("report --output paper")
+    cli("leaderboard")
+    shown = Path("paper/report.md").read_text()
+    assert "unk (mask size)" in shown and "Under unk, methods are ranked by mask size and not by drop" in shown
+    assert len(list(Path("paper/figures").glob("*-against-cost.svg"))) == 2
+
+
 def test_a_report_shows_only_the_named_methods_and_strategies(cli):
     rows = json.loads(cli("report --format json --method b,random --strategy mask").stdout)["rankings"]
     assert [(row["strategy"], row["method"]) for row in rows] == [("mask", "b"), ("mask", "random")]
