@@ -18,7 +18,7 @@ from cfbench.core.files import ensure_writable
 from cfbench.leaderboard.running import missing_plans
 from cfbench.leaderboard.suites import load_suite
 from cfbench.reports.cells import print_table
-from cfbench.reports.tables import DETECTION_LEGEND, LEGEND, detection_table
+from cfbench.reports.tables import DETECTION_LEGEND, detection_table, legend
 from cfbench.reports.terminal import print_answer, print_board, print_explanation
 from cfbench.results.boards import make_boards
 from cfbench.results.detection import SIZES, Protocol
@@ -144,14 +144,16 @@ def evaluate(
 
     from cfbench.run.evaluation import evaluate_plans
 
-    finished = []  # the summary files of each plan
+    finished, boards = [], []  # the summary files of each plan, those with the largest sample first
     for results in evaluate_plans(plans, output, dry_run, deadline):
         for board in make_boards(results):
             print_board(board)
-        finished.append([summary_path(output, result.summary) for result in results])
-        note(f"Results are in {finished[-1][0].parent}")
+            boards.append(board)
+        summaries = sorted((result.summary for result in results), key=lambda summary: -summary.n)
+        finished.append([summary_path(output, summary) for summary in summaries])
+        note(f"Results are in {', '.join(dict.fromkeys(str(path.parent) for path in finished[-1]))}")
     if finished:
-        stdout.print(LEGEND, style="dim")
+        stdout.print(legend(boards), style="dim")
         note(f"For significance tests, rank agreement, validity checks and figures, run: cfbench report {output}")
         note(f"Finished in {duration(time.monotonic() - start_time)}.")
     for summary_files in finished:
@@ -164,13 +166,13 @@ def _update_report(summary_files: list[Path], recommends_a_method: bool) -> None
 
     page = summary_files[0].with_name("report.html")
     if recommends_a_method:
-        board = write_report_page(page)
+        board = write_report_page(page, summary_files)
         if len(board.summaries) > len(summary_files):
             note(f"The answer covers all {len(board.summaries)} methods that the folder has for this set-up.")
         print_answer(board)
         note(f"The report, with heat maps and edits: {page}")
     elif page.exists():
-        write_report_page(page)
+        write_report_page(page, summary_files)
 
 
 @click.command()
@@ -188,12 +190,13 @@ def explain(task_name: str | None, texts: tuple[str, ...], as_json: bool, **opti
     Example:
       cfbench explain --task demo --profile quick --text "A warm, funny film."
     """
-    for method, record in explain_texts(task_name, texts, read_settings(option_values)):
+    settings = read_settings(option_values)
+    for method, record in explain_texts(task_name, texts, settings):
         if as_json:
             click.echo(record_json(record))
         else:
             stdout.print()
-            print_explanation(method, record)
+            print_explanation(method, record, top_k=bool(settings.top_k))
 
 
 @click.command()

@@ -137,6 +137,7 @@ def command(summary: Summary) -> str:
         ("--seed", setup.seed, 0),
         ("--method-seed", setup.method_seed, setup.seed),
         ("--dtype", setup.predictor["dtype"], "float32"),
+        ("--twin-seed", setup.predictor.get("twin", {}).get("seed", 0), 0),
         ("--unit", setup.unit, "token"),
         ("--metric", summary.metric, "mask_percent"),
     ):

@@ -60,6 +60,8 @@ def _board_section(board: Board, findings: Findings, all_pairs: bool) -> Section
         *agreement_difference(findings["agreement_difference"]),
         *ground_truth(findings["ground_truth"], findings["shortcuts"]),
         *validity(findings["validity"], board.score),
+        *scores_compared(findings["scores"], board.score),
+        *twin_recovery(findings["twin_recovery"]),
         tables.costs(board),
     ]
     return Section(board.title, f"{board.caption}.", contents, board_name(board), board)
@@ -190,6 +192,49 @@ def validity(rows: list[Finding], score: Score) -> Iterator[Table]:
     ]
     if rows:
         yield of_columns("Validity", lines, 2, notes)
+
+
+def scores_compared(rows: list[Finding], score: Score) -> Iterator[Table]:
+    names = tables.METRIC_NAMES | {"mask_percent": score.by_flips.heading}
+    lines = [
+        {
+            "strategy": Cell(row["strategy"]),
+            "metric": Cell(names[row["metric"]]),
+            "signal / noise": figure(row["signal_to_noise"], ".3f"),
+            "twin t": figure(row["twin_t"]),
+            "twin %": figure(row["twin_preferred"], ".0f"),
+            "OOD %": figure(row["out_of_distribution"]),
+            "seconds": figure(row["seconds"], ".2f"),
+            "ρ planted": figure(row["rho_planted"], ".2f"),
+        }
+        for row in rows
+    ]
+    if not any(row["signal_to_noise"] is not None or row["twin_method"] for row in rows):
+        return
+    explanations = {
+        "signal_to_noise": f"Signal / noise is measured among the {rows[0]['methods']} best methods. The examples "
+        "needed to tell them apart are inversely proportional to it.",
+        "twin_method": f"The twin columns test whether the score prefers the twin's own {rows[0]['twin_method']} to "
+        "its parent's, as it should: the paired t, and the percent of examples on which it does. Ties count half.",
+        "out_of_distribution": "OOD is the percent of edited texts that are out of distribution.",
+        "seconds": "Seconds is the time to score one method on one example.",
+        "rho_planted": "ρ planted is ρ all of the validity table.",
+    }
+    notes = [note for key, note in explanations.items() if any(row[key] is not None for row in rows)]
+    yield of_columns("Scores compared", lines, 2, [" ".join(notes)])
+
+
+def twin_recovery(rows: list[Finding]) -> Iterator[Table]:
+    lines = [
+        {"method": Cell(row["method"]), "AUC": ranged(row, "auc", ".2f"), "examples": figure(row["examples"], "d")}
+        for row in rows
+    ]
+    note = (
+        "Among the words that a reader would pick for the predicted label, AUC is how often a method ranks one that "
+        "the twin can see above one that is muted. 0.5 is chance. Only examples with both kinds of word count."
+    )
+    if rows:
+        yield of_columns("Muted words", lines, notes=[note])
 
 
 def _copy_name(key: str) -> str:

@@ -22,11 +22,6 @@ INTERVALS_AND_RANKS = (
     "Brackets show 95% confidence intervals over the examples. A * means p < 0.05 in a paired permutation test with "
     "Holm's correction. A rank such as 1–3 means that the method could be anywhere from first to third."
 )
-LEGEND = (
-    "Mask % is the mean share of a text's units that had to be replaced to flip the prediction: lower is more "
-    f"faithful. An example that never flips counts as 50%. Gain is {BASELINE}'s mask % minus the method's. "
-    + INTERVALS_AND_RANKS
-)
 BLIND = "(blind)"
 DETECTION_LEGEND = (
     "Each figure is a random forest's test accuracy in telling perturbed texts from real ones, as mean ± standard "

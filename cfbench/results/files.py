@@ -212,6 +212,10 @@ def joined(result: Result, earlier: Result) -> Result:
         )
     changes = summary_figures(records, summary.setup.labels, summary.setup.selection)
     changes["strategies"] = earlier.summary.strategies | summary.strategies
+    timed = earlier.summary.step_seconds.keys() - superseded(result, earlier)
+    changes["step_seconds"] = {
+        name: earlier.summary.step_seconds[name] for name in sorted(timed)
+    } | summary.step_seconds
     return Result(summary.model_copy(update=changes), records)
 
 

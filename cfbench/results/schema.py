@@ -250,6 +250,8 @@ class Summary(BaseModel):
     shortcut: RuleCheck | None = None
     submission: Submission | None = None
     metric: RankingMetric = "mask_percent"  # what the run was asked to rank by
+    # By strategy: the time of one edit and its score. It is absent where the cache already had some of the edits.
+    step_seconds: dict[str, NonNegativeFloat] = {}
     planned_sizes: list[int] = []  # with --until-settled: the sample sizes at which the run could have stopped
     setup: Setup
     method_identity: dict[str, Any]

@@ -3,6 +3,7 @@
 An estimate only observes. It reads the cache, changes nothing, and has no say in what the pipeline computes.
 """
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -54,14 +55,14 @@ class MissingWork:
         return not (self.untrained or self.unpredicted or self.unattributed or self.steps or self.greedy)
 
 
-def print_estimate(run: Run, examples: Sequence[Example], dry_run: bool = False, after: Sequence[Run] = ()) -> None:
-    """A model that is trained by one of the runs that this one comes `after` is counted there."""
+def print_estimate(run: Run, examples: Sequence[Example], dry_run: bool = False, after: Sequence[Run] = ()) -> float:
+    """Return the estimated seconds. A model that one of the runs in `after` trains is counted there."""
     missing, task = find_missing_work(run, examples, dry_run), run.plan.task.task
     say: Callable[[str], None] = (lambda line: stdout.print(printable(line), soft_wrap=True)) if dry_run else note
     if missing.is_empty:
         has = "seems to have" if missing.is_extrapolated else "has"
         say(f"Nothing is left to compute for {task}: the cache {has} it all.")
-        return
+        return 0.0
 
     costs = CostModel(run, missing.sample)
     trained_earlier = {job.folder for other in after for job in other.models.training_jobs.values()}
@@ -69,26 +70,27 @@ def print_estimate(run: Run, examples: Sequence[Example], dry_run: bool = False,
         stages = _stages(run, missing, costs, trained_earlier)
     except NotTimed as reason:
         say(f"There is no estimate for {task}: {reason}")
-        return
+        return math.nan
     total = sum(seconds or 0 for *_, seconds in stages)
     if truncated := sum(one.is_truncated for one in costs.sizes.values()):
         say(f"Truncation: {truncated} of {len(costs.sizes)} texts are cut to {costs.window} tokens.")
     device, processes = run.hardware.device, run.processes.size
     where = f"{processes} processes on {device.type}" if processes > 1 else str(device)
-    say(f"Estimate for {task}: about {duration(total)} ({where}).")
+    say(f"Estimate for {task}: about {duration(total)} ({where}), with {run.plan.predictor_name}.")
     if dry_run or total >= LONG_RUN_SECONDS:
         name_width = max(len(name) for name, _, _ in stages)
         amount_width = max(len(amount) for _, amount, _ in stages)
         for name, amount, seconds in stages:
             time = "unknown" if seconds is None else duration(seconds)
             say(f"  {name:<{name_width}}  {amount:>{amount_width}}  {time}")
-    if any(seconds is None for *_, seconds in stages):
-        say("It leaves out methods that don't declare their 'passes'.")
+    if untimed := [name.removeprefix("attribute with ") for name, _, seconds in stages if seconds is None]:
+        say(f"The time of {', '.join(untimed)} comes on top. To get an estimate of it, give @method its 'passes'.")
     if total >= BUDGET_HINT_SECONDS and run.plan.settings.data:
         say("To fit it into less, give a time, as in --budget 20m.")
     downloads = [f"{name} ({size(count * _stored_bytes(name))})" for name, count in costs.models() if _is_absent(name)]
     if downloads or dry_run:
         say(f"Downloads, which add to that: {', '.join(downloads)}." if downloads else "Nothing to download.")
+    return total
 
 
 # What is left to do

@@ -3,13 +3,17 @@
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from cfbench.core.console import note
+from cfbench.core.console import duration, note
+from cfbench.core.errors import UserError
 from cfbench.data.examples import describe_exclusions
+from cfbench.results.boards import make_boards
 from cfbench.results.schema import Result
+from cfbench.results.sequential import planned_sizes, unsettled
 from cfbench.run.budget import TimeBudget
 from cfbench.run.estimates import print_estimate
 from cfbench.run.pipeline import run_pipeline
 from cfbench.run.plan import Plan
+from cfbench.run.recording import write_results
 from cfbench.run.starting import Run, started
 
 
@@ -20,8 +24,13 @@ def evaluate_plans(
 
     Results that were written to `output` come without their texts and steps.
     """
+    if deadline is not None and plans[0].settings.until_settled:
+        raise UserError("--budget and --until-settled both choose the sample size. Leave out one of them.")
+    if any(plan.settings.until_settled and len(plan.methods) < 2 for plan in plans):
+        raise UserError("--until-settled runs until the methods' ranks are clear. Name at least two methods.")
     with started(plans) as runs:
         waiting: list[tuple[Run, Iterable[int]]] = []
+        seconds = 0.0
         for number, run in enumerate(runs, start=1):
             if (split := run.test_split).excluded:
                 note(f"Left out of {run.plan.task.task}: {describe_exclusions(split.excluded, split.places)}")
@@ -30,11 +39,43 @@ def evaluate_plans(
             if deadline is not None:
                 budget = TimeBudget(run, deadline, len(runs), len(runs) - number)
                 run, sizes = budget.run, budget.sizes()
-            print_estimate(run, split.examples, dry_run, [earlier for earlier, _ in waiting])
+            seconds += print_estimate(run, split.examples, dry_run, [earlier for earlier, _ in waiting])
             waiting.append((run, sizes))
+        if len(runs) > 1 and seconds > 0:  # not if any estimate is missing, which makes it NaN
+            note(f"All {len(runs)} runs together: about {duration(seconds)}.")
         runs.clear()
         while waiting and not dry_run:
             run, sizes = waiting.pop(0)  # popped, so that its memory is freed
             task, profile = run.plan.task.task, run.plan.profile.profile
             note(f"Task {task}, profile {profile}: {run.test_split.usable:,} usable examples", "bold")
-            yield run_pipeline(run, output, sizes=sizes)
+            if run.plan.settings.until_settled:
+                yield run_until_settled(run, output)
+            else:
+                yield run_pipeline(run, output, sizes=sizes)
+
+
+def run_until_settled(run: Run, output: Path | None) -> list[Result]:
+    """Run the pipeline on a growing sample, leaving each method out once its rank is clear under every strategy.
+
+    Each round finds the work of the round before in the cache. A method's result is that of its last round.
+    """
+    sizes, methods = planned_sizes(min(run.plan.limit, len(run.test_split.examples))), run.plan.methods
+    latest: dict[str, Result] = {}
+    for size in sizes:
+        note(f"The first {size} examples, for {len(methods)} of {len(run.plan.methods)} methods", "bold")
+        for result in run_pipeline(run.narrowed(size, methods)):
+            result.summary.planned_sizes = sizes
+            latest[result.summary.method] = result
+        rankings = [ranking for board in make_boards(list(latest.values())) for ranking in board.rankings]
+        needed = {method for ranking in rankings for method in unsettled(ranking.losses, sizes)}
+        # A planted task's true rankings are not ranked. They go on as long as any method does.
+        going_on = [one for one in methods if one.label in needed or latest[one.label].summary.is_truth]
+        going_on = going_on if needed and size < sizes[-1] else []
+        if output:
+            for label in (method.label for method in methods if method not in going_on):
+                (latest[label],) = write_results([latest[label]], output)
+        if not (methods := going_on):
+            break
+    used, most = sum(result.summary.n for result in latest.values()), sizes[-1] * len(latest)
+    note(f"Stopping methods once their ranks were clear saved {1 - used / most:.0%} of the {most:,} attributions.")
+    return list(latest.values())

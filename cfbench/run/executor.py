@@ -4,6 +4,8 @@ Every piece of work has a key. What the cache lacks is split into jobs, which th
 job's answers are stored as soon as it ends. So a stopped run loses only the job that was running.
 """
 
+import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -51,6 +53,8 @@ class CachedExecutor:
     ) -> None:
         self._plan, self._worker, self._models, self._cache, self._cache_only = plan, worker, models, cache, cache_only
         self.job_tokens = JOB_TOKENS[worker.hardware.device.type]
+        self._seconds: Counter[str] = Counter()  # spent on each strategy's edits and their scores
+        self._had_stored_work: dict[tuple[str, str], bool] = {}  # at the first request of each kind and strategy
 
     def execute(
         self,
@@ -64,6 +68,10 @@ class CachedExecutor:
         distinct = {request.key: request for request in requests}
         values = self._cache.get(distinct)
         missing = [request for key, request in distinct.items() if key not in values]
+        if is_timed := kind in ("edit", "verdict"):
+            for name in {request.name for request in requests}:
+                if (kind, name) not in self._had_stored_work:
+                    self._had_stored_work[kind, name] = any(distinct[key].name == name for key in values)
         if missing and not self._cache_only:
             for label in (model, *dict.fromkeys(request.resource for request in missing if request.resource)):
                 self._models.load(label)
@@ -72,7 +80,7 @@ class CachedExecutor:
                 [request for group in job for request in group] for job in chunked(groups, _tokens, self.job_tokens)
             ]
             arguments = [([request.argument for request in job],) for job in jobs]
-            total, task = _tokens(missing), self._plan.task.task
+            total, task, started = _tokens(missing), self._plan.task.task, time.perf_counter()
             for job, answers in zip(jobs, self._worker.processes.map(self._worker, function, arguments), strict=True):
                 pairs = zip(job, answers, strict=True)
                 entries = [CacheEntry(request.key, kind, task, request.name, answer) for request, answer in pairs]
@@ -81,7 +89,21 @@ class CachedExecutor:
                 values |= self._cache.put(entry for entry in entries if not getattr(entry.value, "raised", False))
                 if advance:
                     advance(_tokens(job) / total)
+            if is_timed:
+                a_token = (time.perf_counter() - started) / max(1, total)
+                for request in missing:
+                    self._seconds[request.name] += a_token * request.tokens  # type: ignore[assignment]
         return [values.get(request.key) for request in requests]
+
+    def seconds_spent(self, strategy: str) -> float | None:
+        """Return the time of a strategy's work so far, or None if an earlier run had done some of it."""
+        is_editor = self._plan.strategies[strategy] is not None
+        # An editor's texts may have been scored for another strategy, so only its edits show an earlier run.
+        return (
+            None
+            if self._had_stored_work.get(("edit" if is_editor else "verdict", strategy), True)
+            else self._seconds[strategy]
+        )
 
     def in_parts(self, predictions: Sequence[Prediction], searches: int) -> Iterator[list[Prediction]]:
         """Split the sample so that the steps of so many searches on each example fit in memory, yet fill some jobs."""
@@ -180,7 +202,7 @@ class CachedExecutor:
 
     def edits(self, selections: Sequence[Selection], advance: Advance | None) -> dict[int, Fields]:
         """Return the edited texts by the selection's number. The editors take turns, so that one is in memory."""
-        edits = {}
+        edits: dict[int, Fields] = {}
         for label, editor in self._plan.strategies.items():
             if editor and (wanted := {i: one for i, one in enumerate(selections) if one.strategy == label}):
                 edits |= self._steered_edits(label, wanted, advance) if editor.steers else self._swaps(label, wanted)

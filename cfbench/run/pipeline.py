@@ -138,6 +138,9 @@ def search(run: Run, predictions: Sequence[Prediction], attributions: Attributio
                 after_level = partial(_scaled, advance, len(part) / len(predictions) / len(plan.levels.values))
                 store.add(trials, search_flips(trials, partial(executor.outcomes, advance=after_level)))
         for strategy in strategies:
+            # With --until-settled, the time so far includes that of methods which have stopped.
+            if (seconds := executor.seconds_spent(strategy)) and not plan.settings.until_settled:
+                store.step_seconds[strategy] = seconds / store.steps[strategy]
             for kind in greedy.greedy_searches(plan, strategy):
                 _search_greedily(run, predictions, kind, strategy, store)
     return store

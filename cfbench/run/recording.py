@@ -54,6 +54,8 @@ class SearchStore:
         self._file = SpooledTemporaryFile(BYTES_IN_MEMORY, dir=str(cache_dir()))  # noqa: SIM115 (closed by __exit__)
         self._offsets: defaultdict[str, list[int]] = defaultdict(list)  # by method
         self.greedy: dict[tuple[str, str, str], Any] = {}  # by kind of search, strategy and example
+        self.steps: Counter[str] = Counter()  # by strategy
+        self.step_seconds: dict[str, float] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -64,6 +66,7 @@ class SearchStore:
     def add(self, trials: Sequence[Trial], trajectories: Sequence[Trajectory]) -> None:
         by_method = defaultdict(list)
         for trial, trajectory in zip(trials, trajectories, strict=True):
+            self.steps[trial.strategy] += len(trajectory.steps)
             by_method[trial.method].append((trial.prediction.example.id, trial.strategy, trial.control, trajectory))
         for method, entries in by_method.items():
             self._offsets[method].append(self._file.tell())
@@ -118,6 +121,7 @@ def make_result(
         replacements=sorted({name for attribution in in_order for name in attribution.replacements}),
         shortcut=rule,
         metric=plan.settings.metric,
+        step_seconds=store.step_seconds,
         setup=setup_of(run, predictions),
         method_identity=run.models.method_identity(method),
         strategies={label: run.models.strategy_identity(label) for label in records[0].strategies},
