@@ -1,4 +1,7 @@
-"""The docs' commands and snippets, with tiny models and the built-in reviews under the real ones' names."""
+"""Runs the manual's commands and snippets as they stand, and checks its links.
+
+Tiny models and the built-in reviews take the names of the real models and data sets.
+"""
 
 import json
 import re
@@ -17,9 +20,14 @@ from cfbench.config.files import suite_files
 from cfbench.run.plan import Plan
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
-# These record how figures were measured, or start other programs. Their commands are parsed, and not run.
-RECORDS = {"measurements", "paper", "shortcuts", "speed", "detection", "running"}
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "CONTRIBUTING.md",
+    ROOT / "leaderboard/README.md",
+    *sorted((ROOT / "docs").glob("*.md")),
+]
+NOT_RUN = {"findings"}  # its commands record how figures were measured, and are too long to run
+PARSED = ["findings", "running"]  # pages with commands that are not run, such as those that torchrun starts
 BLOCK = re.compile(r'^```(sh|python|yaml)(?: title="([^"]*)")?\n(.*?)^```', re.MULTILINE | re.DOTALL)
 STAND_INS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": ("llama", None),
@@ -33,7 +41,7 @@ STAND_INS = {
 
 
 def commands(block):
-    """Those of cfbench, as its arguments."""
+    """Yield the arguments of each cfbench command in a block of shell code."""
     variables = {}
     for line in block.replace("\\\n", " ").splitlines():
         if assigned := re.fullmatch(r"(\w+)=(\S+)", line):
@@ -43,12 +51,11 @@ def commands(block):
 
 
 @pytest.fixture
-def stand_ins(saved, monkeypatch, request):
+def stand_ins(saved, monkeypatch):
     for name, model in STAND_INS.items():
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).symlink_to(saved(*model))
-    if request.node.callspec.params["page"].stem != "models":  # which trains its own
-        Path("my-classifier").symlink_to(saved("bert"))
+    Path("my-classifier").symlink_to(saved("bert"))
     texts = [" ".join(text.split()[:8]) for text in tiny.TEXTS[:90]]
     rows = [
         {"text": text, "sentence": text, "premise": "A film.", "hypothesis": text, "label": i % 2}
@@ -56,8 +63,8 @@ def stand_ins(saved, monkeypatch, request):
     ]
     for folder in ("sst2", "imdb", "snli", "xnli/zh"):
         Path("data", folder).mkdir(parents=True)
-        for split, own in (("train", rows[:30]), ("validation", rows[30:60]), ("test", rows[60:])):
-            Path("data", folder, f"{split}.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in own))
+        for split, split_rows in (("train", rows[:30]), ("validation", rows[30:60]), ("test", rows[60:])):
+            Path("data", folder, f"{split}.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in split_rows))
     pandas.DataFrame(rows)[["text", "label"]].to_csv("reviews.csv", index=False)
     pandas.DataFrame(rows)[["premise", "hypothesis"]].to_csv("pairs.csv", index=False)
     # The suites' pins are of the real models, so these begin unpinned.
@@ -71,11 +78,11 @@ def stand_ins(saved, monkeypatch, request):
     monkeypatch.setattr("cfbench.models.training.step_count", lambda *_: 2)
 
 
-def runs(page):
-    return page.stem not in RECORDS and BLOCK.search(page.read_text("utf-8"))
+def is_run(page):
+    return page.stem not in NOT_RUN and BLOCK.search(page.read_text("utf-8"))
 
 
-@pytest.mark.parametrize("page", list(filter(runs, PAGES)), ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", list(filter(is_run, PAGES)), ids=lambda page: page.stem)
 def test_a_guide_runs_from_top_to_bottom(page, stand_ins, cli):
     namespace = {}
     for language, title, block in BLOCK.findall(page.read_text("utf-8")):
@@ -92,32 +99,30 @@ def test_a_guide_runs_from_top_to_bottom(page, stand_ins, cli):
                 cli("", *arguments, *{"detect": ["--trees", "10"], "submit": ["--pin"]}.get(arguments[0], []))
 
 
-@pytest.mark.parametrize("name", sorted(RECORDS))
+@pytest.mark.parametrize("name", PARSED)
 def test_a_recorded_command_still_parses(name):
     Path("results").mkdir()
     Path("benchmarks").symlink_to(ROOT / "benchmarks")
     blocks = BLOCK.findall((ROOT / "docs" / f"{name}.md").read_text("utf-8"))
     script = "".join(block for language, _, block in blocks if language == "sh").replace("\\\n", " ")
     launched = re.findall(r"-m (cfbench [^\"'\n]*)", script)  # by torchrun or accelerate
-    found = [
+    parsers = [
         (main.get_command(click.Context(main), command), arguments)
         for command, *arguments in commands("\n".join([script, *launched]))
     ]
     for options in re.findall(r'^make benchmark\b(?: OPTIONS="(.*?)")?', script, re.MULTILINE):
-        found.append((speed.main, shlex.split(options)))
-    assert found, "The page has no command to check."
-    for command, arguments in found:
+        parsers.append((speed.main, shlex.split(options)))
+    assert parsers, "The page has no command to check."
+    for command, arguments in parsers:
         command.make_context(command.name, arguments)  # raises on an unknown option or a wrong value
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         path = page.parent / target if target else page
         assert path.exists(), target
         if anchor:
             headings = re.findall("^#+ (.*)", path.read_text("utf-8"), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings], (
-                target,
-                anchor,
-            )
+            anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+            assert anchor in anchors, f"{target}#{anchor}"
