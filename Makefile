@@ -31,6 +31,7 @@ demo: setup
 site: setup
 	$(BIN)/cfbench validate leaderboard/results --suite all
 	$(BIN)/cfbench leaderboard leaderboard/results --output site --readme README.md
+	$(BIN)/cfbench leaderboard leaderboard/results --output site --readme leaderboard/README.md
 
 # The pages' tests take any Chromium or Chrome that is installed, and otherwise Playwright's own.
 browser: setup

@@ -21,7 +21,7 @@ from cfbench.reports.files import csv_table
 from cfbench.reports.markdown import markdown_rows, markdown_table, markdown_text
 from cfbench.results.boards import Board, deciding_ranking, make_boards
 from cfbench.results.overall import Standing, counted_boards, overall
-from cfbench.results.schema import Finding, Result, Summary, with_interval
+from cfbench.results.schema import BASELINE, Finding, Result, Summary, with_interval
 
 DOWNLOADS_VERSION = 1
 TASK_COLUMNS = 4  # the overall table has a column for each task only if there are at most this many
@@ -31,7 +31,7 @@ OVERALL_LEGEND = (
     "examples, the method could be anywhere from first to third. Gain is random's mask % minus the method's, and "
     "tokens is the method's cost per example. Both are averaged over the tasks that it ran."
 )
-_HEADLINE = re.compile(r"(<!-- leaderboard -->\n).*?(<!-- /leaderboard -->)", re.DOTALL)
+_HEADLINE = re.compile(r"(<!-- leaderboard(?: top=(\d+))? -->\n).*?(<!-- /leaderboard -->)", re.DOTALL)
 
 
 class Group(NamedTuple):
@@ -159,15 +159,25 @@ def markdown(groups: Sequence[Group], marks: Marks) -> str:
 
 
 def update_readme(path: Path, group: Group, marks: Marks) -> None:
-    """Replace the text between the file's leaderboard comments with the group's overall table."""
+    """Replace the text between the file's leaderboard comments with the group's overall table.
+
+    After `<!-- leaderboard top=8 -->`, the table has only the first eight methods and the baseline.
+    """
     text = path.read_text("utf-8")
     if not _HEADLINE.search(text):
         raise UserError(
             f"{path} has no place for the table. Add the lines <!-- leaderboard --> and <!-- /leaderboard -->."
         )
-    table = overall_table(group, marks)
-    lines = "\n\n".join([markdown_rows(table), *map(markdown_text, table.notes)])
-    write_atomically(path, _HEADLINE.sub(lambda match: f"{match[1]}{lines}\n{match[2]}", text))
+
+    def with_table(match: re.Match[str]) -> str:
+        opening, top, closing = match.groups()
+        count = int(top) if top else len(group.standings)
+        shown = [one for place, one in enumerate(group.standings) if place < count or one.method == BASELINE]
+        table = overall_table(group._replace(standings=shown), marks)
+        lines = "\n\n".join([markdown_rows(table), *map(markdown_text, table.notes)])
+        return f"{opening}{lines}\n{closing}"
+
+    write_atomically(path, _HEADLINE.sub(with_table, text))
 
 
 def downloads(groups: Sequence[Group], marks: Marks) -> dict[str, str]:

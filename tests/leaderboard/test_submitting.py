@@ -138,7 +138,10 @@ def test_the_projects_own_board_is_sound_and_small(cli):
     board = ROOT / "leaderboard/results"
     assert "suite 'submission'" in cli("validate --suite all", board).stdout
     assert sum(path.stat().st_size for path in board.rglob("*")) < 20e6
-    Path("README.md").write_text("Above\n<!-- leaderboard -->\nold\n<!-- /leaderboard -->\nBelow")
+    old = "\nold\n<!-- /leaderboard -->\n"
+    Path("README.md").write_text(f"<!-- leaderboard top=2 -->{old}Above\n<!-- leaderboard -->{old}Below")
     cli("leaderboard --readme README.md", board / "submission")
-    readme = Path("README.md").read_text("utf-8")
+    top, readme = Path("README.md").read_text("utf-8").split("Above\n")
     assert readme.count("| attnlrp |") == 1 and "\nold" not in readme and readme.endswith("-->\nBelow")
+    top_rows, rows = ([line for line in text.splitlines() if line.startswith("|")] for text in (top, readme))
+    assert top_rows == [*rows[:4], *(row for row in rows if "| random |" in row)]  # two lines are the header
