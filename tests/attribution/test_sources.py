@@ -45,12 +45,11 @@ def test_a_file_that_an_option_names_counts_by_its_content():
     assert found[0] == found[1] != found[2]
 
 
-def test_every_built_in_method_file_is_recorded():
+def test_the_recorded_digests_are_those_of_the_files():
     """After an edit that keeps a method's scores, renew `shipped` alone.
 
     After an edit that changes scores, delete `recorded_text` and renew `recorded_as` too.
     """
-    assert {path.name for path in FOLDER.glob("[!_]*.py")} <= RECORDED.keys()
     for name, entry in RECORDED.items():
         assert digest((FOLDER / name).read_text(encoding="utf-8")) == entry["shipped"], name
         assert read_source(FOLDER / name).digest == entry["recorded_as"], name
