@@ -25,7 +25,7 @@ from cfbench.results.boards import Board, deciding_ranking, make_boards
 from cfbench.results.caveats import about_blind
 from cfbench.results.findings import metric_columns
 from cfbench.results.overall import Standing, counted_boards, is_standardised, overall
-from cfbench.results.schema import Finding, RankingMetric, Result, Summary, with_interval
+from cfbench.results.schema import BASELINE, Finding, RankingMetric, Result, Summary, with_interval
 from cfbench.results.scores import Score
 
 DOWNLOADS_VERSION = 1
@@ -36,7 +36,7 @@ OVERALL_LEGEND = (
     "examples, the method could be anywhere from first to third. Gain is {gain}, and "
     "tokens is the method's cost per example. Both are averaged over the tasks that it ran."
 )
-_HEADLINE = re.compile(r"(<!-- leaderboard -->\n).*?(<!-- /leaderboard -->)", re.DOTALL)
+_HEADLINE = re.compile(r"(<!-- leaderboard(?: top=(\d+))? -->\n).*?(<!-- /leaderboard -->)", re.DOTALL)
 
 
 class Group(NamedTuple):
@@ -197,15 +197,25 @@ def markdown(groups: Sequence[Group], marks: Marks) -> str:
 
 
 def update_readme(path: Path, group: Group, marks: Marks) -> None:
-    """Replace the text between the file's leaderboard comments with the group's overall table."""
+    """Replace the text between the file's leaderboard comments with the group's overall table.
+
+    After `<!-- leaderboard top=8 -->`, the table has only the first eight methods and the baseline.
+    """
     text = path.read_text("utf-8")
     if not _HEADLINE.search(text):
         raise UserError(
             f"{path} has no place for the table. Add the lines <!-- leaderboard --> and <!-- /leaderboard -->."
         )
-    table = overall_table(group, marks)
-    lines = "\n\n".join([markdown_rows(table), *map(markdown_text, table.notes)])
-    write_atomically(path, _HEADLINE.sub(lambda match: f"{match[1]}{lines}\n{match[2]}", text))
+
+    def with_table(match: re.Match[str]) -> str:
+        opening, top, closing = match.groups()
+        count = int(top) if top else len(group.standings)
+        shown = [one for place, one in enumerate(group.standings) if place < count or one.method == BASELINE]
+        table = overall_table(group._replace(standings=shown), marks)
+        lines = "\n\n".join([markdown_rows(table), *map(markdown_text, table.notes)])
+        return f"{opening}{lines}\n{closing}"
+
+    write_atomically(path, _HEADLINE.sub(with_table, text))
 
 
 def downloads(groups: Sequence[Group], marks: Marks) -> dict[str, str]:
