@@ -145,8 +145,8 @@ def evaluate(
     from cfbench.run.evaluation import evaluate_plans
 
     finished, boards = [], []  # the summary files of each plan, those with the largest sample first
-    for results in evaluate_plans(plans, output, dry_run, deadline):
-        for board in make_boards(results):
+    for results, plan in zip(evaluate_plans(plans, output, dry_run, deadline), plans, strict=False):
+        for board in make_boards(results, strategies=plan.strategies):  # the files may hold other strategies too
             print_board(board)
             boards.append(board)
         summaries = sorted((result.summary for result in results), key=lambda summary: -summary.n)
