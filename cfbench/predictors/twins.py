@@ -24,6 +24,8 @@ TWIN_VERSION = 1  # raise it with any change that gives other twins
 TELLING_COVERAGE = 0.25  # the telling words make up this share of the words in the training texts
 MUTED_SHARE = 0.5  # of the telling words
 REWIRED_SHARE = 0.3  # of the ordinary words
+# A word that is in both texts of a pair still matches itself when it is rewired, so each changes less there.
+REWIRED_SHARE_IN_PAIRS = 0.7
 # A word that makes up more of the training texts than this is not rewired, since it would decide too many of them.
 MOST_REWIRED_COVERAGE = 0.005
 SOURCES = 20  # for each label, the number of telling words whose embeddings the rewired words get
@@ -86,8 +88,9 @@ class Twin:
         for word in sorted(telling, key=lambda word: -leanings[word].strength * np.log1p(counts[word])):
             sources[leanings[word].label].append(word)
         candidates = self._shuffled([word for word in ordinary if counts[word] <= MOST_REWIRED_COVERAGE * total])
+        share = REWIRED_SHARE if len(self.lexicon.weights) == 1 else REWIRED_SHARE_IN_PAIRS
         rewired, coverage = {}, dict.fromkeys(sorted(sources), 0)
-        for word in sorted(candidates[: round(REWIRED_SHARE * len(candidates))], key=lambda word: -counts[word]):
+        for word in sorted(candidates[: round(share * len(candidates))], key=lambda word: -counts[word]):
             label = min(coverage, key=coverage.__getitem__)  # so that no label gains more than another
             coverage[label] += counts[word]
             choices = sorted(sources[label][:SOURCES])

@@ -95,6 +95,8 @@ class Worker:
         if not hasattr(self, "predictor"):
             self.describe_predictor(spec.model_copy(update={"model": model, "calibration_texts": 0}), shots, twin)
         _require_weights(self.predictor.identity["weights"], known["identity"]["weights"], model)
+        if twin:
+            _require_weights(self.predictor.identity["twin"]["words"], known["identity"]["twin"]["words"], model)
         self.predictor.offsets, self._offsets = np.array(known["offsets"]), known["offsets"]
         self._guard = ModelGuard(self.predictor)
         for strategy in (label for label, editor in self.plan.strategies.items() if not editor):
