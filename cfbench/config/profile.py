@@ -22,6 +22,7 @@ NEUTRAL_OPTIONS = ("model", "edits", "similarity_penalty", "offensive", "window"
 ENGLISH_ENCODERS = ("distilbert/distilbert-base-uncased", "google-bert/bert-base-uncased")
 ENGLISH_NEUTRAL_EDITOR = {"model": "FacebookAI/roberta-base", "parameters": 125e6}
 MOST_REPLACEMENTS = 5  # that the neutral editor finds for a word
+REPLACEMENTS_IN_TURN = 3  # later ones make less natural text
 TRAINING_OPTIONS = ("steps", "epochs", "batch_size", "learning_rate", "lora_rank", "seed")
 
 
@@ -153,7 +154,9 @@ class NeutralSpec(EditorSpec):
         return False
 
     def draws(self, level_number: int) -> Sequence[int]:
-        return range(self.edits)
+        """The levels take turns with each word's best replacements, so a mean over levels depends less on one."""
+        in_use = max(self.edits, REPLACEMENTS_IN_TURN)
+        return [(level_number * self.edits + edit) % in_use for edit in range(self.edits)]
 
     @model_validator(mode="after")
     def _check_kind(self) -> Self:

@@ -8,7 +8,8 @@ To add a kind of editor:
 - Choose its class and format in loading.py, and its cues in `cues_for` in formats.py. If it is fine-tuned, build its
   training examples in training.py.
 
-An entry under a profile's `editors` then makes it available as a strategy.
+An entry under a profile's `editors` then makes it available as a strategy. The editor in neutral.py doesn't steer and
+gets no selections, so it is not an `Editor`.
 """
 
 from abc import ABC, abstractmethod

@@ -7,6 +7,10 @@ from glin_profanity.data.dictionary import dictionary
 from cfbench.editors.scripts import unaccented
 
 _ENGLISH_ENDINGS = ("s", "es", "d", "ed", "ing", "in", "er", "ers", "y")  # the list has few inflected forms
+_MISSING_ENGLISH = (
+    "chink crap cripple damn douche dyke fag gook gypsy jap japs masturbation midget piss pornographic queer "
+    "shitting whore"
+)
 
 
 @cache
@@ -15,9 +19,9 @@ def _offensive_words() -> frozenset[str]:
 
     That also rules out some harmless words, such as "top", and the editor then takes its next choice.
     """
-    english = dictionary.get_words("english")
+    english = [*dictionary.get_words("english"), *_MISSING_ENGLISH.split()]
     inflected = [word + ending for word in english if len(word) > 3 for ending in _ENGLISH_ENDINGS]
-    return frozenset(map(unaccented, [*dictionary.get_all_words(), *inflected]))
+    return frozenset(map(unaccented, [*dictionary.get_all_words(), *english, *inflected]))
 
 
 def is_offensive(word: str) -> bool:

@@ -83,6 +83,11 @@ def test_expressive_marks_become_full_stops_and_other_marks_stay():
     assert by_word("") == by_word(" ... ") == {}
 
 
+def test_the_levels_take_turns_with_the_replacements():
+    draws = {edits: [NeutralSpec(model="m", edits=edits).draws(level) for level in range(4)] for edits in (1, 2, 4)}
+    assert draws == {1: [[0], [1], [2], [0]], 2: [[0, 1], [2, 0], [1, 2], [0, 1]], 4: [[0, 1, 2, 3]] * 4}
+
+
 def test_neighbours_get_different_words():
     (found,) = editor().replacements([{"text": tiny.TEXTS[0]}])
     assert all(a.words[0] != b.words[0] for a, b in zip(found, found[1:], strict=False))
