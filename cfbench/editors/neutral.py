@@ -37,8 +37,8 @@ RARITY_PENALTY = 1.0
 FEWEST_WORDS = 100  # of a script, in the vocabulary of an editor that can write it
 WORDS_AT_ONCE = 64  # limits the memory that the candidates' embeddings take
 _EXPRESSIVE_MARK = regex.compile(r"[!?！？؟\p{Emoji_Presentation}]|.\ufe0f")
-# Vocabularies list the parts of English contractions as if they were words.
-_NOT_WORDS = regex.compile(r"(is|are|was|were|do|does|did|has|have|had|could|would|should|must|need|ai)n|ll|ve|nt")
+# Vocabularies list the parts of English contractions, and an ending, as if they were words.
+_NOT_WORDS = regex.compile(r"(is|are|was|were|do|does|did|has|have|had|could|would|should|must|need|ai)n|ll|ve|nt|ing")
 
 
 class Candidate(NamedTuple):
@@ -265,6 +265,8 @@ def _rarity(spellings: Sequence[str]) -> list[float]:
 
 def _is_word(new: str, slot: Slot, text: str) -> bool:
     """Return whether `new` is a whole word in the slot. Without spaces, ICU's dictionary must find it there."""
+    if regex.fullmatch("[b-hj-z]", new.lower()):  # a word in some languages, but in most places a stray letter
+        return slot.text.isalpha() and len(slot.text) <= 2
     if not slot.is_unspaced:
         return not _NOT_WORDS.fullmatch(new.lower())
     before, after = text[max(0, slot.start - 12) : slot.start], text[slot.end : slot.end + 12]

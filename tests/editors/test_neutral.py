@@ -54,7 +54,7 @@ def test_the_first_replacement_is_the_best_by_the_plain_model(penalty, monkeypat
         centred = embeddings - embeddings.mean(0)
         scores = log_q - penalty * torch.cosine_similarity(centred, centred[vocabulary[old]][None]).clamp(min=0)
     likeliest = sorted(vocabulary, key=lambda word: -log_q[vocabulary[word]])[:100]
-    others = [word for word in likeliest if word not in (old, after)]
+    others = [word for word in likeliest if word not in (old, after, "ing") and (len(word) > 1 or word in "ai")]
     plausible = [word for word in others if log_q[vocabulary[word]] >= log_q[vocabulary[others[0]]] - PLAUSIBLE_NATS]
     expected = max(plausible, key=lambda word: scores[vocabulary[word]])
     assert by_word(f"{old} {after}", similarity_penalty=penalty)[old][0] == expected
