@@ -114,7 +114,7 @@ def band_figures(kind: str, means: np.ndarray, n: int, runs: int) -> dict[str, f
     """
     rng, planned = np.random.default_rng([n, len(kind), int(100 * means.sum())]), planned_sizes(n)
     truth = {f"{i:02}": (1 + (means < mean).sum(), (means <= mean).sum()) for i, mean in enumerate(means)}
-    percents, widths = defaultdict(list), defaultdict(list)
+    percents, widths = defaultdict[str, list[float]](list), defaultdict[str, list[float]](list)
     for run in range(runs):
         losses = dict(zip(truth, KINDS[kind](rng, n, means), strict=True))
         # Levels on a fixed sample get Holm's correction. Shifted below zero, they get max-t tests too.

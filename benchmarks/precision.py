@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, cast
 from unittest.mock import patch
 
 import click
@@ -18,7 +18,7 @@ from cfbench.config.task import TaskIndex
 from cfbench.core.processes import ProcessGroup
 from cfbench.core.text import Example
 from cfbench.data.examples import in_seeded_order, load_split, training_examples
-from cfbench.editors.base import EditRequest
+from cfbench.editors.base import Editor, EditRequest
 from cfbench.editors.loading import load_editor
 from cfbench.editors.training import editor_training_job, train_editor
 from cfbench.models import heads
@@ -60,9 +60,9 @@ def main(limit: int, steps: int, device: str) -> None:
 
     rows = []
     for spec, name in ((causal, str(trained)), (prompted, MASKED)):
-        exact = load_editor(spec, name, task, choose_hardware(device, "float32"))[0].edit(requests)
+        exact = cast(Editor, load_editor(spec, name, task, choose_hardware(device, "float32"))[0]).edit(requests)
         with EmulatedProducts() if device == "cpu" else nullcontext():
-            editor = load_editor(spec, name, task, choose_hardware(device, "bfloat16"))[0]
+            editor = cast(Editor, load_editor(spec, name, task, choose_hardware(device, "bfloat16"))[0])
             with patch.object(heads, "HALF_PRECISION", ()):  # the output layer is left as the model has it
                 rounded = editor.edit(requests)
             found = (rounded, editor.edit(requests))

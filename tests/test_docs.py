@@ -36,6 +36,7 @@ STAND_INS = {
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english": ("distilbert", None),
     "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2": ("bert", "masked"),
     "cross-encoder/nli-MiniLM2-L6-H768": ("roberta", None, ("entailment", "neutral", "contradiction")),
+    "FacebookAI/roberta-base": ("roberta", "masked"),
     "FacebookAI/xlm-roberta-base": ("xlm-roberta", "masked"),
 }
 

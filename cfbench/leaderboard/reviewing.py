@@ -89,7 +89,11 @@ def _run_new_methods(
             if not (base / METHODS / path.name).exists():
                 shutil.copy(path, folder)
         known, chosen = find_methods([Path(folder)]), []
-        for name in sorted(known.keys() - find_methods().keys()):
+        built_in = find_methods()
+        # A new file may take a blind baseline's name, and so its place. That is fine in a user's runs, but not here.
+        if taken := sorted(name for name in built_in if known[name].function is not built_in[name].function):
+            raise UserError(f"The name '{taken[0]}' belongs to a built-in method. Give your method another name.")
+        for name in sorted(known.keys() - built_in.keys()):
             variants = sorted(label for label in labels if label.partition(":")[0] == name) or [name]
             for line in check_path(known[name].marked_in or known[name].file, parse_names(variants), ()):
                 yield markdown_text(line.partition(": ")[2])

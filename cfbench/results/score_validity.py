@@ -29,10 +29,11 @@ class TwinTest(NamedTuple):
 
 def compare_scores(board: Board) -> Iterator[Finding]:
     """Yield a row for each strategy and metric that the board's results have."""
+    metrics: tuple[RankingMetric, ...] = ("mask_percent", "drop")
     scores = {
         (ranking.title, metric): (ranking, losses)
         for ranking in board.rankings
-        for metric in ("mask_percent", "drop")
+        for metric in metrics
         if (losses := _losses(ranking, metric))
     }
     contenders = [

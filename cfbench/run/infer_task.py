@@ -182,7 +182,7 @@ def _share_to_hold_out(settings: Settings, profile: Profile) -> float:
         return TRAINING_SHARE
     # Every generator except the untuned "mlm" is trained on the task's texts.
     methods_need_rows = any(
-        known[choice.name].uses == "donors" or choice.options.get("generator", "mlm") != "mlm"
+        known[choice.name].uses in ("donors", "lexicon") or choice.options.get("generator", "mlm") != "mlm"
         for choice in parse_names(settings.methods)
         if choice.name in known
     )

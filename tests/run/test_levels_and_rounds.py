@@ -100,6 +100,13 @@ def test_a_method_stops_once_its_rank_is_clear_and_tied_ones_go_on(cli, command)
     assert "random" in next(Path("three").rglob("report.html")).read_text("utf-8")
 
 
+def test_the_lexicon_gets_held_out_rows_of_a_users_table(cli, command):
+    rows = "".join(f"{word} of text {i},{label}\n" for i in range(30) for word, label in (("start", "a"), ("end", "b")))
+    Path("data.csv").write_text(f"text,label\n{rows}")
+    cli(f"{command} --method lexicon --limit 4")
+    assert all(row["scores"][0] == max(row["scores"]) > 0 for row in read("results", "lexicon")[1])
+
+
 def test_neutral_makes_several_edits_that_all_methods_share(cli, profile):
     command = f"evaluate --task demo --profile {profile} --limit 3 --unit word --metric drop --top-k 1,200"
     cli(f"{command} --strategy neutral:edits=2 --method gradnorm2,random")
