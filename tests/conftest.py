@@ -56,7 +56,8 @@ def saved(tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
 
     def folder(architecture, family=None, labels=("negative", "positive")):
-        path = root / f"{architecture}-{family or 'model'}{'-nli' * (len(labels) > 2)}"
+        other_labels = labels if tuple(labels) != ("negative", "positive") else ()
+        path = root / "-".join([architecture, family or "model", *other_labels])
         return str(path) if path.exists() else tiny.save(path, architecture, family, labels=labels)
 
     return folder

@@ -52,7 +52,7 @@ def test_the_built_in_methods_pass(cli):
 
 
 def test_task_and_profile_files_are_checked(cli):
-    assert "the task sst2 is sound" in cli("validate", ROOT / "tasks").stdout
+    assert "the task sst2 is valid" in cli("validate", ROOT / "tasks").stdout
     Path("own.yaml").write_text("include: sst2.yaml\ntask: own\nmax_word: 3\n")
     assert "Did you mean 'max_words'" in cli("validate own.yaml", status=2).stderr
 

@@ -59,7 +59,7 @@ def test_two_profiles_give_the_difference_between_their_predictors(cli, profile,
     ("line", "words"),
     [
         ("--ood", "cfbench detect"),
-        ("--control placebo", "no strategy is one"),
+        ("--control placebo", "none of these strategies steers"),
         ("--control oracel", "Did you mean 'oracle'?"),
         ("--seeds 1,x", "whole numbers"),
         ("--seeds 1,2 --seed 3", "not both"),

@@ -42,7 +42,7 @@ def test_a_finished_run_is_repeated_without_a_model(cli, profile):
     cli(command, "first")
     subprocess.run([sys.executable, "-c", LOADS_NO_MODEL, *command.split(), "again"], check=True)
     assert samples("again") == samples("first")
-    assert read("again", "ig")[0] == read("first", "ig")[0]
+    assert read("again", "ig")[0] == read("first", "ig")[0] | {"step_seconds": {}}  # nothing was left to time
 
 
 def test_only_the_new_part_is_computed(cli, profile, computed):

@@ -15,7 +15,7 @@ from cfbench.core.selection import rank_units, select
 from cfbench.run.executor import CachedExecutor
 from cfbench.run.model_manager import ModelManager
 from cfbench.run.plan import make_plan
-from cfbench.run.search import Selection, Trial, search_flips
+from cfbench.run.search import FITNESS_LEVELS, Selection, Trial, search_flips
 from cfbench.run.worker import Worker
 
 TEXT = "good good good film film film film film film film"
@@ -127,8 +127,11 @@ def test_the_placebo_steers_the_same_units_toward_the_target(counter):
 
     counter.worker.editor = Mock(edit=edit)
     (prediction,) = tiny.predictions(counter, [TEXT])
-    controls = ("", "placebo", "toward_foil", "toward_target")
-    walks = search_flips([Trial(prediction, list(range(10)), "prompted", c) for c in controls], counter.outcomes)
+    trials = [Trial(prediction, list(range(10)), "prompted", control) for control in ("", "placebo")]
+    trials += [
+        trials[0]._replace(control=control, levels=FITNESS_LEVELS) for control in ("toward_foil", "toward_target")
+    ]
+    walks = search_flips(trials, counter.outcomes)
     assert [(walk.flipped_at, len(walk.steps)) for walk in walks] == [(10, 1), (None, 5), (50, 1), (None, 1)]
     assert [walk.steps[0].unchanged for walk in walks] == [False, True, False, True]
     assert walks[0].steps[0].selected == walks[1].steps[0].selected
