@@ -212,6 +212,7 @@ def joined(result: Result, earlier: Result) -> Result:
         )
     changes = summary_figures(records, summary.setup.labels, summary.setup.selection)
     changes["strategies"] = earlier.summary.strategies | summary.strategies
+    changes["metric"] = "drop" if "drop" in (earlier.summary.metric, summary.metric) else summary.metric
     timed = earlier.summary.step_seconds.keys() - superseded(result, earlier)
     changes["step_seconds"] = {
         name: earlier.summary.step_seconds[name] for name in sorted(timed)

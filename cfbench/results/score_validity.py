@@ -18,7 +18,7 @@ from cfbench.results.statistics import estimate
 from cfbench.results.validity import validity
 
 GOOD_METHODS, FEWEST_METHODS = 10, 3  # signal / noise is measured among the best ones
-PARENT, PARENT_METHOD = "parent", "attnlrp"  # the blind method that explains a twin's parent, and its default
+PARENT = "parent"  # the blind method that explains a twin's parent
 
 
 class TwinTest(NamedTuple):
@@ -43,7 +43,7 @@ def compare_scores(board: Board) -> Iterator[Finding]:
     good = best_methods(contenders)
     planted = {(row["strategy"], row["metric"]): row for row in validity(board)} if board.largest.shortcut else {}
     for (title, metric), (ranking, losses) in scores.items():
-        method, twin = _twin_test_of(losses)
+        method, twin = _twin_test_of(ranking, losses)
         yield {
             "strategy": title,
             "metric": metric,
@@ -102,12 +102,14 @@ def twin_test(own: np.ndarray, parents: np.ndarray) -> TwinTest:
     return TwinTest(t, float(50 + 50 * np.sign(gains).mean()), len(gains))
 
 
-def _twin_test_of(losses: Losses) -> tuple[str | None, TwinTest | None]:
-    """Find a method that ran on both the twin and its parent, by preference the default one."""
-    for label in sorted(losses):
-        method = PARENT_METHOD if label == PARENT else label.partition(f"{PARENT}:method=")[2]
-        if method in losses:
-            return method, twin_test(losses[method], losses[label])
+def _twin_test_of(ranking: Ranking, losses: Losses) -> tuple[str | None, TwinTest | None]:
+    """Find a method that ran with the same code and options on both the twin and its parent."""
+    summaries = {label: result.summary for label, result in sorted(ranking.results.items())}
+    for label, summary in summaries.items():
+        if "twin" in summary.setup.predictor and summary.method_identity.get("name") == PARENT:
+            for method, own in summaries.items():
+                if own.method_identity == summary.method_identity.get("other_method"):
+                    return method, twin_test(losses[method], losses[label])
     return None, None
 
 

@@ -1,6 +1,7 @@
 """The cache's keys. Each covers everything that decides its value, so that an entry never answers another question."""
 
 from collections.abc import Iterable
+from functools import cache
 from importlib.metadata import version
 from typing import Any
 
@@ -85,8 +86,14 @@ def edit_key(editor: str, fields: Fields, selected: Iterable[Span], toward: int,
     return key("edit", editor, [(text, spans_in(field, spans)) for field, text in fields.items()], toward, away_from)
 
 
+@cache
+def _icu_version() -> str:
+    """ICU's dictionaries decide what a word is in scripts without spaces."""
+    return version("icu4py")
+
+
 def replacements_key(editor: str, fields: Fields) -> str:
-    return key("replacements", editor, [*fields.items()])
+    return key("replacements", editor, [*fields.items()], _icu_version())
 
 
 def text_scores_key(predictor: str, fields: Fields) -> str:

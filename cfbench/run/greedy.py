@@ -22,7 +22,7 @@ BOUNDS = "bounds"
 
 def greedy_searches(plan: Plan, strategy: str) -> list[str]:
     """Name the kinds of greedy search that the plan asks for under this strategy."""
-    kinds = [ORACLE] if ORACLE in plan.settings.controls else []
+    kinds = [ORACLE] if ORACLE in plan.settings.controls and plan.has_oracle(strategy) else []
     return [*kinds, BOUNDS] if plan.settings.naopc and not plan.strategies[strategy] else kinds
 
 

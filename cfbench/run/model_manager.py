@@ -168,7 +168,8 @@ class ModelManager:
         task = self._plan.task
         # A twin task shares the lexicon of the task that it is made from.
         plain = task.model_copy(update={"task": task.task.removesuffix("+twin"), "description": "", "twin": False})
-        training = self._training_data_key(plain) or cache_keys.key(
+        is_pinned = task.twin and task.task in self._plan.training_rows  # under its own name, which `plain` lacks
+        training = self._training_data_key(task if is_pinned else plain) or cache_keys.key(
             examples_digest(first_texts(self.training_examples)), [*task.columns], task.labels
         )
         if not (known := self._cache.get([key := cache_keys.lexicon_key(training)])):

@@ -90,6 +90,10 @@ class Plan:
     def has_steering_editor(self) -> bool:
         return any(editor.steers for editor in self.editors)
 
+    def has_oracle(self, strategy: str) -> bool:
+        """The oracle builds each level on the one before, and `neutral` writes other words at each level."""
+        return (editor := self.strategies[strategy]) is None or editor.steers
+
     @property
     def wants_aopc(self) -> bool:
         return self.settings.aopc or self.settings.naopc
@@ -156,6 +160,8 @@ def evaluation_plan(task: Task, settings: Settings, answers: bool = False) -> Pl
         raise UserError(
             "The placebo steers an editor toward a label, and none of these strategies steers. Add one with --strategy."
         )
+    if ORACLE in settings.controls and not any(map(plan.has_oracle, plan.strategies)):
+        raise UserError("The oracle doesn't run under neutral. Add another strategy with --strategy, or leave it out.")
     if task.shortcut and not (plan.predictor.training or settings.model or settings.adapter):
         raise UserError(
             f"A predictor must be trained to follow the rule of '{task.task}', and the profile "

@@ -50,6 +50,9 @@ def test_each_metric_gets_its_own_twin_test_and_time():
     own = made_up.with_margins("attnlrp", [[-1, -3], [0.5, -1], [0.5, 0.5]])
     parent = made_up.with_margins("parent", [[-1, -1], [0.5, 0.5], [0.5, 0]], blind=True)
     own.summary.step_seconds = {"erase": 0.3}
+    assert [row["twin_t"] for row in compare_scores(*make_boards([own, parent]))] == [None, None]  # not a twin
+    parent.summary.method_identity = {"name": "parent", "other_method": own.summary.method_identity}
+    own.summary.setup.predictor["twin"] = parent.summary.setup.predictor["twin"] = {"seed": 0}
     flips, drop = compare_scores(*make_boards([own, parent]))
     assert (flips["metric"], flips["twin_preferred"], flips["seconds"]) == ("mask_percent", 50, pytest.approx(0.5))
     assert (drop["twin_method"], drop["seconds"], drop["signal_to_noise"]) == ("attnlrp", pytest.approx(0.6), None)

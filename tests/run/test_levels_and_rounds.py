@@ -63,6 +63,8 @@ def test_a_run_with_its_own_levels(cli, command, option, sizes):
     assert summary["results"]["erase"]["drop"] == pytest.approx(3.5835, abs=1e-4)  # log 9 + log 4
     assert read("results", "last")[0]["results"]["erase"]["drop"] == 0
     cli("validate results")
+    cli(f"{command} --method first,last --limit 4 --control reversed {option}")
+    assert read("results", "first")[0]["metric"] == "drop"  # a later run doesn't change what they are ranked by
     cli(f"{command} --method first --limit 4")
     assert len(list(Path("results").rglob("first.json"))) == 2  # other levels are another set-up
 
@@ -122,6 +124,9 @@ def test_neutral_makes_several_edits_that_all_methods_share(cli, profile):
     again = cli(f"{command} --strategy neutral:edits=2 --method gradnorm2,random --output again")
     assert "Nothing is left to compute" in again.stderr and samples("again") == samples("results")
     assert read("again", "random")[0]["step_seconds"] == {}  # the cache had the edits, so nothing was timed
+    assert (
+        "oracle doesn't run" in cli(f"{command} --strategy neutral --method random --control oracle", status=2).stderr
+    )
     assert "none of these strategies steers" in " ".join(
         cli(f"{command} --strategy neutral --method random --control placebo", status=2).stderr.split()
     )
