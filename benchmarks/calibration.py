@@ -9,8 +9,17 @@ import numpy as np
 from scipy.special import ndtr, ndtri
 
 from cfbench.core.selection import LEVELS
-from cfbench.results.comparisons import Bands, Losses, against, best_first, between, compare, rank_bands
-from cfbench.results.sequential import planned_sizes, unsettled
+from cfbench.results.comparisons import (
+    Bands,
+    Losses,
+    against,
+    best_first,
+    between,
+    compare,
+    planned_sizes,
+    rank_bands,
+    unsettled,
+)
 from cfbench.results.statistics import continuous_estimate, estimate, share
 
 # How often a method first flips at each level.

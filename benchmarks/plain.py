@@ -16,7 +16,7 @@ from transformers import DynamicCache
 
 from cfbench.attribution.item import Item
 from cfbench.core.digests import keyed_rng
-from cfbench.core.selection import LEVELS, rank_units, select
+from cfbench.core.selection import DEFAULT_LEVELS, LEVELS, rank_units
 from cfbench.core.text import Example
 from cfbench.editors.base import EditRequest
 from cfbench.editors.formats import SEPARATOR
@@ -64,7 +64,7 @@ def evaluate(plan: Plan, predictor: Any, editors: dict[str, Any], example: Examp
 def _search(item: Item, ranking: list[int], strategy: str, editor: Any) -> Search:
     search, predictor = Search(), item.predictor
     for percent in LEVELS:
-        selected, fields = select(ranking, percent), None
+        selected, fields = DEFAULT_LEVELS.select(ranking, percent), None
         if editor:
             (fields,) = editor.edit(
                 [EditRequest(item.fields, [item.units[i] for i in selected], item.foil, item.target)]

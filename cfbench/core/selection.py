@@ -18,16 +18,6 @@ def rank_units(scores: np.ndarray, seed: int, example_id: str) -> list[int]:
     return np.lexsort((shuffle, -scores)).tolist()
 
 
-def level_size(units: int, percent: int) -> int:
-    """Returns ceil(percent * units / 100), computed in integers to avoid floating-point rounding."""
-    return -(-percent * units // 100)
-
-
-def select(ranking: list[int], percent: int) -> tuple[int, ...]:
-    """Returns the indices of the top `percent` of the ranking, in text order."""
-    return tuple(sorted(ranking[: level_size(len(ranking), percent)]))
-
-
 @dataclass(frozen=True)
 class Levels:
     """How many of the top units a run replaces, in increasing order: percents of a text's units, or counts of them."""
@@ -37,7 +27,8 @@ class Levels:
 
     def size(self, units: int, level: int) -> int:
         """Return how many of a text's units this level replaces."""
-        return min(level, units) if self.are_counts else level_size(units, level)
+        # A percent is rounded up, in integers to avoid floating-point error.
+        return min(level, units) if self.are_counts else -(-level * units // 100)
 
     def sizes(self, units: int) -> list[int]:
         return [self.size(units, level) for level in self.values]

@@ -170,11 +170,9 @@ def ground_truth(rows: list[Finding], checks: list[Finding]) -> Iterator[Table]:
 
 
 def validity(rows: list[Finding], score: Score) -> Iterator[Table]:
-    names = tables.METRIC_NAMES | {"mask_percent": score.by_flips.heading}
     lines = [
         {
-            "strategy": Cell(row["strategy"]),
-            "metric": Cell(names[row["metric"]]),
+            **_score_name(row, score),
             "ρ prec.": figure(row["rho_precision"], ".2f"),
             "ρ rank": figure(row["rho_mean_rank"], ".2f"),
             "ρ all": figure(row["rho_with_copies"], ".2f"),
@@ -195,11 +193,9 @@ def validity(rows: list[Finding], score: Score) -> Iterator[Table]:
 
 
 def scores_compared(rows: list[Finding], score: Score) -> Iterator[Table]:
-    names = tables.METRIC_NAMES | {"mask_percent": score.by_flips.heading}
     lines = [
         {
-            "strategy": Cell(row["strategy"]),
-            "metric": Cell(names[row["metric"]]),
+            **_score_name(row, score),
             "signal / noise": figure(row["signal_to_noise"], ".3f"),
             "twin t": figure(row["twin_t"]),
             "twin %": figure(row["twin_preferred"], ".0f"),
@@ -218,7 +214,7 @@ def scores_compared(rows: list[Finding], score: Score) -> Iterator[Table]:
         "its parent's, as it should: the paired t, and the percent of examples on which it does. Ties count half.",
         "out_of_distribution": "OOD is the percent of edited texts that are out of distribution.",
         "seconds": "Seconds is the time to score one method on one example.",
-        "rho_planted": "ρ planted is ρ all of the validity table.",
+        "rho_planted": "ρ planted is the score's rank correlation with the methods' recovery of the planted words.",
     }
     notes = [note for key, note in explanations.items() if any(row[key] is not None for row in rows)]
     yield of_columns("Scores compared", lines, 2, [" ".join(notes)])
@@ -235,6 +231,11 @@ def twin_recovery(rows: list[Finding]) -> Iterator[Table]:
     )
     if rows:
         yield of_columns("Muted words", lines, notes=[note])
+
+
+def _score_name(row: Finding, score: Score) -> dict[str, Cell]:
+    names = tables.METRIC_NAMES | {"mask_percent": score.by_flips.heading}
+    return {"strategy": Cell(row["strategy"]), "metric": Cell(names[row["metric"]])}
 
 
 def _copy_name(key: str) -> str:

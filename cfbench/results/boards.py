@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from cfbench.config.profile import NEUTRAL
 from cfbench.core.console import warn
 from cfbench.core.digests import digest
 from cfbench.core.errors import UserError
@@ -80,7 +81,7 @@ class Ranking:
     @property
     def steers(self) -> bool:
         """Whether an editor rewrites toward a label. Only such an editor has a fitness check and a placebo."""
-        return self.is_editor and self.identity.get("kind") != "neutral"
+        return self.is_editor and self.identity.get("kind") != NEUTRAL
 
     @property
     def description(self) -> str:
@@ -141,12 +142,14 @@ class Ranking:
     @cached_property
     def levels(self) -> dict[str, np.ndarray]:
         """Each method's first-flip levels, in the order of `ids`."""
-        return {method: self.aligned(run, run.levels(self.strategy)) for method, run in self.results.items()}
+        return self.losses_by("mask_percent")
 
     @cached_property
     def losses(self) -> dict[str, np.ndarray]:
         """Each method's values of the ranking's metric, in the order of `ids`, signed so that lower is better."""
-        metric = self.score.metric
+        return self.losses_by(self.score.metric)
+
+    def losses_by(self, metric: RankingMetric) -> dict[str, np.ndarray]:
         return {method: self.aligned(run, run.losses(self.strategy, metric)) for method, run in self.results.items()}
 
     def mean_gain(self, method: str, other: str) -> float:

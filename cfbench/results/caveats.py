@@ -1,11 +1,11 @@
-"""Sentences that warn of a ranking that says less than it seems to."""
+"""Warnings about rankings: no method beats a blind baseline, or the metric cannot tell the methods apart."""
 
 from collections.abc import Iterator, Sequence
 
 from cfbench.results.boards import Ranking, how_to_get_drops
 from cfbench.results.scores import level_name
 
-MOST = 50  # percent
+FIRST_LEVEL_WARNING_PERCENT = 50  # of the examples that the best method flips at the first level
 
 
 def about_blind(rankings: Sequence[Ranking]) -> Iterator[str]:
@@ -29,7 +29,8 @@ def about_metric(rankings: Sequence[Ranking]) -> Iterator[str]:
     shares = []
     for ranking in rankings:
         leader = next((entry for entry in ranking.entries if not ranking.is_reference(entry.method)), None)
-        if leader and not ranking.score.is_drop and (share := leader.figures.flip_curve[first]) > MOST:
+        share = leader.figures.flip_curve[first] if leader else 0
+        if leader and not ranking.score.is_drop and share > FIRST_LEVEL_WARNING_PERCENT:
             shares.append(f"{share:.0f}% for {leader.method} under {ranking.title}")
     if shares:
         options = ["--metric drop"]

@@ -66,7 +66,7 @@ def find_all(boards: Sequence[Board], difference: float | None = None) -> Findin
         "ground_truth": by_board(ground_truth, planted),
         "validity": by_board(validity, planted),
         "scores": by_board(compare_scores, boards),
-        "twin_recovery": by_board(twin_recovery, [board for board in boards if _is_twin(board)]),
+        "twin_recovery": by_board(twin_recovery, [board for board in boards if board.largest.is_twin]),
         "unpaired": [pair._asdict() for pair in unpaired(boards)],
     }
 
@@ -74,10 +74,6 @@ def find_all(boards: Sequence[Board], difference: float | None = None) -> Findin
 def of_rankings(board: Board, rows: Callable[[Ranking], Iterable[Finding]]) -> list[Finding]:
     """Collect the rows of each of the board's rankings, adding the columns that identify the board and strategy."""
     return [board.columns | {"strategy": ranking.title} | row for ranking in board.rankings for row in rows(ranking)]
-
-
-def _is_twin(board: Board) -> bool:
-    return bool(board.largest.config.get("task", {}).get("twin"))
 
 
 def _setup(board: Board) -> Iterator[Finding]:

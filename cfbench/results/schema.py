@@ -265,6 +265,10 @@ class Summary(BaseModel):
         return self.cost.tokens / self.n if self.cost else None
 
     @property
+    def is_twin(self) -> bool:
+        return "twin" in self.setup.predictor
+
+    @property
     def is_truth(self) -> bool:
         """Whether this is a planted task's true ranking, or a noisy copy of it."""
         return self.shortcut is not None and self.method.partition(":")[0] == TRUTH

@@ -1,7 +1,7 @@
 """Tests of the scores themselves. A score is a metric under a strategy, such as drop under `neutral`.
 
 A good score tells good methods apart with few examples, prefers a twin's own explanation to its parent's, and gets
-there quickly and with natural text. `twin_recovery` is the twin's other test, which is of the methods.
+there quickly and with natural text. `twin_recovery` uses a twin to test the methods instead.
 """
 
 import math
@@ -31,10 +31,10 @@ def compare_scores(board: Board) -> Iterator[Finding]:
     """Yield a row for each strategy and metric that the board's results have."""
     metrics: tuple[RankingMetric, ...] = ("mask_percent", "drop")
     scores = {
-        (ranking.title, metric): (ranking, losses)
+        (ranking.title, metric): (ranking, ranking.losses_by(metric))
         for ranking in board.rankings
         for metric in metrics
-        if (losses := _losses(ranking, metric))
+        if all(getattr(run.summary.results[ranking.strategy], metric) is not None for run in ranking.results.values())
     }
     contenders = [
         {method: own for method, own in losses.items() if not ranking.is_reference(method)}
@@ -55,15 +55,6 @@ def compare_scores(board: Board) -> Iterator[Finding]:
             "seconds": _seconds(ranking, metric),
             "rho_planted": planted.get((title, metric), {}).get("rho_with_copies"),
         }
-
-
-def _losses(ranking: Ranking, metric: RankingMetric) -> dict[str, np.ndarray]:
-    """Return the losses of all the ranking's methods, or none unless each has this metric."""
-    if any(getattr(run.summary.results[ranking.strategy], metric) is None for run in ranking.results.values()):
-        return {}
-    return {
-        method: ranking.aligned(run, run.losses(ranking.strategy, metric)) for method, run in ranking.results.items()
-    }
 
 
 def best_methods(scores: Sequence[Losses]) -> list[str]:
@@ -106,7 +97,7 @@ def _twin_test_of(ranking: Ranking, losses: Losses) -> tuple[str | None, TwinTes
     """Find a method that ran with the same code and options on both the twin and its parent."""
     summaries = {label: result.summary for label, result in sorted(ranking.results.items())}
     for label, summary in summaries.items():
-        if "twin" in summary.setup.predictor and summary.method_identity.get("name") == PARENT:
+        if summary.is_twin and summary.method_identity.get("name") == PARENT:
             for method, own in summaries.items():
                 if own.method_identity == summary.method_identity.get("other_method"):
                     return method, twin_test(losses[method], losses[label])
@@ -122,11 +113,11 @@ def _seconds(ranking: Ranking, metric: RankingMetric) -> float | None:
     """Return the time that scoring one method's explanation of one example takes. Mask % needs no edit after a flip."""
     seconds = []
     for result in ranking.results.values():
-        if (a_step := result.summary.step_seconds.get(ranking.strategy)) is not None:
+        if (step_seconds := result.summary.step_seconds.get(ranking.strategy)) is not None:
             levels = np.array(ranking.selection.values)
             reached = 1 + np.searchsorted(levels, result.levels(ranking.strategy))
             edits = ranking.identity.get("edits", 1) * (len(levels) if metric == "drop" else reached.mean())
-            seconds.append(a_step * float(edits))
+            seconds.append(step_seconds * float(edits))
     return fmean(seconds) if seconds else None
 
 

@@ -14,7 +14,7 @@ from cfbench.core.cache import Cache, CacheEntry, unpack_vector
 from cfbench.core.console import note, progress
 from cfbench.core.digests import keyed_rng
 from cfbench.core.errors import UserError
-from cfbench.core.selection import LEVELS, select
+from cfbench.core.selection import DEFAULT_LEVELS, LEVELS
 from cfbench.core.text import Example, Fields
 from cfbench.data.examples import in_seeded_order, load_split
 from cfbench.predictors.encoding import Row
@@ -74,7 +74,7 @@ def of_strategy(run: Run, predictions: Sequence[Prediction], label: str) -> Embe
     selections = []
     for prediction in predictions:
         rng = keyed_rng(run.plan.method_seed, prediction.example.id, "detection")
-        units = select(rng.permutation(len(prediction.encoded.units)).tolist(), int(rng.choice(LEVELS)))
+        units = DEFAULT_LEVELS.select(rng.permutation(len(prediction.encoded.units)).tolist(), int(rng.choice(LEVELS)))
         selections.append(Selection(prediction, units, label))
     if not run.plan.strategies[label]:
         return _features_of(run, predictions, selections)

@@ -7,8 +7,8 @@ from cfbench.core.console import duration, note
 from cfbench.core.errors import UserError
 from cfbench.data.examples import describe_exclusions
 from cfbench.results.boards import make_boards
+from cfbench.results.comparisons import planned_sizes, unsettled
 from cfbench.results.schema import Result
-from cfbench.results.sequential import planned_sizes, unsettled
 from cfbench.run.budget import TimeBudget
 from cfbench.run.estimates import print_estimate
 from cfbench.run.pipeline import run_pipeline

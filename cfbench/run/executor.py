@@ -5,7 +5,7 @@ job's answers are stored as soon as it ends. So a stopped run loses only the job
 """
 
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -53,7 +53,7 @@ class CachedExecutor:
     ) -> None:
         self._plan, self._worker, self._models, self._cache, self._cache_only = plan, worker, models, cache, cache_only
         self.job_tokens = JOB_TOKENS[worker.hardware.device.type]
-        self._seconds: Counter[str] = Counter()  # spent on each strategy's edits and their scores
+        self._seconds: defaultdict[str, float] = defaultdict(float)  # spent on each strategy's edits and their scores
         self._had_stored_work: dict[tuple[str, str], bool] = {}  # at the first request of each kind and strategy
 
     def execute(
@@ -90,9 +90,9 @@ class CachedExecutor:
                 if advance:
                     advance(_tokens(job) / total)
             if is_timed:
-                a_token = (time.perf_counter() - started) / max(1, total)
+                seconds_per_token = (time.perf_counter() - started) / max(1, total)
                 for request in missing:
-                    self._seconds[request.name] += a_token * request.tokens  # type: ignore[assignment]
+                    self._seconds[request.name] += seconds_per_token * request.tokens
         return [values.get(request.key) for request in requests]
 
     def seconds_spent(self, strategy: str) -> float | None:

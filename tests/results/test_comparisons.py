@@ -13,9 +13,10 @@ from cfbench.results.comparisons import (
     best_first,
     between,
     compare,
+    planned_sizes,
     rank_bands,
+    unsettled,
 )
-from cfbench.results.sequential import planned_sizes, unsettled
 from cfbench.results.statistics import sign_flip_p
 
 NAN = np.nan

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from cfbench.core.selection import LEVELS, select
+from cfbench.core.selection import DEFAULT_LEVELS, LEVELS
 from cfbench.run.greedy import aopc_bounds, oracle, run_together
 from cfbench.run.search import Outcome
 
@@ -39,7 +39,7 @@ def test_a_missing_outcome_ends_a_search():
 
 
 def aopcs(value, units, order):
-    tops = [set(select(list(order), level)) for level in LEVELS]
+    tops = [set(DEFAULT_LEVELS.select(list(order), level)) for level in LEVELS]
     return [np.mean([1 - value(gone) for gone in sets]) for sets in (tops, [set(range(units)) - top for top in tops])]
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from cfbench.config.settings import Settings
 from cfbench.core.cache import Cache
 from cfbench.core.processes import ProcessGroup
-from cfbench.core.selection import rank_units, select
+from cfbench.core.selection import DEFAULT_LEVELS, rank_units
 from cfbench.run.executor import CachedExecutor
 from cfbench.run.model_manager import ModelManager
 from cfbench.run.plan import make_plan
@@ -23,7 +23,7 @@ TEXT = "good good good film film film film film film film"
 
 @given(st.integers(1, 3000), st.sampled_from([10, 20, 30, 40, 50]))
 def test_a_level_rounds_up_exactly(units, percent):
-    assert len(select(list(range(units)), percent)) == math.ceil(Fraction(percent * units, 100))
+    assert len(DEFAULT_LEVELS.select(list(range(units)), percent)) == math.ceil(Fraction(percent * units, 100))
 
 
 def test_scores_are_signed_and_ties_are_shuffled_by_example():
