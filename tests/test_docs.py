@@ -13,6 +13,7 @@ import click
 import pandas
 import pytest
 import tiny
+import yaml
 
 from benchmarks import speed
 from cfbench.cli.main import main
@@ -75,7 +76,8 @@ def stand_ins(saved, monkeypatch):
     # The suites' pins are of the real models, so these begin unpinned.
     suites = {name: Path(shutil.copy(path, ".")) for name, path in suite_files().items()}
     for path in suites.values():
-        path.write_text(path.read_text().replace("limit: 100", "limit: 2"))
+        suite = yaml.safe_load(path.read_text())
+        path.write_text(yaml.safe_dump(suite | {"limit": 2, "runs": suite["runs"][:1]}))
     monkeypatch.setattr("cfbench.leaderboard.suites.suite_files", lambda: suites)
     monkeypatch.setenv("CFBENCH_DATA_DIR", "data")
     monkeypatch.setattr(Plan, "limit", property(lambda plan: 20 if plan.settings.limit == 2000 else 2))

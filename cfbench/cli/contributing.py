@@ -18,7 +18,7 @@ from cfbench.core.files import ensure_writable, write_atomically
 from cfbench.data.text_files import read_json_lines
 from cfbench.leaderboard import reviewing, submitting
 from cfbench.leaderboard.rules import ALL_SUITES, add_marks, check_suites, mark_of, require_untouched
-from cfbench.leaderboard.suites import BOARD, SUITE_FOR_ENTRIES, load_suite
+from cfbench.leaderboard.suites import BOARD, DEFAULT_SUITE, load_suite
 from cfbench.reports.files import csv_table
 from cfbench.reports.markdown import markdown_text
 from cfbench.run.validation import check_path
@@ -184,7 +184,7 @@ def _validate_entries(
 
 @click.command()
 @click.argument("results", nargs=-1, type=click.Path(path_type=Path))
-@options.suite(SUITE_FOR_ENTRIES, _SUITE_HELP)
+@options.suite(DEFAULT_SUITE, _SUITE_HELP)
 @click.option(
     "--method",
     "methods",
@@ -213,11 +213,11 @@ def submit(
 ) -> None:
     """Copy RESULTS, without their texts, into the leaderboard's folder, ready for a pull request.
 
-    RESULTS are what 'cfbench evaluate --suite submission' wrote; the default is ./results.
+    RESULTS are what 'cfbench evaluate --suite' wrote; the default is ./results.
 
     \b
     Example:
-      cfbench submit results --method my-method --tuned-on nothing
+      cfbench submit results --suite main --method my-method --tuned-on nothing
     """
     if not tuned_on.strip():
         raise UserError("--tuned-on is empty. Name the data that the method was developed on, or write 'nothing'.")
@@ -238,8 +238,8 @@ def submit(
 @click.option(
     "--base", type=options.FOLDER, required=True, help="A checkout of the branch that CHANGE is to be merged into."
 )
-@options.suite(SUITE_FOR_ENTRIES, _SUITE_HELP)
-def review(change: Path, base: Path, suite: str) -> None:
+@options.suite(None, f"{_SUITE_HELP} [default: those that CHANGE adds results to, or else {DEFAULT_SUITE}]")
+def review(change: Path, base: Path, suite: str | None) -> None:
     """Run the leaderboard's pull request checks on the checkout CHANGE, and print the outcome as Markdown.
 
     The methods that CHANGE adds run in a separate process, but with your rights, so use it only on code that you trust.

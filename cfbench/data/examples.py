@@ -4,7 +4,7 @@ import dataclasses
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import chain, islice, tee, zip_longest
@@ -166,17 +166,30 @@ def describe_exclusions(excluded: Counter[str], places: dict[str, list[str]] | N
 
 
 def load_split(
-    task: Task, split: str, data_dir: Path | None = None, seed: int | str = 0, most: int | None = None
+    task: Task,
+    split: str,
+    data_dir: Path | None = None,
+    seed: int | str = 0,
+    most: int | None = None,
+    only: Set[str] = frozenset(),
 ) -> Split:
-    """Loads a split. With `most`, only that many examples are kept: the first ones in the seeded order."""
-    loaded = _read_examples(task, split, data_dir, seed, most)
+    """Loads a split. With `most`, only that many examples are kept: the first ones in the seeded order.
+
+    `only` holds the ids of the rows that a suite pins, if it does. All other rows are then skipped.
+    """
+    loaded = _read_examples(task, split, data_dir, seed, most, only)
+    if only and loaded.usable < len(only):
+        raise UserError(
+            f"The suite uses {len(only):,} pinned rows of '{task.task}', and this copy of its '{split}' split has "
+            f"{loaded.usable:,} of them. Use the complete split, as the hub has it."
+        )
     return replace(loaded, examples=planted(task, loaded.examples, for_training=False)) if task.shortcut else loaded
 
 
-def load_sample(task: Task, seed: int, limit: int, data_dir: Path | None = None) -> Split:
+def load_sample(task: Task, seed: int, limit: int, data_dir: Path | None = None, only: Set[str] = frozenset()) -> Split:
     """Loads the test split in the seeded order. The sample is its first `limit` examples that fit the predictor."""
     if not task.shortcut:
-        split = load_split(task, task.test_split, data_dir, seed, limit + SPARE_EXAMPLES)
+        split = load_split(task, task.test_split, data_dir, seed, limit + SPARE_EXAMPLES, only)
         if repeats := sum(bool(example.turn) for example in split.examples[:limit]):
             size = min(limit, len(split.examples))
             warn(
@@ -191,7 +204,12 @@ def load_sample(task: Task, seed: int, limit: int, data_dir: Path | None = None)
 
 
 def _read_examples(
-    task: Task, split: str, data_dir: Path | None, seed: int | str = 0, most: int | None = None
+    task: Task,
+    split: str,
+    data_dir: Path | None,
+    seed: int | str = 0,
+    most: int | None = None,
+    only: Set[str] = frozenset(),
 ) -> Split:
     pool, table = Pool(seed, most, _takes_turns(task), task.sample_by == "context"), task.table
     columns, cleaned = task.all_columns, partial(clean, task)
@@ -215,6 +233,8 @@ def _read_examples(
             else:
                 label = label_of(_cell(row, target))
             id_ = plain_digest(fields.values())
+            if only and id_ not in only:
+                continue
             # Rows that differ only in their fixed fields go to the same split. Translated data sets are split by row
             # number, so that all languages get the same split.
             texts = editable(fields) if has_fixed else fields

@@ -29,7 +29,8 @@ from cfbench.results.schema import BASELINE, Finding, RankingMetric, Result, Sum
 from cfbench.results.scores import Score, margin_name
 
 DOWNLOADS_VERSION = 1
-TASK_COLUMNS = 4  # the overall table has a column for each task only if there are at most this many
+TASK_COLUMNS = 8  # the overall table has a column for each task only if there are at most this many
+LONGEST_HEADING = 20
 OVERALL_LEGEND = (
     "For each other method, we take the tasks that both ran and count the fraction that this method won. Borda is "
     "the mean of those fractions, in percent. A rank such as 1–3 means that, by paired tests over all shared "
@@ -169,7 +170,12 @@ def command(summary: Summary) -> str:
 
 def short_name(predictor: str) -> str:
     """Return the first word of a model's name, such as "SmolLM2", for a column heading."""
-    return re.split(r"[-_]", predictor.rstrip("/").rpartition("/")[2].removeprefix("nli-"))[0] or predictor
+    return re.split(r"(?!-t5)[-_+]", predictor.rstrip("/").rpartition("/")[2].removeprefix("nli-"))[0] or predictor
+
+
+def short_task(task: str) -> str:
+    """Return a task's name for a column heading. A long one, such as a BLiMP paradigm's, keeps its first word."""
+    return task if len(task) <= LONGEST_HEADING else f"{task.partition('_')[0][:LONGEST_HEADING]}…"
 
 
 def overall_table(group: Group, marks: Marks) -> Table:
@@ -183,8 +189,10 @@ def overall_table(group: Group, marks: Marks) -> Table:
         row["gain"] = figure(standing.gain, group.gain_form)
         for board in group.counted if len(group.counted) <= TASK_COLUMNS else ():
             entry = standing.entries.get(board.id)
-            name = f"{board.task}, {short_name(board.predictor)}"
-            name += "" if board.score.is_percent and len(group.scores) == 1 else f", {board.score.heading}"
+            name = f"{short_task(board.task)}, {short_name(board.predictor)}"
+            name += (
+                "" if len(group.scores) == 1 and (board.score.is_percent or group.name) else f", {board.score.heading}"
+            )
             score = figure(entry.score.mean if entry else None, board.score.form)
             row[f"{name} ({board.id})" if name in row else name] = score
         if len(group.counted) > TASK_COLUMNS:

@@ -13,7 +13,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ValidationError
 
@@ -25,8 +25,8 @@ from cfbench.config.settings import Settings, parse_names
 from cfbench.core.cache import Cache
 from cfbench.core.errors import UserError
 from cfbench.core.text import Example, Fields
-from cfbench.leaderboard.running import pinned_examples, plan_of, run_afresh
-from cfbench.leaderboard.suites import Suite
+from cfbench.leaderboard.running import plan_of, run_afresh
+from cfbench.leaderboard.suites import Suite, SuiteRun
 from cfbench.results.schema import BASELINE, Result
 from cfbench.run import pipeline
 from cfbench.run.model_manager import PREDICTOR
@@ -35,48 +35,68 @@ from cfbench.run.starting import started
 from cfbench.run.validation import check_path
 
 
+class Job(NamedTuple):
+    """Methods to run on some examples of a suite's run."""
+
+    run: SuiteRun
+    examples: list[Example]
+    labels: list[str]  # the methods that the entry's process runs, with their options
+    beside: Sequence[str] = ()  # built-in methods that this process runs on the same examples
+    twin_seed: int | None = None  # of a twin other than the suite's
+
+
+class Asked(BaseModel):
+    """A job as the entry's process gets it, without gold labels."""
+
+    run: SuiteRun
+    texts: list[Fields]
+    labels: list[str]
+    twin_seed: int | None
+
+
 class Request(BaseModel):
     suite: Suite
     include_paths: list[Path]
-    labels: dict[str, list[str]]  # the methods to run, with their options, by the run's name
     is_review: bool  # then every new method is validated and runs, with its default options if no label names it
-    examples: dict[str, list[Fields]]  # by the run's name
+    jobs: list[Asked]
 
 
 class Reply(BaseModel):
     refusal: str | None = None
     checks: list[str] = []  # a line for each validation that passed
-    attributions: dict[str, dict[str, dict[str, Attribution]]] = {}  # by run, method and example
+    attributions: list[dict[str, dict[str, Attribution]]] = []  # for each job, by method and example
 
 
 def run_isolated(
-    suite: Suite,
-    include_paths: Sequence[Path],
-    labels: Mapping[str, list[str]],
-    count: int | None = None,
-    is_review: bool = False,
-) -> tuple[list[str], list[Result]]:
-    """Return the lines of the validations, and the methods' results on `count` random examples, or on all.
+    suite: Suite, include_paths: Sequence[Path], jobs: Sequence[Job], is_review: bool = False
+) -> tuple[list[str], list[list[Result]]]:
+    """Return the lines of the validations, and each job's results: those of its `labels`, and then those `beside`.
 
-    `labels` are by the run's name. A method is left out of a run if it has no code there or doesn't suit the predictor.
+    A method is left out of a job if it has no code there or doesn't suit the predictor.
     """
-    settings = Settings(include_paths=include_paths, methods=[BASELINE], imports_methods=False)
-    plans = {run.name: plan_of(suite, run, settings) for run in suite.pinned_runs if run.name in labels}
-    examples = {name: pinned_examples(suite, name, plan, count) for name, plan in plans.items()}
-    texts = {name: [example.fields for example in own] for name, own in examples.items()}
-    reply = _ask(
-        Request(suite=suite, include_paths=[*include_paths], labels={**labels}, is_review=is_review, examples=texts)
-    )
+    asked = [
+        Asked(run=job.run, texts=[one.fields for one in job.examples], labels=job.labels, twin_seed=job.twin_seed)
+        for job in jobs
+    ]
+    reply = _ask(Request(suite=suite, include_paths=[*include_paths], is_review=is_review, jobs=asked))
     if reply.refusal:
         raise UserError(reply.refusal)
-    results = []
-    for name, plan in plans.items():
-        if by_label := reply.attributions.get(name):
-            methods = [_replaying(label, own) for label, own in by_label.items()]
-            for result in run_afresh(replace(plan, methods=methods), examples[name]):
-                result.summary.cost = total_cost(list(by_label[result.summary.method].values()))
-                results.append(result)
-    return reply.checks, results
+    if len(reply.attributions) != len(jobs):
+        raise UserError("The process that ran the entry's code left out some runs. Run 'cfbench validate' on its file.")
+    scored = zip(jobs, reply.attributions, strict=True)
+    return reply.checks, [_scored(suite, include_paths, job, by_label) if by_label else [] for job, by_label in scored]
+
+
+def _scored(
+    suite: Suite, include_paths: Sequence[Path], job: Job, by_label: Mapping[str, Mapping[str, Attribution]]
+) -> list[Result]:
+    settings = Settings(include_paths=include_paths, methods=job.beside or [BASELINE], imports_methods=False)
+    plan = plan_of(suite, job.run, settings, job.twin_seed)
+    methods = [_replaying(label, own) for label, own in by_label.items()]
+    results = run_afresh(replace(plan, methods=[*methods, *(plan.methods if job.beside else ())]), job.examples)
+    for result, own in zip(results, by_label.values(), strict=False):
+        result.summary.cost = total_cost(list(own.values()))
+    return results
 
 
 def _ask(request: Request) -> Reply:
@@ -112,21 +132,24 @@ def _stored(attributions: Mapping[str, Attribution], item: Item) -> Any:
 
 
 def _answer(request: Request) -> Reply:
-    known, reply, labels = find_methods(request.include_paths), Reply(), request.labels
+    known, reply = find_methods(request.include_paths), Reply()
     if request.is_review:
-        new = _validated(known, {label for own in labels.values() for label in own}, reply.checks)
-        labels = dict.fromkeys(labels, new)
-    for suite_run in request.suite.runs:
-        if not (own := [label for label in labels.get(suite_run.name, ()) if label.partition(":")[0] in known]):
-            continue
-        plan = plan_of(request.suite, suite_run, Settings(methods=own, include_paths=request.include_paths))
-        if not plan.methods:
-            continue
-        with TemporaryDirectory() as folder, started([plan], Cache(Path(folder))) as (run,):
-            run.models.train_missing([PREDICTOR, *plan.generators])
-            sample = pipeline.predict(run, [Example(fields) for fields in request.examples[suite_run.name]])
-            reply.attributions[suite_run.name] = pipeline.attribute(run, sample.predictions)
+        new = _validated(known, {label for job in request.jobs for label in job.labels}, reply.checks)
+        request.jobs = [job.model_copy(update={"labels": new}) for job in request.jobs]
+    for job in request.jobs:
+        labels = [label for label in job.labels if label.partition(":")[0] in known]
+        reply.attributions.append(_attributions(request, job, labels) if labels else {})
     return reply
+
+
+def _attributions(request: Request, job: Asked, labels: list[str]) -> dict[str, dict[str, Attribution]]:
+    settings = Settings(methods=labels, include_paths=request.include_paths)
+    if not (plan := plan_of(request.suite, job.run, settings, job.twin_seed)).methods:
+        return {}
+    with TemporaryDirectory() as folder, started([plan], Cache(Path(folder))) as (run,):
+        run.models.train_missing([PREDICTOR, *plan.generators])
+        sample = pipeline.predict(run, [Example(fields) for fields in job.texts])
+        return pipeline.attribute(run, sample.predictions)
 
 
 def _validated(known: Mapping[str, Method], labels: set[str], checks: list[str]) -> list[str]:

@@ -1,5 +1,6 @@
 """Repeating submitted results from an empty cache, and refusing those that come out otherwise."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -9,25 +10,27 @@ from cfbench.attribution.registry import find_methods, method_files
 from cfbench.config.settings import Settings
 from cfbench.core.console import note
 from cfbench.core.errors import UserError
-from cfbench.core.selection import LEVELS
+from cfbench.core.selection import Levels
 from cfbench.leaderboard.rules import DIFFERING_SHARE
 from cfbench.leaderboard.running import pinned_examples, plan_of, run_afresh
 from cfbench.leaderboard.suites import Suite, SuiteRun, run_name
-from cfbench.results.schema import Record, Result, counted_levels
+from cfbench.results.schema import BASELINE, Record, Result, counted_levels, in_id_order, margin_drops
 
 # Another processor rounds otherwise, which now and then swaps two units or two of an editor's words.
 SCORE_TOLERANCE = 0.02
 FEWEST_FOR_COST = 5  # repeated examples. Fewer say too little about the cost of all
-POINTS = 0.25  # of mask %, beyond one example, by which all such differences may favour the method
+DROP_TOLERANCE = 0.001  # relative to the size of the margins, which a compact result has to four digits
+# Beyond what one example accounts for, all differences may favour the method by these shares: of the levels' range,
+# which makes a quarter of a point of mask %, or of its drop.
+FLIP_SHARE, DROP_SHARE = 1 / 160, 0.005
+Problem = tuple[int, str] | None
 
 
 def repeat(
     suite: Suite, results: Sequence[Result], count: int, include_paths: Sequence[Path]
 ) -> Iterator[tuple[Result, int]]:
     """Yield each result that could be repeated, with how many examples were. One that differs is refused."""
-    for run in suite.runs:
-        if not (claims := {one.summary.method: one for one in results if run_name(one.summary) == run.name}):
-            continue
+    for run, claims in _by_sample(suite, results):
         repeated = {one.summary.method: one for one in _run_again(suite, run, list(claims), count, include_paths)}
         for label, claimed in claims.items():
             if not (again := repeated.get(label)):
@@ -40,18 +43,29 @@ def repeat(
                 yield claimed, len(again.records)
 
 
+def _by_sample(suite: Suite, results: Sequence[Result]) -> Iterator[tuple[SuiteRun, dict[str, Result]]]:
+    """Yield each run with the results on its whole sample, by method, and again with those of its slow methods."""
+    for run in suite.runs:
+        by_pin = defaultdict[str, dict[str, Result]](dict)
+        for result in (one for one in results if run_name(one.summary) == run.name):
+            by_pin[suite.pin_name(run, result.summary.method)][result.summary.method] = result
+        yield from ((run, claims) for claims in by_pin.values())
+
+
 def _run_again(
     suite: Suite, run: SuiteRun, labels: list[str], count: int, include_paths: Sequence[Path]
 ) -> list[Result]:
+    pin = suite.pins[suite.pin_name(run, labels[0])]
     if any(map(method_files, include_paths)):
-        from cfbench.leaderboard.isolation import run_isolated
+        from cfbench.leaderboard.isolation import Job, run_isolated
 
-        return run_isolated(suite, include_paths, {run.name: labels}, count)[1]
+        plan = plan_of(suite, run, Settings(methods=[BASELINE], include_paths=include_paths, imports_methods=False))
+        return run_isolated(suite, include_paths, [Job(run, pinned_examples(pin, plan, count), labels)])[1][0]
     built_in = find_methods()
     if not (labels := [label for label in labels if label.partition(":")[0] in built_in]):
         return []
     plan = plan_of(suite, run, Settings(methods=labels, include_paths=include_paths))
-    return run_afresh(plan, pinned_examples(suite, run.name, plan, count))
+    return run_afresh(plan, pinned_examples(pin, plan, count))
 
 
 def _require_likely_cost(claimed: Result, again: Result) -> None:
@@ -89,14 +103,39 @@ def require_alike(result: Result, again: Sequence[Record]) -> None:
             if not excused:
                 raise UserError(f"{name} doesn't repeat: the example {record.id} gets other scores. Run it again.")
             excused -= 1
+    by_drop = (result.summary.submission or result.summary).metric == "drop"
     for strategy in result.summary.results:
-        told = [claimed[one.id].strategies[strategy].flipped_at for one in again]
-        found = [one.strategies[strategy].flipped_at for one in again]
-        differing = [i for i in range(len(again)) if told[i] != found[i]]
-        gained = (counted_levels(found) - counted_levels(told)).sum()
-        if len(differing) > DIFFERING_SHARE * len(again) or gained > LEVELS[-1] - LEVELS[0] + POINTS * len(again):
-            first = differing[0]
+        told, levels = [claimed[one.id] for one in again], result.summary.setup.selection
+        if problem := (_other_drops if by_drop else _other_flips)(told, again, strategy, levels):
+            differing, example = problem
             raise UserError(
-                f"{name} doesn't repeat on {len(differing)} of {len(again)} examples under {strategy}: "
-                f"{again[first].id} flips at {found[first]}, not at {told[first]}. Run it again."
+                f"{name} doesn't repeat on {differing} of {len(again)} examples under {strategy}: {example}. "
+                "Run it again."
             )
+
+
+# These two return nothing if the differences can be due to rounding, and otherwise their number and an example of them.
+
+
+def _other_flips(claimed: Sequence[Record], again: Sequence[Record], strategy: str, levels: Levels) -> Problem:
+    told, found = ([one.strategies[strategy].flipped_at for one in records] for records in (claimed, again))
+    differing = [i for i in range(len(again)) if told[i] != found[i]]
+    gained = (counted_levels(found, levels) - counted_levels(told, levels)).sum()
+    allowed = (levels.values[-1] - levels.values[0]) * (1 + FLIP_SHARE * len(again))
+    if len(differing) <= DIFFERING_SHARE * len(again) and gained <= allowed:
+        return None
+    first = differing[0]
+    return len(differing), f"{again[first].id} flips at {found[first]}, not at {told[first]}"
+
+
+def _other_drops(claimed: Sequence[Record], again: Sequence[Record], strategy: str, levels: Levels) -> Problem:
+    told, found = (margin_drops(records, strategy, levels) for records in (claimed, again))
+    again = in_id_order(again)
+    sizes = np.abs([record.margin for record in again]) + np.abs(found)
+    gains = told - found
+    differing = np.flatnonzero(~(np.abs(gains) <= DROP_TOLERANCE * (1 + sizes)))
+    allowed = sizes.max() + DROP_SHARE * np.abs(found).sum()
+    if not len(differing) or (len(differing) <= DIFFERING_SHARE * len(again) and gains.sum() <= allowed):
+        return None
+    worst = differing[np.abs(gains[differing]).argmax()]
+    return len(differing), f"{again[worst].id} has a drop of {found[worst]:.3g}, not {told[worst]:.3g}"

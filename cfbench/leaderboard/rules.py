@@ -14,7 +14,6 @@ from typing import Any
 from cfbench.core.digests import digest, labels_digest
 from cfbench.core.errors import UserError, brief
 from cfbench.core.files import write_atomically
-from cfbench.core.selection import DEFAULT_LEVELS
 from cfbench.leaderboard.suites import Suite, load_suite
 from cfbench.results.auditing import audited
 from cfbench.results.boards import make_boards
@@ -38,20 +37,23 @@ def misfit(suite: Suite, result: Result) -> str:
         return f"its task and profile are none of the suite's ({', '.join(run.name for run in suite.runs)})"
     if lacking := [name for name in suite.strategies if name not in summary.results]:
         return f"it lacks the strategies {', '.join(lacking)}"
+    if suite.metric == "drop" and any(summary.results[name].drop is None for name in suite.strategies):
+        return "it lacks some levels, and the suite is ranked by drop"
     if summary.method in run.ood and not all(summary.results[name].out_of_distribution for name in suite.strategies):
         return "it lacks the out-of-distribution rates"
-    if summary.setup.selection != DEFAULT_LEVELS:
+    if summary.setup.selection != run.levels:
         return "it has other levels than the suite's"
     actual = summary.setup.model_dump() | {"dtype": summary.setup.predictor.get("dtype"), "examples": summary.n}
-    wanted = {"seed": suite.seed, "method_seed": suite.seed, "unit": "token", "dtype": "float32"}
+    wanted = {"seed": suite.seed, "method_seed": suite.seed, "unit": run.unit or suite.unit, "dtype": "float32"}
     if (
-        (pin := suite.pins.get(run.name))
+        (pin := suite.pin_of(run, summary.method))
         and (differing := set(result.ids) ^ set(pin.ids))
         and actual["seed"] == suite.seed
     ):
         verb = "lacks" if min(differing) in pin.ids else "adds"
         return f"it {verb} the example {min(differing)}, of {len(differing)} that differ from the suite's"
-    wanted |= pin.setup.model_dump(exclude={"predictor", "examples"}) if pin else {"examples": suite.limit}
+    limit = suite.limit_of(run, summary.method)
+    wanted |= pin.setup.model_dump(exclude={"predictor", "examples"}) if pin else {"examples": limit}
     if changed := changed_keys({key: actual.get(key) for key in wanted}, wanted):
         return f"its set-up differs from the suite's in {changed}"
     if not pin:
@@ -77,10 +79,11 @@ def require_fit(suite: Suite, result: Result, path: Path) -> None:
     run = suite.run_of(result.summary)
     if problem := misfit(suite, result):
         raise UserError(
-            f"{path} is not of the suite '{suite.suite}': {problem}. Run it with 'cfbench evaluate --suite'."
+            f"{path} is not of the suite '{suite.suite}': {problem}. Run it with 'cfbench evaluate --suite', and give "
+            "the same --suite here."
         )
-    if run and run.name not in suite.pins:
-        raise UserError(f"The suite has not pinned {run.name} yet. Submit its first result by 'cfbench submit --pin'.")
+    if run and (name := suite.pin_name(run, result.summary.method)) not in suite.pins:
+        raise UserError(f"The suite has not pinned {name} yet. Submit its first result by 'cfbench submit --pin'.")
 
 
 def kind_of(error: str) -> str:
@@ -202,6 +205,8 @@ def check_suites(paths: Sequence[Path], name: str) -> Checked:
                 raise UserError(
                     f"{path} is of version {submission.version} of its suite, not {suite.version}. Run it again."
                 )
+            if submission.metric != suite.metric:
+                raise UserError(f"{path} says that its suite is ranked by {submission.metric}. Submit it again.")
             if path.resolve().parts[-4:] != (expected := suite.path_of(result.summary)).parts:
                 raise UserError(f"{path} holds {result.summary.method}, and so belongs at {expected}. Move it there.")
             require_no_texts(suite, result, path)

@@ -9,18 +9,18 @@ from tempfile import TemporaryDirectory
 from typing import TypeVar
 
 from cfbench.attribution.choosing import ChosenMethod
-from cfbench.config.profile import ModelSpec
-from cfbench.config.settings import Settings
+from cfbench.config.profile import ModelSpec, PredictorSpec
+from cfbench.config.settings import OVERRIDABLE, Settings
 from cfbench.core.cache import Cache
 from cfbench.core.console import note
 from cfbench.core.errors import UserError
+from cfbench.core.selection import LEVELS
 from cfbench.core.text import Example
-from cfbench.data.examples import load_sample
 from cfbench.leaderboard.rules import misfit
-from cfbench.leaderboard.suites import BOARD, Suite, SuiteRun, run_name
+from cfbench.leaderboard.suites import BOARD, Pin, Suite, SuiteRun, TwinWords, run_name
 from cfbench.results.files import summaries_in
 from cfbench.results.lazy import LazyResult
-from cfbench.results.schema import Result
+from cfbench.results.schema import BASELINE, Result
 from cfbench.run.plan import Plan, evaluation_plan
 from cfbench.run.planning import load_task
 
@@ -30,20 +30,26 @@ _USUAL: dict[str, tuple[object, ...]] = {"profile": ("",), "dtype": ("auto", "fl
 Spec = TypeVar("Spec", bound=ModelSpec)
 
 
-def plan_of(suite: Suite, run: SuiteRun, given: Settings) -> Plan:
-    """Without the methods that don't suit its predictor."""
+def plan_of(suite: Suite, run: SuiteRun, given: Settings, twin_seed: int | None = None) -> Plan:
+    """Without the methods that don't suit its predictor. With a `twin_seed`, it has another twin than the suite's."""
     settings = Settings(
         **{name: getattr(given, name) for name in FREE},
         profile=run.profile,
         strategies=suite.strategies,
-        limit=suite.limit,
+        limit=suite.limit_of(run),
+        unit=run.unit or suite.unit,
+        levels=() if run.top_k else LEVELS,
+        top_k=run.top_k,
+        metric=suite.metric,
+        explicit=OVERRIDABLE,
         seed=suite.seed,
+        twin_seed=twin_seed,
         dtype="float32",
         fitness=True,
         skips_misfits=True,
     )
     if not (settings.methods or settings.attributions):
-        settings = replace(settings, methods=run.methods)
+        settings = replace(settings, methods=[*run.methods, *run.slow_methods])
     return _pinned(evaluation_plan(*load_task(run.task, settings)), suite, run)
 
 
@@ -60,9 +66,12 @@ def _pinned(plan: Plan, suite: Suite, run: SuiteRun) -> Plan:
             pin_digest(spec.model, pin.revision, pin.files)
         return spec.model_copy(update={"model": f"{spec.model}@{pin.revision}"})
 
-    predictor = plan.predictor
-    if predictor.model in pins:  # its name in results stays without the revision
-        predictor = at_revision(predictor).model_copy(update={"name": predictor.name_in_results})
+    def under_its_name(spec: PredictorSpec) -> PredictorSpec:
+        """A predictor's name in results stays without the revision."""
+        return at_revision(spec).model_copy(update={"name": spec.name_in_results}) if spec.model in pins else spec
+
+    predictor, run_pin = under_its_name(plan.predictor), suite.pin_of(run)
+    twin = run_pin.twin if run_pin and plan.settings.twin_seed is None else None
     generators = {name: at_revision(spec) for name, spec in plan.profile.generators.items()}
     profile = plan.profile.model_copy(update={"predictor": predictor, "generators": generators})
     tasks = {plan.task.task, plan.predictor_task.task}
@@ -70,8 +79,11 @@ def _pinned(plan: Plan, suite: Suite, run: SuiteRun) -> Plan:
         plan,
         predictor=predictor,
         profile=profile,
+        methods=[replace(one, other_model=one.other_model and under_its_name(one.other_model)) for one in plan.methods],
         strategies={label: editor and at_revision(editor) for label, editor in plan.strategies.items()},
         training_rows={task: rows for task in tasks if (rows := suite.training_rows(task))},
+        test_rows=suite.test_rows(run.task),
+        twin_words=twin.model_dump() if twin else None,
     )
 
 
@@ -90,9 +102,12 @@ def missing_plans(suite: Suite, tasks: Sequence[str], given: Settings, output: P
     for run in runs:
         plan = plan_of(suite, run, given)
         done = [one for one in stored if suite.run_of(one.summary) == run and not misfit(suite, one)]
-        if missing := [method for method in plan.methods if not any(_is_of(one, method) for one in done)]:
-            plans.append(replace(plan, methods=missing, ood_methods=run.ood))
-        else:
+        missing = [method for method in plan.methods if not any(_is_of(one, method) for one in done)]
+        for limit in sorted({suite.limit_of(run, method.label) for method in missing}, reverse=True):
+            methods = [method for method in missing if suite.limit_of(run, method.label) == limit]
+            settings = replace(plan.settings, limit=limit)
+            plans.append(replace(plan, methods=methods, settings=settings, ood_methods=run.ood))
+        if not missing:
             note(f"Nothing is missing in {run.name}.")
     return plans
 
@@ -120,14 +135,20 @@ def _is_of(result: Result, method: ChosenMethod) -> bool:
     )
 
 
-def pinned_examples(suite: Suite, run_name: str, plan: Plan, count: int | None = None) -> list[Example]:
-    """Return the examples that the suite has pinned for a run, or `count` random ones of them."""
-    pinned = suite.pins[run_name].ids
-    ids = set(random.sample(pinned, min(count or len(pinned), len(pinned))))
-    sample = load_sample(plan.task, suite.seed, suite.limit, plan.settings.data_dir)
-    if len(examples := [one for one in sample.examples if one.id in ids]) < len(ids):
+def pinned_examples(pin: Pin, plan: Plan, count: int | None = None) -> list[Example]:
+    """Return the pin's examples, or `count` random ones of them."""
+    ids = set(random.sample(pin.ids, min(count or len(pin.ids), len(pin.ids))))
+    if len(examples := [one for one in plan.test_split().examples if one.id in ids]) < len(ids):
         raise UserError(f"This copy of {plan.task.task} lacks some of the suite's examples. Use the hub's.")
     return examples
+
+
+def twin_words(suite: Suite, run: SuiteRun) -> TwinWords:
+    """Return the words that the run's twin changes on this machine."""
+    from cfbench.run.starting import started
+
+    with started([plan_of(suite, run, Settings(methods=[BASELINE]))]) as (started_run,):
+        return TwinWords(**dict(zip(TwinWords.model_fields, started_run.models.predictor["twin"], strict=True)))
 
 
 def run_afresh(plan: Plan, examples: Sequence[Example]) -> list[Result]:

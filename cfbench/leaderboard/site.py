@@ -15,7 +15,7 @@ from cfbench.leaderboard import charts, contents, head_to_head
 from cfbench.leaderboard.contents import Group, method_page
 from cfbench.leaderboard.references import reference_of
 from cfbench.leaderboard.rules import Marks
-from cfbench.leaderboard.suites import SUITE_FOR_ENTRIES
+from cfbench.leaderboard.suites import MAIN_SUITE
 from cfbench.reports import marking, sections, tables
 from cfbench.reports.cells import Table
 from cfbench.reports.html import environment, example_title, gold_note, step_figure
@@ -56,6 +56,7 @@ def _files(groups: Sequence[Group], marks: Marks, repository: str) -> Iterator[t
         "status": lambda results: contents.status(results, marks),
         "method_page": method_page,
         "short_name": cache(contents.short_name),
+        "short_task": contents.short_task,
     }
 
     def page(template: str, root: str, **values: Any) -> str:
@@ -63,7 +64,7 @@ def _files(groups: Sequence[Group], marks: Marks, repository: str) -> Iterator[t
 
     yield "index.html", page("index.html", "", task_columns=contents.TASK_COLUMNS, finding=head_to_head.finding)
     yield "scores.html", page("scores.html", "")
-    yield "enter.html", page("enter.html", "", suite=SUITE_FOR_ENTRIES)
+    yield "enter.html", page("enter.html", "", suite=MAIN_SUITE)
     for group in groups:
         yield f"compare/{group.page}", page("compare.html", "../", group=group, data=head_to_head.page_data(group))
     yield "README.md", contents.markdown(groups, marks)

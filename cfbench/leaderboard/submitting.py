@@ -4,21 +4,24 @@ import gzip
 import json
 import shlex
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from cfbench.attribution.registry import find_methods
 from cfbench.config.settings import Settings
 from cfbench.core.console import note
+from cfbench.core.digests import digest
 from cfbench.core.errors import UserError
 from cfbench.core.files import ensure_writable, write_atomically, written_atomically
 from cfbench.leaderboard.rules import misfit, remove_texts, require_anchors, require_fit
-from cfbench.leaderboard.running import plan_of
-from cfbench.leaderboard.suites import METHODS, Pin, Suite, SuiteRun, run_name
+from cfbench.leaderboard.running import plan_of, twin_words
+from cfbench.leaderboard.suites import METHODS, Pin, Suite, SuiteRun, TwinWords, run_name
 from cfbench.results.auditing import audited
+from cfbench.results.compact import compact_json, round_numbers
 from cfbench.results.files import PACKED_SUFFIX, record_json, summaries_in
 from cfbench.results.lazy import LazyResult, read_lazily
 from cfbench.results.metrics import summary_figures
-from cfbench.results.schema import Result, Submission, Summary
+from cfbench.results.schema import COMPACT_VERSION, FORMAT_VERSION, Result, Submission, Summary
 
 
 def submit(
@@ -40,7 +43,8 @@ def submit(
     require_anchors([*existing, *packed.values()])
     ensure_writable(board, "Run this in a checkout of cfbench, or give --board.")
     for path, result in packed.items():
-        rows = "".join(f"{record_json(record, is_brief=True)}\n" for record in result.records)
+        as_json = compact_json if suite.compact else partial(record_json, is_brief=True)
+        rows = "".join(f"{as_json(record)}\n" for record in result.records)
         with written_atomically(path.with_suffix(PACKED_SUFFIX)) as file:
             file.write(gzip.compress(rows.encode(), mtime=0))
         write_atomically(path, f"{result.summary.model_dump_json(indent=1)}\n")
@@ -52,7 +56,7 @@ def submit(
 
 def _require_every_run(suite: Suite, new: Sequence[Result], existing: Sequence[Result]) -> None:
     """Refuse an entry that lacks a run which it supports. The suite itself chooses the runs of the methods it lists."""
-    listed = {name for run in suite.runs for name in run.methods}
+    listed = {name for run in suite.runs for name in (*run.methods, *run.slow_methods)}
     listed |= find_methods().keys() if "all" in listed else set()
     done = {(one.summary.method, run_name(one.summary)) for one in (*new, *existing)}
     for summary in {one.summary.method: one.summary for one in new if one.summary.method not in listed}.values():
@@ -91,22 +95,39 @@ def _fitting_results(suite: Suite, folders: Sequence[Path], methods: Sequence[st
 
 def _of_pinned_runs(suite: Suite, fitting: list[LazyResult]) -> list[LazyResult]:
     """Leave out the results of runs that are not pinned yet, with a note. Refuse if no result is left."""
-    pinned = [result for result in fitting if suite.run_of(result.summary) in suite.pinned_runs]
-    if pinned and (waiting := {run_name(result.summary) for result in fitting} - suite.pins.keys()):
+    pinned = [result for result in fitting if _pin_name(suite, result.summary) in suite.pins]
+    if pinned and (waiting := {_pin_name(suite, result.summary) for result in fitting} - suite.pins.keys()):
         note(f"Leaving out {', '.join(sorted(waiting))}, which the suite has not pinned yet.")
     for result in pinned or fitting:
         require_fit(suite, result, result.path)
     return pinned
 
 
+def _pin_name(suite: Suite, summary: Summary) -> str:
+    run = suite.run_of(summary)
+    assert run is not None
+    return suite.pin_name(run, summary.method)
+
+
 def _with_new_pins(suite: Suite, results: Sequence[Result]) -> Suite:
     """Return the suite with its unpinned runs pinned to these results. Existing pins never change."""
     pins = dict(suite.pins)
     for result in results:
-        if run := suite.run_of(summary := result.summary):
-            strategies = {name: summary.strategies[name] for name in suite.strategies}
-            pins.setdefault(run.name, Pin(setup=summary.setup, strategies=strategies, ids=list(result.ids)))
+        if (name := _pin_name(suite, summary := result.summary)) not in pins:
+            strategies = {label: summary.strategies[label] for label in suite.strategies}
+            twin = _twin_of(suite, summary) if summary.is_twin and name == run_name(summary) else None
+            pins[name] = Pin(setup=summary.setup, strategies=strategies, ids=list(result.ids), twin=twin)
     return suite.model_copy(update={"pins": pins})
+
+
+def _twin_of(suite: Suite, summary: Summary) -> TwinWords:
+    """A result has only a digest of its twin's words, so they come from the cache, or are chosen again."""
+    run = suite.run_of(summary)
+    assert run is not None
+    words = twin_words(suite, run)
+    if digest([*words.model_dump().values()]) != summary.setup.predictor["twin"]["words"]:
+        raise UserError(f"This machine makes another twin for {run.name} than the result had. Pin it where it ran.")
+    return words
 
 
 def _for_the_board(result: Result, suite: Suite, tuned_on: str) -> Result:
@@ -116,11 +137,14 @@ def _for_the_board(result: Result, suite: Suite, tuned_on: str) -> Result:
         record.strategies = {name: record.strategies[name] for name in suite.strategies}
         if not suite.keeps_texts:
             remove_texts(record)
+        if suite.compact:
+            round_numbers(record)
     task = summary.config["task"]
     if Path(task["dataset_path"]).is_absolute():
         task["dataset_path"] = Path(task["dataset_path"]).name
     changes = summary_figures(records, summary.setup) | {
         "strategies": {name: summary.strategies[name] for name in suite.strategies},
-        "submission": Submission(suite=suite.suite, version=suite.version, tuned_on=tuned_on),
+        "submission": Submission(suite=suite.suite, version=suite.version, tuned_on=tuned_on, metric=suite.metric),
+        "format_version": COMPACT_VERSION if suite.compact else FORMAT_VERSION,
     }
     return Result(summary.model_copy(update=changes), records)

@@ -10,14 +10,19 @@ from typing import Any
 from pydantic import BaseModel, Field, PositiveInt
 
 from cfbench.config.files import Schema, read_yaml, suite_files, validated
+from cfbench.config.settings import UnitName
+from cfbench.config.task import TWIN
 from cfbench.core.digests import digest
 from cfbench.core.errors import UserError, brief, unknown
+from cfbench.core.selection import DEFAULT_LEVELS, Levels
 from cfbench.data.examples import SUFFIX, TrainingRows
 from cfbench.results.files import summary_path
-from cfbench.results.schema import Setup, Summary
+from cfbench.results.schema import RankingMetric, Setup, Summary
 
 BOARD, METHODS = Path("leaderboard/results"), Path("methods")  # relative to a checkout of cfbench
-SUITE_FOR_ENTRIES = "submission"
+MAIN_SUITE = "main"  # the one that the site asks new entries to run
+DEFAULT_SUITE = "submission"  # of `cfbench submit` and `cfbench review`
+REVIEWED_SUITES = (MAIN_SUITE, "lm", DEFAULT_SUITE)  # they train nothing, so a pull request's check can repeat them
 COMMIT_LENGTH = 40  # of a commit on the hub; a local folder's revision is a shorter hash
 
 
@@ -26,10 +31,32 @@ class SuiteRun(Schema):
     profile: str
     methods: list[str] = []  # the methods that the board should have
     ood: list[str] = []  # the methods whose edits get out-of-distribution rates, which needs all levels
+    slow_methods: list[str] = []  # further methods, which run only on the suite's first `slow_limit` examples
+    limit: PositiveInt | None = None  # in place of the suite's
+    unit: UnitName | None = None  # likewise
+    top_k: list[PositiveInt] = []  # in place of the default levels
 
     @property
     def name(self) -> str:
         return f"{self.task}/{Path(self.profile).stem}"
+
+    @property
+    def levels(self) -> Levels:
+        return Levels(tuple(sorted(set(self.top_k))), are_counts=True) if self.top_k else DEFAULT_LEVELS
+
+
+class TwinWords(Schema):
+    """What a twin changes. See `predictors.twins.Changes`."""
+
+    visible: dict[str, list[int]]
+    muted: dict[str, list[int]]
+    rewired: dict[str, str]
+
+
+class EvaluationRows(Schema):
+    """The rows of a test split that a suite samples from, where it does not use them all."""
+
+    ids: list[str]
 
 
 class Pin(BaseModel):
@@ -38,6 +65,7 @@ class Pin(BaseModel):
     setup: Setup
     strategies: dict[str, dict[str, Any]]
     ids: list[str]
+    twin: TwinWords | None = Field(default=None, exclude_if=lambda words: words is None)
 
 
 class ModelPin(Schema):
@@ -52,7 +80,11 @@ class SuiteFile(Schema):
     order: int = 50  # its position among the leaderboard's suites
     seed: int = 0
     limit: PositiveInt
+    slow_limit: PositiveInt = 100
+    unit: UnitName = "token"
+    metric: RankingMetric = "mask_percent"
     strategies: list[str]
+    compact: bool = False  # its results are stored in the compact format
     keeps_texts: bool = False  # only for data that the project owns
     models: dict[str, ModelPin] = {}  # by the model's name on the hub
     runs: list[SuiteRun]
@@ -60,12 +92,25 @@ class SuiteFile(Schema):
 
 class Suite(SuiteFile):
     pins_path: Path
-    pins: dict[str, Pin]  # by the run's name
+    pins: dict[str, Pin]  # by `pin_name`
 
     @property
     def pinned_runs(self) -> list[SuiteRun]:
         """The runs that accept submissions."""
         return [run for run in self.runs if run.name in self.pins]
+
+    def limit_of(self, run: SuiteRun, method: str = "") -> int:
+        """Return the number of examples that the method must have on this run."""
+        limit = run.limit or self.limit
+        return min(limit, self.slow_limit) if method in run.slow_methods else limit
+
+    def pin_name(self, run: SuiteRun, method: str = "") -> str:
+        """Return the key of the method's pin. The smaller sample of the slow methods has a pin of its own."""
+        limit = self.limit_of(run, method)
+        return run.name if limit == self.limit_of(run) else f"{run.name}, first {limit}"
+
+    def pin_of(self, run: SuiteRun, method: str = "") -> Pin | None:
+        return self.pins.get(self.pin_name(run, method))
 
     def run_of(self, summary: Summary) -> SuiteRun | None:
         return next((run for run in self.runs if run.name == run_name(summary)), None)
@@ -80,8 +125,13 @@ class Suite(SuiteFile):
 
     def training_rows(self, task: str) -> TrainingRows | None:
         """Return the pinned rows of the task's training split, if a file beside the suite lists them."""
-        path = self.pins_path.with_name(f"{task}{SUFFIX}")
+        path = self.pins_path.with_name(f"{_plain(task)}{SUFFIX}")
         return validated(TrainingRows, _read_json(path), str(path)) if path.exists() else None
+
+    def test_rows(self, task: str) -> frozenset[str]:
+        """Return the ids of the pinned rows of the task's test split, or none if the suite samples from all of it."""
+        path = self.pins_path.with_name(f"{_plain(task)}.test.json")
+        return frozenset(validated(EvaluationRows, _read_json(path), str(path)).ids if path.exists() else ())
 
     def path_of(self, summary: Summary) -> Path:
         """Return a result's path within a board. Trained editors with different weights get different folders."""
@@ -89,6 +139,11 @@ class Suite(SuiteFile):
         editors = [summary.strategies[name] for name in self.strategies]
         weights = [editor["weights"] for editor in editors if editor.get("trained")]
         return path.parent.with_name(f"{path.parent.name}-{digest(weights, length=6)}") / path.name if weights else path
+
+
+def _plain(task: str) -> str:
+    """A twin task has the rows of the task that it is made from."""
+    return task.removesuffix(f"+{TWIN}")
 
 
 def run_name(summary: Summary) -> str:

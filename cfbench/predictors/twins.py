@@ -45,12 +45,15 @@ class Twin:
 
     lexicon: Lexicon
     seed: int
+    # A suite's words. Another version of scikit-learn may fit a slightly different lexicon, and so choose others.
+    pinned: Changes | None = None
 
     def alter(self, model: Any, tokenizer: Any, protected: Collection[int] = ()) -> Changes:
         """Make the model its twin. Words with a `protected` token stay, and so do words of several tokens."""
         layer = model.get_input_embeddings()
-        spellings = single_token_words(tokenizer, self.lexicon.counts, len(layer.weight), protected)
-        changes = self._choose(spellings)
+        words = {*self.pinned.rewired, *self.pinned.rewired.values()} if self.pinned else self.lexicon.counts
+        spellings = single_token_words(tokenizer, words, len(layer.weight), protected)
+        changes = self.pinned or self._choose(spellings)
         original = layer.weight.detach()
         altered = original.clone()
         mean = original[[ids[0] for ids in (changes.visible | changes.muted).values()]].double().mean(0)

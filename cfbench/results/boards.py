@@ -355,7 +355,7 @@ def _board(id_: str, results: list[Result], metric: RankingMetric | None, strate
                 columns[strategy, digest(identity)[:6]].append(result)
     names = [strategy for strategy, _ in columns]
     # No entry may change what its suite is ranked by.
-    asked = [metric] if metric else [result.summary.metric for result in results if not result.summary.submission]
+    asked = [metric] if metric else [(result.summary.submission or result.summary).metric for result in results]
     candidates = [
         _ranking(f"{strategy} ({variant})" if names.count(strategy) > 1 else strategy, strategy, runs, "drop" in asked)
         for (strategy, variant), runs in columns.items()

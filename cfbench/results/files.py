@@ -22,8 +22,9 @@ from cfbench.core.digests import digest
 from cfbench.core.errors import UserError, brief
 from cfbench.core.files import file_name, write_atomically
 from cfbench.core.selection import rank_units
+from cfbench.results.compact import expanded
 from cfbench.results.metrics import summary_figures
-from cfbench.results.schema import FORMAT_VERSION, Record, Result, Search, Setup, Step, Summary
+from cfbench.results.schema import COMPACT_VERSION, Record, Result, Search, Setup, Step, Summary
 
 SAMPLES_SUFFIX, PACKED_SUFFIX = ".samples.jsonl", ".samples.jsonl.gz"
 
@@ -88,11 +89,14 @@ def read_stored(path: Path) -> tuple[Summary, list[Record]]:
     try:
         content = json.loads(path.read_bytes())
         version = content.get("format_version") if isinstance(content, dict) else None
-        if isinstance(version, int) and version > FORMAT_VERSION:
+        if isinstance(version, int) and version > COMPACT_VERSION:
             raise UserError(f"{path} has format version {version}, newer than this cfbench reads. Upgrade cfbench.")
         summary = validated(Summary, content, str(path))
         with gzip.open(samples) if samples.suffix == ".gz" else samples.open("rb") as file:
             for number, line in enumerate(filter(bytes.strip, file), start=1):
+                if summary.format_version == COMPACT_VERSION:
+                    records.append(expanded(line, summary, f"{samples}, row {number}"))
+                    continue
                 try:
                     records.append(Record.model_validate_json(line))
                 except ValueError:  # validate again, more slowly, for a message that names the row and the key

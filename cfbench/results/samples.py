@@ -22,7 +22,7 @@ def comparable_groups(results: Sequence[Result]) -> dict[str, list[Result]]:
     for result in results:
         samples[setup_id(result.summary.task, result.summary.setup)].append(result)
     families: dict[str, dict[str, list[Sample]]] = defaultdict(dict)
-    for id_ in sorted(samples, key=lambda id_: (not _is_submitted(samples[id_]), -samples[id_][0].summary.n, id_)):
+    for id_ in sorted(samples, key=lambda id_: (not _suites(samples[id_]), -samples[id_][0].summary.n, id_)):
         sample = samples[id_]
         if len({result.ids for result in sample}) > 1:
             raise UserError(f"The results of set-up {id_} hold different examples. Run the changed ones again.")
@@ -44,7 +44,7 @@ def without_sample(summary: Summary) -> str:
 
 def obstacle(sample: Sample, other: Sample) -> str:
     """Return why two samples of otherwise equal set-ups can't share a board, or "" if they can."""
-    if _is_submitted(sample) and _is_submitted(other):
+    if _suites(sample) and _suites(other) and _suites(sample) != _suites(other):
         return "each belongs to a suite, whose sample is fixed"
     first, second = (max(results, key=lambda result: result.has_texts) for results in (sample, other))
     shared, ours, theirs = np.intersect1d(first.ids, second.ids, return_indices=True)
@@ -55,5 +55,5 @@ def obstacle(sample: Sample, other: Sample) -> str:
     return f"{shared[differs][0]} has another text, label or prediction in each" if differs.any() else ""
 
 
-def _is_submitted(sample: Sample) -> bool:
-    return any(result.summary.submission for result in sample)
+def _suites(sample: Sample) -> set[str]:
+    return {result.summary.submission.suite for result in sample if result.summary.submission}

@@ -23,6 +23,7 @@ ALONE = "alone"  # the search behind sufficiency: the top units are kept, and al
 TOWARD_FOIL, TOWARD_TARGET = "toward_foil", "toward_target"  # the two directions of an editor's fitness check
 ERASE = "erase"  # the strategy behind top-k drop and the linear datamodeling score
 FORMAT_VERSION = 1
+COMPACT_VERSION = 2  # the same summary, beside samples in the form of compact.py
 SAMPLE_ANSWERS = "answers"  # the key under which a predictor without weights is identified by its answers on the sample
 # A predictor must follow a planted rule on at least RULE_THRESHOLD percent of RULE_CASES held-out texts.
 RULE_CASES, RULE_THRESHOLD = 500, 99
@@ -292,6 +293,7 @@ class Submission(BaseModel):
     suite: str
     version: int  # of the suite
     tuned_on: str
+    metric: RankingMetric = Field(default="mask_percent", exclude_if=lambda one: one == "mask_percent")  # the suite's
 
 
 class RuleCheck(BaseModel):

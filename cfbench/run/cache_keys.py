@@ -56,8 +56,9 @@ def predictor_key(spec: PredictorSpec, revisions: list[str], task: Task, trainin
     )
 
 
-def twin_key(parent: str, lexicon: str, seed: int) -> str:
-    return key("twin", TWIN_VERSION, parent, lexicon, seed)
+def twin_key(parent: str, source: str, seed: int) -> str:
+    """`source` stands for the lexicon, or for the words that a suite has pinned."""
+    return key("twin", TWIN_VERSION, parent, source, seed)
 
 
 def lexicon_key(training: str) -> str:

@@ -21,7 +21,7 @@ from cfbench.config.task import Task, TaskIndex
 from cfbench.core.console import note
 from cfbench.core.errors import UserError, unknown
 from cfbench.core.selection import Levels
-from cfbench.data.examples import TrainingRows
+from cfbench.data.examples import Split, TrainingRows, load_sample
 from cfbench.predictors.source import has_tokens
 from cfbench.results.schema import BASELINE, ORACLE, PLACEBO, REVERSED
 from cfbench.run.own_data import can_fit_lexicon
@@ -45,6 +45,8 @@ class Plan:
     uses_predictor: bool = True  # false only for a plan that just trains editors
     ood_methods: Collection[str] = ()  # the labels of those that get out-of-distribution rates even without --ood
     training_rows: Mapping[str, TrainingRows] = field(default_factory=dict)  # by task, where a suite pins them
+    test_rows: frozenset[str] = frozenset()  # their ids, where a suite pins them
+    twin_words: Mapping[str, Any] | None = None  # the fields of `twins.Changes`, where a suite pins them
 
     @property
     def editors(self) -> list[EditorSpec]:
@@ -93,6 +95,10 @@ class Plan:
     @property
     def limit(self) -> int:
         return self.settings.limit or self.profile.limit
+
+    def test_split(self) -> Split:
+        """Load the task's test examples, in the order from whose start the sample is taken."""
+        return load_sample(self.task, self.settings.seed, self.limit, self.settings.data_dir, self.test_rows)
 
     @cached_property
     def levels(self) -> Levels:

@@ -27,7 +27,7 @@ from cfbench.models.lexicon import LEXICON_VERSION
 from cfbench.models.revisions import split_revision
 from cfbench.predictors.predictions import Prediction
 from cfbench.predictors.source import resolve_source
-from cfbench.predictors.twins import Twin
+from cfbench.predictors.twins import Changes, Twin
 from cfbench.run import cache_keys
 from cfbench.run.plan import Plan
 from cfbench.run.worker import Worker
@@ -142,7 +142,9 @@ class SentenceResource(Resource):
         if settings.has_inferred_task and not settings.data:
             (task,), source, data_dir = TaskIndex().load([BUILT_IN_PASSAGES]), BUILT_IN_PASSAGES, None
             note(f"There is no data set, so {NEUTRAL} takes its sentences from the English passages of {source}.")
-        examples = load_split(task, task.test_split, data_dir, "sentence donors", MOST_DONORS).examples
+        examples = load_split(
+            task, task.test_split, data_dir, "sentence donors", MOST_DONORS, self.plan.test_rows
+        ).examples
         return SentenceDonors(examples, source, self._spec.offensive == "avoid")
 
     @cached_property
@@ -258,11 +260,18 @@ class PredictorResource(ExplainedModel):
 
     @property
     def _twin(self) -> Twin | None:
-        return Twin(self.manager.lexicon, self.plan.settings.twin_seed or 0) if self.plan.task.twin else None
+        if not (plan := self.plan).task.twin:
+            return None
+        return Twin(
+            self.manager.lexicon, plan.settings.twin_seed or 0, Changes(**words) if (words := plan.twin_words) else None
+        )
 
     def _candidate_keys(self) -> list[str]:
         keys, twin = super()._candidate_keys(), self._twin
-        return [cache_keys.twin_key(key, self.manager.key(LEXICON), twin.seed) for key in keys] if twin else keys
+        if not twin:
+            return keys
+        source = cache_keys.key(twin.pinned) if twin.pinned else self.manager.key(LEXICON)
+        return [cache_keys.twin_key(key, source, twin.seed) for key in keys]
 
     def _check_files(self) -> None:
         from cfbench.predictors.loading import check_predictor

@@ -10,7 +10,7 @@ from cfbench import __version__
 from cfbench.attribution.choosing import ChosenMethod
 from cfbench.core.cache import Cache
 from cfbench.core.processes import join_process_group
-from cfbench.data.examples import Split, load_sample
+from cfbench.data.examples import Split
 from cfbench.models.files import trusting
 from cfbench.models.hardware import check_memory, choose_hardware
 from cfbench.predictors.source import resolve_source
@@ -33,9 +33,7 @@ class Run:
 
     @cached_property
     def test_split(self) -> Split:
-        """The task's test examples, in the order from whose start the sample is taken."""
-        settings = self.plan.settings
-        return load_sample(self.plan.task, settings.seed, self.plan.limit, settings.data_dir)
+        return self.plan.test_split()
 
     def narrowed(self, limit: int, methods: Sequence[ChosenMethod] | None = None) -> "Run":
         """Return the same run with another sample size, and perhaps with only some of its methods."""

@@ -1,7 +1,7 @@
 suite: languages
 version: 1
 description: German, Chinese and Slovenian, with small predictors that are trained on the spot.
-order: 3
+order: 6
 limit: 100
 strategies: [prompted, erase, unk, mask, att-zero]
 models:

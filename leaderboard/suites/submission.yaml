@@ -1,7 +1,7 @@
 suite: submission
 version: 1
-description: Trains nothing, so every machine gets the same numbers. Outside entries are ranked here.
-order: 1
+description: The protocol of Kamahi and Yaghoobzadeh 2024, with an editor that needs no training. It takes entries too.
+order: 4
 limit: 100
 strategies: [prompted, erase, unk, mask, att-zero]
 models:

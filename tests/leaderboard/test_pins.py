@@ -7,6 +7,7 @@ import tiny
 
 from cfbench.config.files import suite_files
 from cfbench.config.settings import Settings
+from cfbench.core.digests import digest
 from cfbench.data.examples import TrainingRows, training_examples
 from cfbench.leaderboard.running import plan_of
 from cfbench.leaderboard.suites import load_suite
@@ -20,6 +21,7 @@ def test_a_run_asks_for_the_revisions_and_rows_that_its_pins_were_made_with(suit
     assert plan.predictor.name_in_results == pin.setup.predictor["name"]
     models = [(plan.predictor, pin.setup.predictor, plan.predictor_task)]
     models += [(spec, pin.strategies[label], plan.task) for label, spec in plan.strategies.items() if spec]
+    models = [one for one in models if "weights" in one[1]]  # neutral swaps whole sentences without a model
     for spec, identity, task in models:
         name, _, commit = spec.model.partition("@")
         assert commit == suite.models[name].revision and suite.models[name].files
@@ -27,11 +29,17 @@ def test_a_run_asks_for_the_revisions_and_rows_that_its_pins_were_made_with(suit
             assert (name, commit) == (recipe["model"], recipe["revision"])
             if task.task in ("ag_news", "snli"):  # pinned on a part of their training splits
                 assert plan.training_rows[task.task].examples == recipe["examples"]
+    if plan.task.twin:
+        assert digest([*plan.twin_words.values()]) == pin.setup.predictor["twin"]["words"]
+    if plan.task.task.startswith("snli"):
+        assert plan.training_rows[plan.task.task]
+    if plan.task.task.startswith("hotpot"):  # sampled from a part of its split
+        assert set(pin.ids) <= plan.test_rows
 
 
 def replace_methods(run):
     """With one that needs no look at the model."""
-    return run.model_copy(update={"methods": ["random"]})
+    return run.model_copy(update={"methods": ["random"], "slow_methods": []})
 
 
 def test_pinned_rows_keep_their_labels_where_a_fuller_copy_repeats_a_text_with_another():

@@ -50,6 +50,7 @@ def test_a_new_method_gets_on_the_board_without_any_text(entered, cli):
     assert '"fields"' not in stored and '"prompt"' not in stored and str(ROOT) not in entered.read_text()
     said = cli(f"review change --base base {SUITE}").stdout
     assert "mine:strategy=mask repeats its submitted result" in said and "mask** has rank" in said
+    assert "with 4 new examples and a new twin" in said
     repeated = cli(
         f"validate {BOARD} {SUITE} --method mine:strategy=mask --include-path change/methods --rerun 2 --mark"
     ).stdout
@@ -214,7 +215,7 @@ def test_only_the_methods_that_a_suite_names_go_through_all_levels(cli, profile)
 def test_the_projects_own_board_is_sound_and_small(cli):
     board = ROOT / "leaderboard/results"
     assert "suite 'submission'" in cli("validate --suite all", board).stdout
-    assert sum(path.stat().st_size for path in board.rglob("*")) < 20e6
+    assert sum(path.stat().st_size for path in board.rglob("*")) < 40e6
     old = "\nold\n<!-- /leaderboard -->\n"
     Path("README.md").write_text(f"<!-- leaderboard top=2 -->{old}Above\n<!-- leaderboard -->{old}Below")
     cli("leaderboard --readme README.md", board / "submission")

@@ -1,0 +1,147 @@
+"""Suites that rank by drop, with compact results, slow methods and twins."""
+
+import gzip
+import json
+import random
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tiny
+import yaml
+
+from cfbench.core.errors import UserError
+from cfbench.data.examples import load_split
+from cfbench.leaderboard.carry_over import compared
+from cfbench.leaderboard.repeating import require_alike
+from cfbench.predictors import twins
+from cfbench.results.files import read_result, read_results
+
+SUITE = "--suite own.yaml"
+BOARD = Path("leaderboard/results")
+
+
+def write_suite(*runs, **keys):
+    suite = {"suite": "own", "version": 1, "limit": 6, "unit": "word", "metric": "drop", "strategies": ["erase"]}
+    Path("own.yaml").write_text(json.dumps(suite | {"compact": True, "runs": runs} | keys))
+
+
+def test_a_slow_method_has_fewer_examples_and_shares_the_ranking(cli, profile):
+    run = {"task": "demo", "profile": profile, "methods": ["random", "gradnorm2"], "slow_methods": ["erasure"]}
+    write_suite(run | {"top_k": [1, 2]}, slow_limit=3)
+    cli(f"evaluate {SUITE}")
+    cli(f"submit {SUITE} --tuned-on nothing --pin")
+    pins = json.loads(Path("own.pins.json").read_text())
+    assert set(pins["demo/tiny, first 3"]["ids"]) < set(pins["demo/tiny"]["ids"])
+    assert "Nothing is missing" in cli(f"evaluate {SUITE} --output other").stderr
+    said = cli(f"validate {BOARD} {SUITE} --rerun 5").stdout
+    assert "erasure repeats on 3 examples" in said and "gradnorm2 repeats on 5 examples" in said
+    cli(f"leaderboard {BOARD}")
+    rows = json.loads(Path("site/results.json").read_text())["rankings"]
+    assert {row["method"]: row["examples"] for row in rows} == {"random": 6, "gradnorm2": 6, "erasure": 3}
+    assert len({row["setup"] for row in rows}) == 1 and {row["ranked_by"] for row in rows} == {"drop"}
+
+    options = f"--task demo --profile {profile} --unit word --top-k 1,2 --strategy erase --output short"
+    cli(f"evaluate {options} --metric drop --limit 3 --method position")
+    assert "lacks the example" in cli(f"submit short {SUITE} --tuned-on nothing", status=2).stderr
+
+
+@pytest.mark.parametrize("task", ["demo", "demo_choice", "demo_qa"])
+def test_a_compact_result_holds_the_same_records_to_four_digits(cli, profile, saved, task):
+    if task != "demo":
+        profiles = {"tiny": {"predictor": {"model": saved("llama"), "prompt": "plain"}}}
+        Path("mine.yaml").write_text(yaml.safe_dump({"include": f"{task}.yaml", "task": "mine", "profiles": profiles}))
+        task = "mine"
+    write_suite({"task": task, "profile": profile, "methods": ["gradinp"]}, limit=3)
+    cli(f"evaluate {SUITE} --include-path .")
+    cli(f"submit {SUITE} --tuned-on nothing --pin")
+    (whole,), (compact,) = read_results([Path("results")]), read_results([BOARD])
+    assert (whole.summary.format_version, compact.summary.format_version) == (1, 2)
+    for own, stored in zip(whole.records, compact.records, strict=True):
+        assert (stored.id, stored.units, stored.textless) == (own.id, own.units, own.textless)
+        assert stored.scores == pytest.approx(own.scores, rel=5e-4) and stored.choice == own.choice
+        assert stored.strategies["erase"].flipped_at == own.strategies["erase"].flipped_at
+        for step, read in zip(own.steps(), stored.steps(), strict=True):
+            assert (read.percent, read.selected, read.answer_lost) == (step.percent, step.selected, step.answer_lost)
+            assert read.margin == pytest.approx(step.margin, rel=5e-4) and read.fields is None
+    samples = next(BOARD.rglob("*.gz"))
+    cli(f"validate {BOARD} {SUITE}")
+    if task == "demo":
+        cli(f"evaluate {SUITE} --attributions copy={samples} --output copied")
+        assert read_results([Path("copied")])[0].drops("erase") == pytest.approx(whole.drops("erase"), abs=1e-5)
+
+
+def test_a_pinned_twin_stays_the_same_where_other_words_would_be_chosen(cli, profile, monkeypatch):
+    write_suite({"task": "demo+twin", "profile": profile, "methods": ["random"]}, limit=2)
+    cli(f"evaluate {SUITE}")
+    cli(f"submit {SUITE} --tuned-on nothing --pin")
+    monkeypatch.setattr(twins, "MUTED_SHARE", 0.2)
+    assert "random repeats on 2 examples" in cli(f"validate {BOARD} {SUITE} --rerun 2").stdout
+    pins = json.loads(Path("own.pins.json").read_text())
+    del pins["demo+twin/tiny"]["twin"]
+    Path("own.pins.json").write_text(json.dumps(pins))
+    assert "other weights than are here" in cli(f"validate {BOARD} {SUITE} --rerun 2").stderr
+
+
+def test_a_suite_samples_only_its_pinned_rows(cli, profile):
+    ids = sorted(example.id for example in load_split(tiny.DEMO, "test").examples)[:3]
+    write_suite({"task": "demo", "profile": profile, "methods": ["random"]}, limit=3)
+    Path("demo.test.json").write_text(json.dumps({"ids": [*ids, "0" * 16]}))
+    assert "uses 4 pinned rows of 'demo'" in cli(f"evaluate {SUITE}", status=2).stderr
+    Path("demo.test.json").write_text(json.dumps({"ids": ids}))
+    cli(f"evaluate {SUITE}")
+    assert list(read_results([Path("results")])[0].ids) == ids
+
+
+FITTED = """
+import numpy as np
+from cfbench import method
+
+@method("fitted")
+def fitted(item):
+    effects = -item.margin(item.scores(~np.eye(len(item.units), dtype=bool), "erase"))
+    return effects * (1 if item.id in {ids} else -1)
+"""
+
+
+def test_review_flags_a_method_that_is_fitted_to_the_suites_examples(cli, profile):
+    write_suite({"task": "demo", "profile": profile, "methods": ["gradnorm2", "random"], "top_k": [1]}, limit=24)
+    cli(f"evaluate {SUITE}")
+    cli(f"submit {SUITE} --tuned-on nothing --board base/{BOARD} --pin")
+    shutil.copytree("base", "change")
+    Path("change/methods").mkdir()
+    Path("change/methods/new.py").write_text(FITTED.format(ids=read_results([Path("base")])[0].ids))
+    random.seed(0)
+    lines = [line for line in cli(f"review change --base base {SUITE}").stdout.splitlines() if "new examples" in line]
+    assert ["new twin" in line for line in lines] == [False, True]
+    assert all(line.startswith("**Flagged:** fitted leads gradnorm2 by +") for line in lines), lines
+
+
+def test_a_small_or_uncertain_fall_is_not_flagged():
+    noise = np.tile([-1.0, 1.0], 5000)
+    assert compared(noise + 0.2, noise).is_flagged
+    assert not compared(noise + 0.09, noise).is_flagged  # significant, with t = 6.4
+    assert not compared(noise[:50] + 0.2, noise[:50]).is_flagged  # t = 1
+    assert not compared(np.zeros(9), np.zeros(9)).is_flagged
+
+
+def test_slightly_better_margins_do_not_repeat_and_a_damaged_row_is_named(cli, profile):
+    write_suite({"task": "demo", "profile": profile, "methods": ["random"]})
+    cli(f"evaluate {SUITE}")
+    (path,) = Path("results").rglob("random.json")
+    result = read_result(path)
+    cli(f"submit {SUITE} --tuned-on nothing --pin")
+    samples = next(BOARD.rglob("*.gz"))
+    rows = [json.loads(line) for line in gzip.decompress(samples.read_bytes()).splitlines()]
+
+    (claimed,) = read_results([BOARD])
+    require_alike(claimed, result.records)
+    for step in (step for record in claimed.records for step in record.steps()):
+        step.margin -= 0.01
+    with pytest.raises(UserError, match="doesn't repeat on 6 of 6 examples under erase"):
+        require_alike(claimed, result.records)
+
+    rows[1]["strategies"]["erase"]["steps"]["margin"].pop()
+    samples.write_bytes(gzip.compress("\n".join(map(json.dumps, rows)).encode()))
+    assert "row 2: 'strategies.erase': the columns" in cli(f"validate {BOARD}", status=2).stderr
