@@ -17,7 +17,7 @@ from cfbench.leaderboard.rules import misfit, remove_texts, require_anchors, req
 from cfbench.leaderboard.running import plan_of, twin_words
 from cfbench.leaderboard.suites import METHODS, Pin, Suite, SuiteRun, TwinWords, run_name
 from cfbench.results.auditing import audited
-from cfbench.results.compact import compact_json, round_numbers
+from cfbench.results.compact import compact_json, shorten
 from cfbench.results.files import PACKED_SUFFIX, record_json, summaries_in
 from cfbench.results.lazy import LazyResult, read_lazily
 from cfbench.results.metrics import summary_figures
@@ -138,7 +138,7 @@ def _for_the_board(result: Result, suite: Suite, tuned_on: str) -> Result:
         if not suite.keeps_texts:
             remove_texts(record)
         if suite.compact:
-            round_numbers(record)
+            shorten(record)
     task = summary.config["task"]
     if Path(task["dataset_path"]).is_absolute():
         task["dataset_path"] = Path(task["dataset_path"]).name

@@ -41,12 +41,14 @@ class _Row(BaseModel):
     strategies: dict[str, _Search] = {}
 
 
-def round_numbers(record: Record) -> None:
-    """Round the record's margins, probabilities and scores. No sign changes, and different scores stay different."""
+def shorten(record: Record) -> None:
+    """Round the record's numbers, and remove its edits' probabilities, which no ranking uses.
+
+    No sign changes, and different scores stay different.
+    """
     record.margin, record.probability = _rounded(record.margin), record.probability and _rounded(record.probability)
     for step in record.steps():
-        step.margin = step.margin and _rounded(step.margin)
-        step.probability = step.probability and _rounded(step.probability)
+        step.margin, step.probability = step.margin and _rounded(step.margin), None
     if scores := record.scores:
         candidates = ([_rounded(score, digits) for score in scores] for digits in range(DIGITS, 18))
         record.scores = next(rounded for rounded in candidates if len(set(rounded)) == len(set(scores)))
