@@ -19,5 +19,5 @@ models:
     revision: "0fc9ddf78a1e988dac52e2dac162b0ede4fd74ab"
     files: "d6f6993d7d7a8eb8"
 runs:
-  - {task: demo, profile: quick, methods: [attnlrp, decompx, erasure, gim, gradnorm2, lexicon, random]}
+  - {task: demo, profile: quick, methods: [attnlrp, decompx, erasure, gim, gradnorm2, stepwise-lrp, lexicon, random]}
   - {task: demo_qa, profile: quick, limit: 30, top_k: [1, 3, 5], methods: [attnlrp, contextcite, gim, overlap, random]}

@@ -30,7 +30,7 @@ runs:
     top_k: [1, 3, 5]
     methods: &methods [attention, attnlrp, deeplift, gim, grad-rollout, gradinp, gradnorm1, gradnorm2, position, rollout,
       random, overlap, transfer]
-    slow_methods: &slow [contextcite, erasure, gradientshap, ig, jsd, kernelshap, lime, smoothgrad, tracllm]
+    slow_methods: &slow [contextcite, erasure, gradientshap, ig, jsd, kernelshap, lime, smoothgrad, stepwise-lrp, tracllm]
   - {task: sciq, profile: quick, top_k: [1, 3, 5], methods: *methods, slow_methods: *slow}
   - task: hotpot_qa_short
     profile: quick
@@ -44,4 +44,4 @@ runs:
     limit: 500
     top_k: [1]
     methods: [attention, attnlrp, contextcite, deeplift, erasure, gim, grad-rollout, gradientshap, gradinp, gradnorm1,
-      gradnorm2, ig, jsd, kernelshap, lime, position, rollout, shapley, smoothgrad, tracllm, random, overlap, transfer]
+      gradnorm2, ig, jsd, kernelshap, lime, position, rollout, shapley, smoothgrad, stepwise-lrp, tracllm, random, overlap, transfer]
