@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cfbench.results.boards import Board, RankedMethod, Ranking, deciding_ranking
-from cfbench.results.comparisons import Bands, Wins, adjusted_means, bands_of, wins_of, wins_over_runs
+from cfbench.results.comparisons import Bands, Losses, Wins, adjusted_means, bands_of, wins_of, wins_over_runs
 from cfbench.results.schema import BASELINE, Result
 
 
@@ -59,7 +59,8 @@ def overall(boards: Sequence[Board]) -> list[Standing]:
     """Rank the methods across the boards, best first. Each board contributes its deciding ranking."""
     counted = {board.id: deciding_ranking(board) for board in counted_boards(boards)}
     standardised = is_standardised(boards)
-    borda, (bands, wins) = _borda(list(counted.values())), _tested(list(counted.values()), standardised)
+    borda = borda_scores([ranking.losses for ranking in counted.values()])
+    bands, wins = _tested(list(counted.values()), standardised)
     results, gains = defaultdict(list), defaultdict[str, list[float]](list)
     for board in boards:
         for ranking in _contributing(board):
@@ -78,16 +79,16 @@ def overall(boards: Sequence[Board]) -> list[Standing]:
     return sorted(standings, key=lambda row: (row.borda is None, -(row.borda or 0), -(row.gain or 0), row.method))
 
 
-def _borda(rankings: Sequence[Ranking]) -> dict[str, float]:
+def borda_scores(runs: Sequence[Losses]) -> dict[str, float]:
     """Return each method's Borda score in percent.
 
     For each other method, take the tasks that both ran and count the fraction that this method won; a tie is half a
     win. The score is the mean of those fractions, so a method loses nothing by entering a task with strong rivals. If
     all methods ran all tasks, this is the usual Borda count as a percent of its maximum.
     """
-    methods = list(dict.fromkeys(method for ranking in rankings for method in ranking.losses))
+    methods = list(dict.fromkeys(method for losses in runs for method in losses))
     wins, meetings = np.zeros((2, len(methods), len(methods)))
-    for means in (adjusted_means(ranking.losses) for ranking in rankings):
+    for means in map(adjusted_means, runs):
         totals = np.array([means.get(method, np.nan) for method in methods])
         leads = np.sign(totals - totals[:, None])  # (method, rival), NaN where either is absent
         np.fill_diagonal(leads, np.nan)
