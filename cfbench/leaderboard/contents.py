@@ -21,7 +21,7 @@ from cfbench.reports import tables
 from cfbench.reports.cells import ABSENT, BLIND, Cell, Table, band, figure, of_columns
 from cfbench.reports.files import csv_table
 from cfbench.reports.markdown import markdown_rows, markdown_table, markdown_text
-from cfbench.results.boards import Board, deciding_ranking, make_boards
+from cfbench.results.boards import Board, Ranking, deciding_ranking, make_boards
 from cfbench.results.caveats import about_blind
 from cfbench.results.findings import metric_columns
 from cfbench.results.overall import Standing, counted_boards, is_standardised, overall
@@ -95,6 +95,11 @@ class Group(NamedTuple):
             return OVERALL_LEGEND.format(gain="the lead over random, in standard deviations of each task's scores")
         return OVERALL_LEGEND.format(gain=f"random's {self.scores[0].heading} minus the method's")
 
+    @property
+    def failures(self) -> list[tuple[Board, str]]:
+        """The boards that count in the overall ranking although they fail a validity check, with what fails."""
+        return [(board, failed) for board in self.counted if (failed := failure(deciding_ranking(board)))]
+
     def page_of(self, board: Board) -> str:
         return f"{file_name(f'{self.name}-{board.task}')[:80]}-{board.id}.html"
 
@@ -115,6 +120,18 @@ def make_groups(results: Sequence[Result], metric: RankingMetric | None = None) 
 
 def group_of(boards: list[Board], name: str, description: str = "") -> Group:
     return Group(name, description, boards, counted_boards(boards), overall(boards), is_standardised(boards))
+
+
+def failure(ranking: Ranking) -> str:
+    """Return a phrase for the validity checks that the ranking fails, or ""."""
+    checks = {
+        "its editor is not shown to steer toward a label": ranking.fitness and not ranking.fitness.steers,
+        "not even the oracle beats random significantly": ranking.uninformative,
+        f"no method is significantly better than {ranking.best_blind}, which never asks the model": (
+            ranking.beats_blind is False
+        ),
+    }
+    return ", and ".join(phrase for phrase, has_failed in checks.items() if has_failed)
 
 
 @cache
@@ -199,6 +216,9 @@ def overall_table(group: Group, marks: Marks) -> Table:
             row["tasks"] = Cell(f"{len(standing.entries)} of {len(group.counted)}")
         rows.append(row | {"tokens": figure(standing.tokens, ",.0f"), "status": Cell(status(standing.results, marks))})
     notes = [
+        f"{board.task}, {short_name(board.predictor)} counts here, but {failed}." for board, failed in group.failures
+    ]
+    notes += [
         f"{standing.method}: {notice}"
         for standing in group.standings
         if (notice := standing.results[0].summary.about.notice)

@@ -51,8 +51,7 @@ def _files(groups: Sequence[Group], marks: Marks, repository: str) -> Iterator[t
         "repository": repository,
         "explorers": explorers,
         "warnings": _warnings,
-        "failure": _failure,
-        "failed_check": lambda board: _failure(deciding_ranking(board)),
+        "failure": contents.failure,
         "status": lambda results: contents.status(results, marks),
         "method_page": method_page,
         "short_name": cache(contents.short_name),
@@ -87,14 +86,7 @@ def _files(groups: Sequence[Group], marks: Marks, repository: str) -> Iterator[t
 
 def _warnings(group: Group, ranking: Ranking) -> list[str]:
     """Return a ranking's warnings. A suite fixes its levels and its metric, so it gets no advice on those."""
-    return [*caveats.about_blind([ranking]), *([] if group.name else caveats.about_metric([ranking]))]
-
-
-def _failure(ranking: Ranking) -> str:
-    """Return a phrase for a validity check that the ranking fails, or ""."""
-    if ranking.fitness and not ranking.fitness.steers:
-        return "its editor is not shown to steer toward a label"
-    return "not even the oracle beats random significantly" if ranking.uninformative else ""
+    return [] if group.name else list(caveats.about_metric([ranking]))
 
 
 def _checks(board: Board) -> list[Table]:

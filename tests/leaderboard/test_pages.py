@@ -1,6 +1,10 @@
 """The site in a browser."""
 
+import re
 import shutil
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import made_up
@@ -10,9 +14,10 @@ from playwright.sync_api import Error, sync_playwright
 from cfbench.core.text import Span
 from cfbench.leaderboard.contents import make_groups
 from cfbench.leaderboard.site import write_site
-from cfbench.results.files import joined
-from cfbench.results.schema import About, Step
+from cfbench.results.files import joined, read_results
+from cfbench.results.schema import About, Fitness, Step, Submission
 
+BOARD = Path(__file__).parents[2] / "leaderboard/results"
 MARKUP = '</script><img src=x onerror="alert(1)">'
 REPOSITORY = "https://example.org/lab/cfbench"
 FLIPS = {"best": (10, 40), "middle": (20, 10), MARKUP: (30, 20), "random": (40, 30)}  # under erase and mask
@@ -64,6 +69,17 @@ def page(browser, site):
     assert not faults and page.locator("img").count() == 0
     assert page.evaluate("document.documentElement.scrollWidth") <= 375
     page.close()
+
+
+@pytest.fixture
+def show(page, site, request):
+    """Open the first page of another site."""
+
+    def opened(results):
+        write_site(make_groups(results), {}, folder := site / request.node.originalname)
+        page.goto((folder / "index.html").as_uri())
+
+    return opened
 
 
 def follow(page, link):
@@ -160,6 +176,101 @@ def test_an_example_opens_with_its_edits_as_diffs(page):
     assert page.locator(".card").count() == 3 and card.locator("h4").inner_text() == "best flipped at 40%"
     assert card.locator(".text").first.inner_text() == f"good 1 {MARKUP}"
     assert (card.locator("del").inner_text(), card.locator("ins").inner_text()) == ("good", "mask")
+
+
+@pytest.mark.parametrize("failed", ["not shown to steer", "no method is significantly better than lexicon"])
+def test_a_failed_check_is_marked_wherever_its_ranking_counts(page, show, failed):
+    flips = {"best": 10, "lexicon": 10 if "lexicon" in failed else 20, "random": 40}
+    results = [made_up.result(name, [flip] * 12) for name, flip in flips.items()]
+    results[1].summary.about = About(blind=True)
+    if "steer" in failed:
+        fitness = Fitness(examples=12, toward_foil=10, toward_target=10, p_value=1, out_of_distribution=None)
+        results[0].summary.results["erase"].fitness = fitness
+    show(results)
+    for link in (None, "Head to head", failed):
+        if link:
+            follow(page, page.get_by_role("link", name=link))
+        assert failed in page.locator(".caution:visible").first.inner_text()
+    follow(page, page.get_by_role("link", name="best"))
+    assert failed in page.get_by_text("check failed").get_attribute("title")
+
+
+def test_pages_of_the_same_run_name_their_suites(page, show):
+    results = [made_up.result(name, [flip] * 12) for name, flip in [("best", 10), ("random", 40)] * 2]
+    for made, suite in zip(results, ["seven", "seven", "submission", "submission"], strict=True):
+        made.summary.submission = Submission(suite=suite, version=1, tuned_on="nothing")
+    show(results)
+    for suite in ("seven", "submission"):
+        follow(page, page.locator(".tiles li", has_text=f"{suite} suite").locator("a"))
+        assert f"{suite} suite" in page.title() and page.inner_text("h1") == f"task {suite} suite"
+        page.go_back()
+
+
+def test_a_citation_has_its_title_link_and_bibtex(page, show):
+    results = [made_up.result(name, [10] * 12) for name in ("ig", "random")]
+    results[0].summary.about = About(citation="Sundararajan, Taly and Yan 2017")
+    show(results)
+    follow(page, page.get_by_role("link", name="ig", exact=True))
+    title = "Axiomatic Attribution for Deep Networks"
+    assert page.get_by_role("link", name=title).get_attribute("href") == "https://arxiv.org/abs/1703.01365"
+    assert title in page.locator("pre", has_text="@inproceedings").inner_text()
+
+
+def test_the_boards_explorer_opens_with_its_leaders_and_has_a_question(page, show):
+    show(read_results([BOARD / "examples"]))
+    assert page.get_by_text("their results hold no text").is_visible()
+    follow(page, page.locator(".tiles li", has_text="distilbert").get_by_role("link", name="See the edits"))
+    assert {"stepwise-lrp", "lexicon"} <= {one.split()[0] for one in page.locator(".card h4").all_inner_texts()}
+    page.go_back()
+    follow(page, page.locator(".tiles li", has_text="demo_qa").get_by_role("link", name="See the edits"))
+    assert re.fullmatch(r"question: .+\?", page.inner_text("#fixed")) and page.locator(".card ins").count()
+
+
+def test_a_wide_table_scrolls_under_its_methods_and_shows_that_it_does(page, show):
+    show(
+        [
+            made_up.result(name, [10] * 12, name=f"model{i}", weights=str(i))
+            for name in ("best", "random")
+            for i in range(7)
+        ]
+    )
+    region, cost = page.get_by_role("region"), page.get_by_role("button", name="tokens")
+    assert cost.bounding_box()["x"] > 375
+    at_start = region.screenshot()
+    region.evaluate("one => one.style.background = 'none'")
+    assert region.screenshot() != at_start  # the shadow at its right edge
+    region.evaluate("one => one.scrollLeft = one.scrollWidth")
+    assert all(0 <= one.bounding_box()["x"] < 375 for one in (cost, page.get_by_role("link", name="best")))
+
+
+def luminance(colour):
+    """As the Web Content Accessibility Guidelines define it."""
+    parts = [float(part) / 255 for part in re.fullmatch(r"rgb\((\d+), (\d+), (\d+)\)", colour).groups()]
+    red, green, blue = (part / 12.92 if part <= 0.04045 else ((part + 0.055) / 1.055) ** 2.4 for part in parts)
+    return 0.2126 * red + 0.7152 * green + 0.0722 * blue
+
+
+@pytest.mark.parametrize("kind", ["", "foil"])
+def test_the_hottest_word_is_readable_in_dark_mode(page, kind):
+    page.emulate_media(color_scheme="dark")
+    follow(page, page.get_by_role("link", name="See the edits"))
+    colours = (
+        "(one, kind) => (one.className = kind, ['color', 'backgroundColor'].map(key => getComputedStyle(one)[key]))"
+    )
+    text, ground = map(luminance, page.locator(".text span").first.evaluate(colours, kind))
+    assert (text + 0.05) / (ground + 0.05) >= 4.5
+
+
+def test_the_markdown_is_saved_as_utf8_from_a_server_that_names_no_encoding(browser, site):
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=site)) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        served = browser.new_page()
+        served.goto(f"http://127.0.0.1:{server.server_port}/")
+        with served.expect_download() as download:
+            served.get_by_role("link", name="Markdown").click()
+        assert "such as 1–3" in download.value.path().read_text("utf-8")
+        served.close()
+        server.shutdown()
 
 
 def test_markup_in_a_name_and_a_citation_stays_text(page):

@@ -214,7 +214,9 @@ def test_only_the_methods_that_a_suite_names_go_through_all_levels(cli, profile)
 
 def test_the_projects_own_board_is_sound_and_small(cli):
     board = ROOT / "leaderboard/results"
-    assert "suite 'submission'" in cli("validate --suite all", board).stdout
+    some = [path for name in ("random", "gradnorm2") for path in board.rglob(f"{name}.json")]  # make site checks all
+    said = cli("validate --suite all", *some).stdout
+    assert all(f"suite '{suite.name}'" in said for suite in board.iterdir() if suite.is_dir())
     assert sum(path.stat().st_size for path in board.rglob("*")) < 40e6
     old = "\nold\n<!-- /leaderboard -->\n"
     Path("README.md").write_text(f"<!-- leaderboard top=2 -->{old}Above\n<!-- leaderboard -->{old}Below")

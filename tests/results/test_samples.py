@@ -53,7 +53,7 @@ def test_other_seeds_and_disjoint_samples_stay_apart():
 
 def test_a_suite_keeps_its_id_and_never_joins_another():
     entry, other, mine = run("a", [10] * 4), run("b", [10] * 3), run("mine", [20] * 6)
-    entry.summary.submission = other.summary.submission = SUBMITTED
+    entry.summary.submission, other.summary.submission = SUBMITTED, SUBMITTED.model_copy(update={"suite": "other"})
     mine.records[0].fields = {"text": "The suite's results hold no texts."}
     assert [board.id for board in make_boards([entry, mine])] == [make_boards([entry])[0].id]
     assert len(make_boards([entry, other])) == 2
