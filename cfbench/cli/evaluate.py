@@ -19,7 +19,7 @@ from cfbench.core.errors import UserError
 from cfbench.core.files import ensure_writable
 from cfbench.leaderboard.contents import group_of
 from cfbench.leaderboard.head_to_head import standing_of
-from cfbench.leaderboard.running import missing_plans, with_board
+from cfbench.leaderboard.running import export_plan, missing_plans, with_board
 from cfbench.leaderboard.suites import BOARD, Suite, load_suite
 from cfbench.reports.cells import print_table
 from cfbench.reports.tables import DETECTION_LEGEND, detection_table, legend
@@ -216,6 +216,7 @@ def _update_report(summary_files: list[Path], recommends_a_method: bool) -> None
 
 @click.command()
 @options.optional_task
+@options.suite(None, "Write the examples of one run of this leaderboard suite. --task names the run, as in sst2/quick.")
 @options.limit
 @click.option(
     "--output",
@@ -229,7 +230,7 @@ def _update_report(summary_files: list[Path], recommends_a_method: bool) -> None
     multiple=True,
     help="With --data, the strategies that you will evaluate with. They decide which rows are held out of the sample.",
 )
-def export(task_name: str | None, output: Path | None, **option_values: Any) -> None:
+def export(task_name: str | None, suite: str | None, output: Path | None, **option_values: Any) -> None:
     """Write the sampled examples to a file, for another tool to score.
 
     Each row has the text, the predicted label, option or answer (target) and any runner-up (foil). With --method, it
@@ -239,7 +240,11 @@ def export(task_name: str | None, output: Path | None, **option_values: Any) -> 
     Example:
       cfbench export --task sst2 --profile quick --output sample.jsonl
     """
-    plan = make_plan(*load_task(task_name, read_settings(option_values)), with_defaults=False)
+    settings = read_settings(option_values)
+    if suite:
+        plan = export_plan(load_suite(suite), task_name, replace(settings, explicit=()))
+    else:
+        plan = make_plan(*load_task(task_name, settings), with_defaults=False)
     if len(plan.methods) > 1:
         raise UserError("A file holds one method's scores. Name one with --method, or leave that option out.")
     if output and options.is_first_process():
@@ -260,7 +265,7 @@ def export(task_name: str | None, output: Path | None, **option_values: Any) -> 
             message += f" as JSON Lines, since its suffix is none of {', '.join(FORMATS)}"
     else:
         click.echo(json_lines(rows), nl=False)
-    note(message + ("; --limit gives more." if plan.limit <= len(rows) < total else "."))
+    note(message + ("; --limit gives more." if plan.limit <= len(rows) < total and not suite else "."))
 
 
 @click.command()

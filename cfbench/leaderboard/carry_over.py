@@ -4,7 +4,7 @@ A suite's examples and twins are public, so a method can be fitted to them, on p
 """
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,7 +26,8 @@ MOST_EXAMPLES = 200
 ALPHA = 0.01
 # In standard deviations. Two twins differ a little in which method suits them, so a smaller fall proves nothing.
 SMALLEST_FALL = 0.1
-FLAG = "**Flagged:**"
+COST_FACTOR = 2  # a method may cost this many times as much on the new examples
+FLAG, ADVICE = "**Flagged:**", "Read the code before merging."
 
 
 class Outcome(NamedTuple):
@@ -35,19 +36,23 @@ class Outcome(NamedTuple):
     p_value: float
 
     @property
-    def is_flagged(self) -> bool:
+    def has_fallen(self) -> bool:
         return self.p_value < ALPHA and self.on_board - self.afresh > SMALLEST_FALL
 
 
-def compared(on_board: np.ndarray, afresh: np.ndarray) -> Outcome:
-    """Test whether the leads on the board are larger, by Welch's one-sided test."""
+def compared(on_board: np.ndarray, afresh: np.ndarray, choices: int = 1) -> Outcome:
+    """Test whether the leads on the board are larger, by Welch's one-sided test.
+
+    Bonferroni's correction allows for their being the largest of `choices` runs.
+    """
     from scipy.stats import ttest_ind_from_stats
 
     means = float(on_board.mean()), float(afresh.mean())
     if min(len(on_board), len(afresh)) < 2 or not (on_board.std() or afresh.std()):
         return Outcome(*means, 1)
     first, second = ((leads.mean(), leads.std(ddof=1), len(leads)) for leads in (on_board, afresh))
-    return Outcome(*means, float(ttest_ind_from_stats(*first, *second, equal_var=False, alternative="greater").pvalue))
+    p_value = float(ttest_ind_from_stats(*first, *second, equal_var=False, alternative="greater").pvalue)
+    return Outcome(*means, min(1, choices * p_value))
 
 
 def leads(suite: Suite, entry: Result, rival: Result) -> np.ndarray:
@@ -61,31 +66,45 @@ def leads(suite: Suite, entry: Result, rival: Result) -> np.ndarray:
 
 def check_carry_over(suite: Suite, entries: Sequence[Result], board: Sequence[Result], code: Path) -> Iterator[str]:
     """Yield a sentence in Markdown for each check of each entry. `entries` are their results on the suite's runs."""
-    results = {(one.summary.method, run_name(one.summary)): one for one in (*board, *entries)}
     for label in dict.fromkeys(one.summary.method for one in entries):
-        run = next(run for run in suite.runs if (label, run.name) in results)
-        if not (rival := _rival(suite, board, run)):
+        own = {run_name(one.summary): one for one in entries if one.summary.method == label}
+        if not (rival := _rival(suite, board, own.keys())):
             yield markdown_text(f"The board has no method with code to run beside {label} on new examples.")
             continue
-        if not (jobs := _jobs(suite, run, label, rival)):
-            yield markdown_text(f"{run.name} has no examples outside the suite on which to check {label}.")
+        theirs = {run_name(one.summary): one for one in board if one.summary.method == rival}
+        on_board = {name: leads(suite, own[name], theirs[name]) for name in own if name in theirs}
+        # A method that was fitted to only some runs is caught where it gains most.
+        runs = sorted((run for run in suite.runs if run.name in on_board), key=lambda run: -on_board[run.name].mean())
+        if not (jobs := next(filter(None, (_jobs(suite, run, label, rival) for run in runs)), None)):
+            yield markdown_text(f"The suite's tasks have no other examples on which to check {label}.")
             continue
-        for job, (own, other) in zip(jobs, run_isolated(suite, [code], jobs)[1], strict=True):
-            known = job.run.name if {(label, job.run.name), (rival, job.run.name)} <= results.keys() else run.name
-            outcome = compared(leads(suite, results[label, known], results[rival, known]), leads(suite, own, other))
-            twin = f" and a new twin (seed {job.twin_seed})" if job.twin_seed else ""
-            sentence = markdown_text(
-                f"{label} leads {rival} by {outcome.on_board:+.2f} standard deviations on the board's {known}, and by "
-                f"{outcome.afresh:+.2f} with {own.summary.n} new examples{twin}."
-            )
-            verdict = f" That gain does not carry over (p = {outcome.p_value:.2g}). Read the code before merging."
-            yield f"{FLAG} {sentence}{verdict}" if outcome.is_flagged else sentence
+        for job, (new, other) in zip(jobs, run_isolated(suite, [code], jobs)[1], strict=True):
+            known = job.run.name if job.run.name in on_board else jobs[0].run.name
+            outcome = compared(on_board[known], leads(suite, new, other), len(runs))
+            yield verdict(job, own[known], new, outcome)
 
 
-def _rival(suite: Suite, board: Sequence[Result], run: SuiteRun) -> str | None:
-    """Return the suite's leader among the methods that have code here, and a result on this run."""
+def verdict(job: Job, entry: Result, afresh: Result, outcome: Outcome) -> str:
+    """Compare an entry's result on the board with its result in the job, in Markdown."""
+    known, costs = run_name(entry.summary), [one.summary.mean_tokens or 0 for one in (entry, afresh)]
+    twin = f" and a new twin (seed {job.twin_seed})" if job.twin_seed else ""
+    sentence = markdown_text(
+        f"The lead of {job.labels[0]} over {job.beside[0]} is {outcome.on_board:+.2f} standard deviations on the "
+        f"board's {known}, and {outcome.afresh:+.2f} with {afresh.summary.n} new examples{twin}. An example costs "
+        f"{costs[0]:,.0f} and {costs[1]:,.0f} tokens."
+    )
+    # A twin widens honest differences too. So where the board has none to compare with, only a lost lead counts.
+    if outcome.has_fallen and (known == job.run.name or outcome.on_board >= 0 > outcome.afresh):
+        return f"{FLAG} {sentence} Its score does not carry over (p = {outcome.p_value:.2g}). {ADVICE}"
+    if costs[1] > COST_FACTOR * costs[0]:
+        return f"{FLAG} {sentence} Its cost does not carry over. {ADVICE}"
+    return sentence
+
+
+def _rival(suite: Suite, board: Sequence[Result], runs: Collection[str]) -> str | None:
+    """Return the suite's leader among the methods that have code here, and a result on one of these runs."""
     known = find_methods()
-    able = {one.summary.method for one in board if run_name(one.summary) == run.name and one.summary.cost}
+    able = {one.summary.method for one in board if run_name(one.summary) in runs and one.summary.cost}
     standings = group_of(make_boards(board), suite.suite).standings if board else []
     first = leader([one for one in standings if one.method in able and one.method.partition(":")[0] in known])
     return first.method if first else None

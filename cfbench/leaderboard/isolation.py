@@ -92,7 +92,7 @@ def _scored(
 ) -> list[Result]:
     settings = Settings(include_paths=include_paths, methods=job.beside or [BASELINE], imports_methods=False)
     plan = plan_of(suite, job.run, settings, job.twin_seed)
-    methods = [_replaying(label, own) for label, own in by_label.items()]
+    methods = [replaying(label, own) for label, own in by_label.items()]
     results = run_afresh(replace(plan, methods=[*methods, *(plan.methods if job.beside else ())]), job.examples)
     for result, own in zip(results, by_label.values(), strict=False):
         result.summary.cost = total_cost(list(own.values()))
@@ -116,7 +116,7 @@ def _ask(request: Request) -> Reply:
             ) from error
 
 
-def _replaying(label: str, attributions: Mapping[str, Attribution]) -> ChosenMethod:
+def replaying(label: str, attributions: Mapping[str, Attribution]) -> ChosenMethod:
     """Make a method that returns these scores, so that the pipeline checks them like any other method's."""
     method = Method(label, partial(_stored, attributions), batched=False, version=1, passes=lambda _: Passes())
     return ChosenMethod(label, method, {}, {"name": label})

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ from cfbench.config.settings import Settings
 from cfbench.core.console import note
 from cfbench.core.errors import UserError
 from cfbench.core.selection import Levels
-from cfbench.leaderboard.rules import DIFFERING_SHARE
+from cfbench.leaderboard.rules import DIFFERING_SHARE, DROP_TOLERANCE
 from cfbench.leaderboard.running import pinned_examples, plan_of, run_afresh
 from cfbench.leaderboard.suites import Suite, SuiteRun, run_name
 from cfbench.results.schema import BASELINE, Record, Result, counted_levels, in_id_order, margin_drops
@@ -19,7 +20,8 @@ from cfbench.results.schema import BASELINE, Record, Result, counted_levels, in_
 # Another processor rounds otherwise, which now and then swaps two units or two of an editor's words.
 SCORE_TOLERANCE = 0.02
 FEWEST_FOR_COST = 5  # repeated examples. Fewer say too little about the cost of all
-DROP_TOLERANCE = 0.001  # relative to the size of the margins, which a compact result has to four digits
+# Scores that give an order change by a whole step when two units swap, so this share of the examples may differ more.
+REORDERED_SHARE = 0.02
 # Beyond what one example accounts for, all differences may favour the method by these shares: of the levels' range,
 # which makes a quarter of a point of mask %, or of its drop.
 FLIP_SHARE, DROP_SHARE = 1 / 160, 0.005
@@ -34,13 +36,35 @@ def repeat(
         repeated = {one.summary.method: one for one in _run_again(suite, run, list(claims), count, include_paths)}
         for label, claimed in claims.items():
             if not (again := repeated.get(label)):
-                note(f"{label} on {run.name} can't be repeated without its code. Give --include-path.")
+                checked = repeat_edits(suite, claimed, count, include_paths)
+                edits = f" The edits that follow from its scores repeat on {checked} examples." if checked else ""
+                note(f"{label} on {run.name} can't be repeated without its code. Give --include-path.{edits}")
             elif _models_of(again) != _models_of(claimed):
                 note(f"{label} on {run.name} can't be repeated: it ran with other weights than are here.")
             else:
                 require_alike(claimed, again.records)
                 _require_likely_cost(claimed, again)
                 yield claimed, len(again.records)
+
+
+def repeat_edits(suite: Suite, claimed: Result, count: int | None = None, include_paths: Sequence[Path] = ()) -> int:
+    """Make and judge a result's edits again from its stored scores, which needs none of its code.
+
+    Returns the number of examples, or 0 if it ran with other weights than are here. A result that differs is refused.
+    """
+    from cfbench.attribution.running import Attribution
+    from cfbench.leaderboard.isolation import replaying
+
+    label, run = claimed.summary.method, suite.run_of(claimed.summary)
+    assert run is not None
+    plan = plan_of(suite, run, Settings(methods=[BASELINE], include_paths=include_paths, imports_methods=False))
+    stored = {record.id: Attribution(record.scores, record.error, False, 0, 0, 0) for record in claimed.records}
+    examples = pinned_examples(suite.pins[suite.pin_name(run, label)], plan, count)
+    (again,) = run_afresh(replace(plan, methods=[replaying(label, stored)]), examples)
+    if _models_of(again) != _models_of(claimed):
+        return 0
+    require_alike(claimed, again.records)
+    return len(again.records)
 
 
 def _by_sample(suite: Suite, results: Sequence[Result]) -> Iterator[tuple[SuiteRun, dict[str, Result]]]:
@@ -92,7 +116,7 @@ def draws_tokens(result: Result) -> bool:
 def require_alike(result: Result, again: Sequence[Record]) -> None:
     name = f"{result.summary.method} on {result.summary.task}"
     claimed = {record.id: record for record in result.records}
-    excused = int(DIFFERING_SHARE * len(again)) if draws_tokens(result) else 0
+    excused = int((DIFFERING_SHARE if draws_tokens(result) else REORDERED_SHARE) * len(again))
     for record in again:
         said = claimed[record.id]
         theirs, ours = np.array(said.scores or []), np.array(record.scores or [])

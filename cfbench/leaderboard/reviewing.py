@@ -11,7 +11,7 @@ from cfbench.config.files import suite_files
 from cfbench.config.settings import Settings
 from cfbench.core.errors import UserError
 from cfbench.leaderboard.contents import make_groups
-from cfbench.leaderboard.repeating import draws_tokens, require_alike
+from cfbench.leaderboard.repeating import draws_tokens, repeat_edits, require_alike
 from cfbench.leaderboard.rules import ALL_SUITES, check_suites, require_fit, require_untouched
 from cfbench.leaderboard.running import pinned_examples, plan_of
 from cfbench.leaderboard.site import write_site
@@ -64,9 +64,10 @@ def review_change(change: Path, base: Path, suite_name: str | None = None) -> It
             )
     for entry in submitted:
         if _method_and_run(entry) not in map(_method_and_run, ran.get(_suite_of(entry), ())):
-            yield markdown_text(
-                f"Not repeated here: {' on '.join(_method_and_run(entry))}, of the {_suite_of(entry)} suite."
-            )
+            said = f"Not repeated here: {' on '.join(_method_and_run(entry))}, of the {_suite_of(entry)} suite."
+            if any(repeat_edits(suite, entry) for suite in suites if suite.suite == _suite_of(entry)):
+                said += " Its edits and margins do follow from its submitted scores."
+            yield markdown_text(said)
     for name in dict.fromkeys([*ran, *entered]):
         new = _of_suite(submitted, name)
         trials = [one for one in ran.get(name, ()) if _method_and_run(one) not in map(_method_and_run, new)]

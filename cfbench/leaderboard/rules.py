@@ -6,7 +6,7 @@ That record lies beside the results, in a file that no submission may change.
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import combinations
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,8 @@ from cfbench.results.schema import BASELINE, Record, Result
 ANCHORS = (BASELINE, "gradnorm2")  # an entry that uses its own trained weights must include these for comparison
 DIFFERING_SHARE = 0.1  # of the examples or edits, on which another processor's rounding may give another outcome
 MARGIN_TOLERANCE, EXCUSED_EDITS = 0.05, 2
+# For rankings by drop. It is relative to the size of the margins, which a compact result has to four digits.
+DROP_TOLERANCE = 0.001
 ALL_SUITES = "all"
 MARKS_FILE = "repeated.json"
 Marks = Mapping[str, int]  # the number of examples that were repeated, by `mark_of` each result
@@ -140,28 +142,44 @@ def require_anchors(results: Sequence[Result]) -> None:
 
 
 def require_agreement(results: Sequence[Result]) -> None:
-    """Refuse two results that get other margins where they replace the very same units of the same example.
+    """Refuse two results that get other margins on the same example, unedited or with the very same units replaced.
 
     Rounding on another processor can change a few of an editor's words, so a small share may differ.
     """
     for ranking in (ranking for board in make_boards(results) for ranking in board.rankings):
-        margins = defaultdict[tuple[Any, ...], list[tuple[str, float]]](list)
+        before, after = (defaultdict[Any, list[tuple[str, float]]](list) for _ in range(2))
         for method, result in ranking.results.items():
             for record in result.records:
+                before[record.id].append((method, record.margin))
                 for level, steps in record.strategies[ranking.strategy].by_level().items():
                     if (margin := steps[0].margin) is not None:
-                        margins[record.id, level, frozenset(steps[0].selected)].append((method, margin))
-        shared, differing = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
-        for (first, own), (second, other) in (pair for found in margins.values() for pair in combinations(found, 2)):
-            shared[first, second] += 1
-            differing[first, second] += abs(own - other) > MARGIN_TOLERANCE
-        for (first, second), count in differing.most_common():
-            if count > EXCUSED_EDITS + DIFFERING_SHARE * shared[first, second]:
+                        after[record.id, level, frozenset(steps[0].selected)].append((method, margin))
+        task, by_drop = ranking.largest.summary.task, ranking.score.is_drop
+        for first, second, count, shared in _differing(before.values(), by_drop):
+            if count > EXCUSED_EDITS:
                 raise UserError(
-                    f"On {ranking.largest.summary.task} under {ranking.strategy}, {first} and {second} replace the "
-                    f"same units in {shared[first, second]} edits, and claim other margins for {count} of them. "
+                    f"On {task}, {first} and {second} claim other margins for {count} of {shared} unedited texts. "
                     "Run the newer one again."
                 )
+        for first, second, count, shared in _differing(after.values(), by_drop):
+            if count > EXCUSED_EDITS + DIFFERING_SHARE * shared:
+                raise UserError(
+                    f"On {task} under {ranking.strategy}, {first} and {second} replace the same units in {shared} "
+                    f"edits, and claim other margins for {count} of them. Run the newer one again."
+                )
+
+
+def _differing(texts: Iterable[list[tuple[str, float]]], by_drop: bool) -> Iterator[tuple[str, str, int, int]]:
+    """Yield each two methods with how many margins differ and how many they share, those that differ most first.
+
+    `texts` has, for each text, the methods that claim a margin for it and those margins.
+    """
+    shared, differing = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
+    for (first, own), (second, other) in (pair for claims in texts for pair in combinations(claims, 2)):
+        shared[first, second] += 1
+        tolerance = DROP_TOLERANCE * (1 + abs(own)) if by_drop else MARGIN_TOLERANCE
+        differing[first, second] += abs(own - other) > tolerance
+    return ((*pair, count, shared[pair]) for pair, count in differing.most_common())
 
 
 def require_untouched(board: Path, base: Path) -> list[Path]:
@@ -222,7 +240,8 @@ def check_suites(paths: Sequence[Path], name: str) -> Checked:
 def mark_of(result: Result) -> str:
     """Return the key that marks a result as repeated. It includes the outcomes, so a changed result loses its mark."""
     summary = result.summary
-    outcomes = digest({strategy: result.levels(strategy).tolist() for strategy in summary.results})
+    outcomes_of = result.drops if summary.submission and summary.submission.metric == "drop" else result.levels
+    outcomes = digest({strategy: outcomes_of(strategy).round(6).tolist() for strategy in summary.results})
     return f"{summary.task} {setup_id(summary.task, summary.setup)} {summary.method} {outcomes}"
 
 

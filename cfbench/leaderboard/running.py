@@ -87,16 +87,29 @@ def _pinned(plan: Plan, suite: Suite, run: SuiteRun) -> Plan:
     )
 
 
-def missing_plans(suite: Suite, tasks: Sequence[str], given: Settings, output: Path) -> list[Plan]:
-    """For what `output` lacks, and of the suite's own methods the board too. `tasks` may name some of the runs."""
+def _chosen_runs(suite: Suite, tasks: Sequence[str], given: Settings, for_a_file: bool) -> list[SuiteRun]:
+    """Return the runs that `tasks` names, or all. Refuse a setting that the suite fixes."""
     for name, value in vars(given).items():
         if name not in FREE and value not in _USUAL.get(name, (getattr(Settings, name), [])):
             raise UserError(f"The suite '{suite.suite}' sets '{name}' itself. Leave that option out, or --suite.")
     if odd := [task for task in tasks if not any(task in (run.task, run.name) for run in suite.runs)]:
         raise UserError(f"The suite has no run '{odd[0]}'. Choose from: {', '.join(run.name for run in suite.runs)}.")
     runs = [run for run in suite.runs if not tasks or {run.task, run.name} & set(tasks)]
-    if given.attributions and len(runs) > 1:
+    if for_a_file and len(runs) > 1:
         raise UserError(f"A file of scores is for one run. Name it, as in --task {runs[0].name}.")
+    return runs
+
+
+def export_plan(suite: Suite, task: str | None, given: Settings) -> Plan:
+    """Return the plan that predicts the examples of one run, with only the given methods and no strategy."""
+    (run,) = _chosen_runs(suite, [task] if task else [], replace(given, fitness=True), for_a_file=True)
+    plan = plan_of(suite, run, replace(given, methods=given.methods or [BASELINE]))
+    return replace(plan, methods=plan.methods if given.methods else [], strategies={})
+
+
+def missing_plans(suite: Suite, tasks: Sequence[str], given: Settings, output: Path) -> list[Plan]:
+    """For what `output` lacks, and of the suite's own methods the board too. `tasks` may name some of the runs."""
+    runs = _chosen_runs(suite, tasks, given, for_a_file=bool(given.attributions))
     stored = [*_readable(output), *(() if given.methods or given.attributions else _readable(BOARD / suite.suite))]
     plans = []
     for run in runs:

@@ -23,7 +23,7 @@ from cfbench.results import caveats
 from cfbench.results.agreement import agreement
 from cfbench.results.boards import NO_BOARDS, Board, Ranking, deciding_ranking
 from cfbench.results.schema import Record
-from cfbench.results.scores import level_name
+from cfbench.results.scores import Score, level_name
 
 # The limits of a page of examples.
 MOST_METHODS = 24
@@ -115,7 +115,7 @@ def explorer_data(board: Board) -> dict[str, Any] | None:
                 "text": example_title(first),
                 "prediction": printable(_prediction(first)),
                 "fixed": [list(map(printable, titled)) for titled in marking.fixed_texts(first)],
-                "methods": [_card(records[name][id_], ranking.score.top_k) for name in names],
+                "methods": [_card(records[name][id_], ranking.score) for name in names],
             }
         )
     shown = [name for place, name in enumerate(names) if place < 3 or ranking.is_reference(name)]
@@ -132,8 +132,8 @@ def _prediction(record: Record) -> str:
     return f"{said} The data says {gold}." if (gold := gold_note(record)) else said
 
 
-def _card(record: Record, top_k: bool) -> dict[str, Any]:
-    """Return one method's heat map of an example, and its edits up to the first flip."""
+def _card(record: Record, score: Score) -> dict[str, Any]:
+    """Return one method's heat map of an example, and the edits that the score counts."""
     heat = [[(printable(text), share and round(share, 2)) for text, share in pieces] for pieces in marking.heat(record)]
     edits = {
         strategy: [
@@ -145,10 +145,12 @@ def _card(record: Record, top_k: bool) -> dict[str, Any]:
                 ],
             }
             for step in search.steps
-            if step.percent <= (search.flipped_at or step.percent)
+            if score.is_drop or step.percent <= (search.flipped_at or step.percent)
         ]
         for strategy, search in record.strategies.items()
     }
     flips = {strategy: search.flipped_at for strategy, search in record.strategies.items()}
-    outcomes = {strategy: marking.outcome(record, search, top_k) for strategy, search in record.strategies.items()}
+    outcomes = {
+        strategy: marking.outcome(record, search, score.top_k) for strategy, search in record.strategies.items()
+    }
     return {"error": record.error, "heat": heat, "edits": edits, "flips": flips, "outcomes": outcomes}

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from cfbench.attribution.registry import find_methods
 from cfbench.config.settings import Settings
+from cfbench.config.task import TWIN
 from cfbench.core.console import note
 from cfbench.core.digests import digest
 from cfbench.core.errors import UserError
@@ -71,10 +72,15 @@ def _require_every_run(suite: Suite, new: Sequence[Result], existing: Sequence[R
 
 
 def _supports(suite: Suite, run: SuiteRun, summary: Summary) -> bool:
-    """Only the method's code can show that it does not support a run, so without that code the answer is yes."""
+    """Only the method's code can show that it does not support a run, so without that code the answer is yes.
+
+    A file of scores needs no run on a twin, because other tools cannot load one.
+    """
+    if not summary.cost:
+        return not run.task.endswith(f"+{TWIN}")
     settings = Settings(methods=[summary.method], include_paths=[METHODS] if METHODS.is_dir() else [])
     try:
-        return not summary.cost or bool(plan_of(suite, run, settings).methods)
+        return bool(plan_of(suite, run, settings).methods)
     except UserError:  # the method or the task is not in this checkout
         return True
 

@@ -65,7 +65,7 @@ def step_figure(record: Record, step: Step) -> str:
     """Return the margin after an edit or, for an answer, its probability."""
     if step.margin is None:
         return "no score"
-    return marking.probability_text(step.probability) if record.answer else f"{step.margin:+.1f}"
+    return marking.probability_after(step.margin) if record.answer else f"{step.margin:+.1f}"
 
 
 def bar_scale(ranking: Ranking) -> tuple[float, float]:

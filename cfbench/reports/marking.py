@@ -45,14 +45,19 @@ def probability_text(probability: float | None) -> str:
     return "unknown" if probability is None else format(probability, ".2f" if probability >= 0.01 else ".2g")
 
 
+def probability_after(margin: float | None) -> str:
+    """Write an answer's probability after an edit. It comes from the margin, since compact results keep only that."""
+    return probability_text(None if margin is None else math.exp(min(margin, 0)))
+
+
 def outcome(record: Record, search: Search, top_k: bool) -> str:
     """Say where the decision flipped. For a given answer that can't flip, say how unlikely it became."""
     if search.flipped_at:
         return f"flipped at {level_name(search.flipped_at, top_k)}"
     if record.can_flip:
         return "never flipped"
-    lowest = min((step.probability for step in search.steps if step.probability is not None), default=None)
-    return f"lowest probability {probability_text(lowest)}"
+    lowest = min((step.margin for step in search.steps if step.margin is not None), default=None)
+    return f"lowest probability {probability_after(lowest)}"
 
 
 def fixed_texts(record: Record) -> list[tuple[str, str]]:

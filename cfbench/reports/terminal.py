@@ -103,7 +103,7 @@ def _figure(record: Record, step: Step) -> str:
     """Return the margin after the edit or, for an answer, its probability."""
     if step.margin is None:
         return "none"
-    return marking.probability_text(step.probability) if record.decision == "answer" else f"{step.margin:+.2f}"
+    return marking.probability_after(step.margin) if record.decision == "answer" else f"{step.margin:+.2f}"
 
 
 def _heat_map(pieces: list[tuple[str, float | None]]) -> Text:

@@ -6,6 +6,7 @@ import random
 import shutil
 from pathlib import Path
 
+import made_up
 import numpy as np
 import pytest
 import tiny
@@ -13,10 +14,14 @@ import yaml
 
 from cfbench.core.errors import UserError
 from cfbench.data.examples import load_split
-from cfbench.leaderboard.carry_over import compared
+from cfbench.leaderboard.carry_over import Outcome, compared, verdict
+from cfbench.leaderboard.isolation import Job
 from cfbench.leaderboard.repeating import require_alike
+from cfbench.leaderboard.rules import mark_of
+from cfbench.leaderboard.suites import SuiteRun
 from cfbench.predictors import twins
 from cfbench.results.files import read_result, read_results
+from cfbench.run.recording import write_results
 
 SUITE = "--suite own.yaml"
 BOARD = Path("leaderboard/results")
@@ -115,15 +120,70 @@ def test_review_flags_a_method_that_is_fitted_to_the_suites_examples(cli, profil
     random.seed(0)
     lines = [line for line in cli(f"review change --base base {SUITE}").stdout.splitlines() if "new examples" in line]
     assert ["new twin" in line for line in lines] == [False, True]
-    assert all(line.startswith("**Flagged:** fitted leads gradnorm2 by +") for line in lines), lines
+    assert all(line.startswith("**Flagged:** The lead of fitted over gradnorm2 is +") for line in lines), lines
 
 
 def test_a_small_or_uncertain_fall_is_not_flagged():
     noise = np.tile([-1.0, 1.0], 5000)
-    assert compared(noise + 0.2, noise).is_flagged
-    assert not compared(noise + 0.09, noise).is_flagged  # significant, with t = 6.4
-    assert not compared(noise[:50] + 0.2, noise[:50]).is_flagged  # t = 1
-    assert not compared(np.zeros(9), np.zeros(9)).is_flagged
+    assert compared(noise + 0.2, noise).has_fallen
+    assert not compared(noise + 0.09, noise).has_fallen  # significant, with t = 6.4
+    assert not compared(noise[:50] + 0.2, noise[:50]).has_fallen  # t = 1
+    assert not compared(np.zeros(9), np.zeros(9)).has_fallen
+    falls = [compared(noise[:50] + 0.5, noise[:50], choices).has_fallen for choices in (1, 2)]  # t = 2.47, p = 0.0075
+    assert falls == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("run", "on_board", "afresh", "tokens", "flag"),
+    [
+        ("task", -0.5, -0.9, 10, "score"),
+        ("task+twin", -0.5, -0.9, 10, None),  # as an honest method falls from a model to its twin
+        ("task+twin", 0.2, -0.2, 10, "score"),
+        ("task", 0.2, 0.2, 21, "cost"),
+    ],
+)
+def test_what_a_review_flags(run, on_board, afresh, tokens, flag):
+    entry, again = made_up.result("mine", [10]), made_up.result("mine", [10])
+    entry.summary.config = {"profile": {"profile": "quick"}}
+    entry.summary.cost.forward_tokens, again.summary.cost.forward_tokens = 10, tokens
+    job = Job(SuiteRun(task=run, profile="quick"), [], ["mine"], ["leader"])
+    said = verdict(job, entry, again, Outcome(on_board, afresh, 1e-6))
+    assert f"Its {flag} does not carry over" in said if flag else "Flagged" not in said
+
+
+def test_a_file_of_scores_enters_without_the_twins_and_cannot_make_up_its_margins(cli, profile):
+    runs = [{"task": task, "profile": profile, "methods": ["random"]} for task in ("demo", "demo+twin")]
+    write_suite(*runs, limit=4)
+    cli(f"evaluate {SUITE}")
+    cli(f"submit {SUITE} --tuned-on nothing --board base/{BOARD} --pin")
+    shutil.copytree("base", "change")
+    assert "as in --task demo/tiny" in cli(f"export {SUITE}", status=2).stderr
+    rows = [json.loads(line) for line in cli(f"export {SUITE} --task demo").stdout.splitlines()]
+    assert not any("scores" in row for row in rows)
+    Path("mine.jsonl").write_text("\n".join(json.dumps(row | {"scores": [*range(len(row["units"]))]}) for row in rows))
+    cli(f"evaluate {SUITE} --task demo --attributions mine.jsonl")
+    cli(f"submit {SUITE} --method mine --tuned-on nothing --board change/{BOARD}")
+    assert "margins do follow from its submitted scores" in cli(f"review change --base base {SUITE}").stdout
+    path = next(Path("change").rglob("mine.json"))
+    honest_mark = mark_of(read_result(path))
+
+    def shift(before, after):
+        """Move the margins away from zero, so that no flip changes."""
+        result = read_result(next(Path("results").rglob("mine.json")))
+        for record in result.records:
+            record.margin += before
+            for step in record.steps():
+                step.margin *= 1 + after
+        write_results([made_up.recomputed(result)], Path(f"shifted{before}"))
+        cli(f"submit shifted{before} {SUITE} --method mine --tuned-on nothing --board change/{BOARD} --replace")
+
+    shift(0.04, 0)
+    assert "other margins for 4 of 4 unedited texts" in cli(f"validate change/{BOARD} {SUITE}", status=2).stderr
+    assert mark_of(read_result(path)) != honest_mark
+    shift(0, 1)
+    for other in Path("change").rglob("random.*"):  # so that no other result shares an edit
+        other.unlink()
+    assert "mine on demo doesn't repeat" in cli(f"validate change/{BOARD} {SUITE} --rerun 4", status=2).stderr
 
 
 def test_slightly_better_margins_do_not_repeat_and_a_damaged_row_is_named(cli, profile):

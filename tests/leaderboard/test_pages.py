@@ -224,6 +224,8 @@ def test_the_boards_explorer_opens_with_its_leaders_and_has_a_question(page, sho
     page.go_back()
     follow(page, page.locator(".tiles li", has_text="demo_qa").get_by_role("link", name="See the edits"))
     assert re.fullmatch(r"question: .+\?", page.inner_text("#fixed")) and page.locator(".card ins").count()
+    figures = page.locator(".card").first.locator(".step > :first-child").all_inner_texts()
+    assert [re.fullmatch(r"(\d) units?\n\d[\d.e-]*", one)[1] for one in figures] == ["1", "3", "5"]  # drop counts all
 
 
 def test_a_wide_table_scrolls_under_its_methods_and_shows_that_it_does(page, show):
