@@ -50,7 +50,7 @@ def main(suite: str) -> None:
     if first := leader(group.standings):
         rows.append([f"Places in the band of {first.method}", str(widths[first.method])])
     rows.append(["Places in the median band", f"{median(widths.values()):g}"])
-    if blind := next((one for one in group.standings if one.is_blind), None):
+    for blind in (one for one in group.standings if one.is_blind):
         better = [one.method for one in group.standings if blind.method in one.beats]
         rows.append([f"Methods that beat {blind.method}", f"{len(better)}: {', '.join(better)}"])
     rows.append(["Split-half rank correlation", f"{np.mean(correlations):.2f} (lowest {min(correlations):.2f})"])

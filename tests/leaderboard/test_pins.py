@@ -18,7 +18,7 @@ RUNS = [(suite, run) for suite in map(load_suite, suite_files()) for run in suit
 @pytest.mark.parametrize(("suite", "run"), RUNS, ids=[f"{suite.suite}:{run.name}" for suite, run in RUNS])
 def test_a_run_asks_for_the_revisions_and_rows_that_its_pins_were_made_with(suite, run):
     plan, pin = plan_of(suite, replace_methods(run), Settings()), suite.pins[run.name]
-    assert plan.predictor.name_in_results == pin.setup.predictor["name"]
+    assert plan.predictor.name_in_results == pin.setup.predictor["name"].removesuffix("+twin")
     models = [(plan.predictor, pin.setup.predictor, plan.predictor_task)]
     models += [(spec, pin.strategies[label], plan.task) for label, spec in plan.strategies.items() if spec]
     models = [one for one in models if "weights" in one[1]]  # neutral swaps whole sentences without a model

@@ -20,7 +20,7 @@ FOLDER = Path(__file__).parents[2] / "methods"
 FILES = sorted(FOLDER.glob("[!_]*.py"))
 DOCUMENTED = {
     "predictor": {"labels", "row_of", "capabilities", "model", "tokenizer"},
-    "encoded": {"row", "text_tokens"},
+    "encoded": {"row", "text_tokens", "unit_tokens"},
     "generator": {"fill"},
     "donors": {"lend"},
     "lexicon": {"scores"},

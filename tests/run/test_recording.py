@@ -98,7 +98,7 @@ def plain_margins(folder, record):
 
 def test_a_submission_holds_no_option_or_answer(kind, cli):
     run = {"task": "own", "profile": "tiny.yaml", "methods": ["random"]}
-    suite = {"suite": "own", "version": 1, "limit": 3, "strategies": ["erase"], "runs": [run]}
+    suite = {"suite": "own", "version": 1, "limit": 3, "metric": "drop", "strategies": ["erase"], "runs": [run]}
     Path("suite.yaml").write_text(json.dumps(suite))
     Path("tasks").mkdir()
     Path("tasks/own.yaml").write_text(
