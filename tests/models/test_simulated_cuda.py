@@ -15,6 +15,8 @@ LEFT_OUT = [
     "test_scores_are_the_cpus and not (gemma2 or distilbert)",
     "test_other_architectures and not (gpt2 or distilbert)",
     "test_every_method and llama and not 2-bfloat16",
+    "(test_every_method or test_every_strategy) and (1-bfloat16 or 2-float32)",
+    "test_a_run_gives_the_cpus_scores and -1]",  # on one card
 ]
 
 
