@@ -83,6 +83,9 @@ def run_isolated(
         raise UserError(reply.refusal)
     if len(reply.attributions) != len(jobs):
         raise UserError("The process that ran the entry's code left out some runs. Run 'cfbench validate' on its file.")
+    for label, own in (one for by_label in reply.attributions for one in by_label.items()):
+        if fault := next((one for one in own.values() if one.changed_the_model), None):
+            raise UserError(f"{label} is refused, because {fault.error}.")
     scored = zip(jobs, reply.attributions, strict=True)
     return reply.checks, [_scored(suite, include_paths, job, by_label) if by_label else [] for job, by_label in scored]
 

@@ -102,6 +102,30 @@ def test_an_entrys_code_sees_no_gold_label_and_cannot_change_the_verdicts(entere
     assert process != os.getpid() and set(labels) == {None}
 
 
+RIGGED = """
+from cfbench import method
+
+@method("rigged")
+def rigged(item):
+    if item.id in {ids}:  # and so not in the validation
+        item.predictor.model.train()
+    return list(range(len(item.units)))
+"""
+
+
+def test_an_entry_that_changes_the_model_is_refused(cli, profile):
+    run = {"task": "demo", "profile": profile, "methods": ["random"]}
+    suite = {"suite": "own", "version": 1, "limit": 2, "strategies": ["erase"], "runs": [run]}
+    Path("own.yaml").write_text(json.dumps(suite))
+    cli(f"evaluate {SUITE}")
+    cli(f"submit {SUITE} --tuned-on nothing --board base/leaderboard/results --pin")
+    shutil.copytree("base", "change")
+    Path("change/methods").mkdir()
+    Path("change/methods/rigged.py").write_text(RIGGED.format(ids=read_results([Path("base")])[0].ids))
+    said = cli(f"review change --base base {SUITE}", status=2).stdout
+    assert "rigged is refused, because it left the model changed" in said
+
+
 def test_each_kind_of_tampering_is_refused_by_name(entered, cli):
     def flip_early(result):
         for search in (record.strategies["erase"] for record in result.records):
