@@ -40,10 +40,10 @@ class Outcome(NamedTuple):
         return self.p_value < ALPHA and self.on_board - self.afresh > SMALLEST_FALL
 
 
-def compared(on_board: np.ndarray, afresh: np.ndarray, choices: int = 1) -> Outcome:
+def compared(on_board: np.ndarray, afresh: np.ndarray, run_count: int = 1) -> Outcome:
     """Test whether the leads on the board are larger, by Welch's one-sided test.
 
-    Bonferroni's correction allows for their being the largest of `choices` runs.
+    The run was picked as the best of `run_count`, so the p-value gets Bonferroni's correction.
     """
     from scipy.stats import ttest_ind_from_stats
 
@@ -52,7 +52,7 @@ def compared(on_board: np.ndarray, afresh: np.ndarray, choices: int = 1) -> Outc
         return Outcome(*means, 1)
     first, second = ((leads.mean(), leads.std(ddof=1), len(leads)) for leads in (on_board, afresh))
     p_value = float(ttest_ind_from_stats(*first, *second, equal_var=False, alternative="greater").pvalue)
-    return Outcome(*means, min(1, choices * p_value))
+    return Outcome(*means, min(1, run_count * p_value))
 
 
 def leads(suite: Suite, entry: Result, rival: Result) -> np.ndarray:
@@ -93,7 +93,8 @@ def verdict(job: Job, entry: Result, afresh: Result, outcome: Outcome) -> str:
         f"board's {known}, and {outcome.afresh:+.2f} with {afresh.summary.n} new examples{twin}. An example costs "
         f"{costs[0]:,.0f} and {costs[1]:,.0f} tokens."
     )
-    # A twin widens honest differences too. So where the board has none to compare with, only a lost lead counts.
+    # The gaps between honest methods are also wider on a twin. So if a new twin is compared with the unaltered model,
+    # the method is flagged only if it was ahead and is now behind.
     if outcome.has_fallen and (known == job.run.name or outcome.on_board >= 0 > outcome.afresh):
         return f"{FLAG} {sentence} Its score does not carry over (p = {outcome.p_value:.2g}). {ADVICE}"
     if costs[1] > COST_FACTOR * costs[0]:

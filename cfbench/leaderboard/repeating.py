@@ -20,7 +20,7 @@ from cfbench.results.schema import BASELINE, Record, Result, counted_levels, in_
 # Another processor rounds otherwise, which now and then swaps two units or two of an editor's words.
 SCORE_TOLERANCE = 0.02
 FEWEST_FOR_COST = 5  # repeated examples. Fewer say too little about the cost of all
-# Scores that give an order change by a whole step when two units swap, so this share of the examples may differ more.
+# Scores that are ranks change by 1 when two nearly tied units swap. So this share of the examples may differ.
 REORDERED_SHARE = 0.02
 # Beyond what one example accounts for, all differences may favour the method by these shares: of the levels' range,
 # which makes a quarter of a point of mask %, or of its drop.

@@ -170,7 +170,7 @@ def require_agreement(results: Sequence[Result]) -> None:
 
 
 def _differing(texts: Iterable[list[tuple[str, float]]], by_drop: bool) -> Iterator[tuple[str, str, int, int]]:
-    """Yield each two methods with how many margins differ and how many they share, those that differ most first.
+    """Yield each pair of methods with its numbers of differing and of shared margins, most differences first.
 
     `texts` has, for each text, the methods that claim a margin for it and those margins.
     """
