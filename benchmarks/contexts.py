@@ -25,10 +25,10 @@ from benchmarks.showing import megabytes, print_table
 from cfbench.attribution.choosing import chosen_method
 from cfbench.attribution.registry import find_methods
 from cfbench.attribution.running import attribute
-from cfbench.cli.main import reuse_freed_memory
 from cfbench.config.profile import PredictorSpec
 from cfbench.config.task import Task
 from cfbench.core.console import note
+from cfbench.core.memory import reuse_freed_memory
 from cfbench.core.text import FIXED_PREFIX, Example
 from cfbench.models.hardware import Hardware, choose_hardware
 from cfbench.models.loading import load_model, load_tokenizer

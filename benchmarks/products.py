@@ -8,8 +8,8 @@ import click
 import torch
 
 from benchmarks.showing import print_table
-from cfbench.cli.main import reuse_freed_memory
 from cfbench.config.profile import load_profile
+from cfbench.core.memory import reuse_freed_memory
 from cfbench.models.loading import load_model
 from cfbench.models.onednn import use_onednn
 

@@ -10,9 +10,9 @@ import click
 
 from benchmarks.commands import PAPER_METHODS
 from cfbench.cli import options
-from cfbench.cli.main import reuse_freed_memory
 from cfbench.config.settings import Settings, split_names
 from cfbench.core.files import trained_dir
+from cfbench.core.memory import reuse_freed_memory
 from cfbench.data.examples import in_seeded_order, load_split
 from cfbench.run.plan import make_plan
 from cfbench.run.planning import load_task

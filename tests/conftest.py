@@ -1,6 +1,8 @@
+import gc
 import os
 import signal
-from contextlib import ExitStack
+import sqlite3
+from contextlib import ExitStack, suppress
 
 import pytest
 import tiny
@@ -19,6 +21,26 @@ torch.cuda.is_available()  # CUDA reads its environment once, which must be befo
 
 def pytest_addoption(parser):
     parser.addoption("--simulated-cards", action="store_true", help="Run the tests marked cuda on two simulated cards.")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # cfbench collects garbage whenever it releases a model, which is slow with all the libraries' objects
+
+
+@pytest.fixture(scope="session", autouse=True)
+def unsynced_cache():
+    """Spare each write to the cache its wait for the disk, which only guards against a power cut."""
+    connect = sqlite3.connect
+
+    def unsynced(*arguments, **options):
+        database = connect(*arguments, **options)
+        with suppress(sqlite3.DatabaseError):  # some tests damage the file
+            database.execute("PRAGMA synchronous = OFF")
+        return database
+
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(sqlite3, "connect", unsynced)
+        yield
 
 
 @pytest.fixture(autouse=True)

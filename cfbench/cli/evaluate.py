@@ -17,6 +17,7 @@ from cfbench.config.settings import Settings, parse_names, split_names
 from cfbench.core.console import duration, note, printable, stdout
 from cfbench.core.errors import UserError
 from cfbench.core.files import ensure_writable
+from cfbench.core.memory import importing_torch
 from cfbench.leaderboard.contents import group_of
 from cfbench.leaderboard.head_to_head import standing_of
 from cfbench.leaderboard.running import export_plan, missing_plans, with_board
@@ -165,7 +166,8 @@ def evaluate(
     if not dry_run:
         options.check_output(output)
 
-    from cfbench.run.evaluation import evaluate_plans
+    with importing_torch():
+        from cfbench.run.evaluation import evaluate_plans
 
     finished, boards = [], []  # the summary files of each plan, those with the largest sample first
     for results, plan in zip(evaluate_plans(plans, output, dry_run, deadline), plans, strict=False):
@@ -252,7 +254,8 @@ def export(task_name: str | None, suite: str | None, output: Path | None, **opti
             raise UserError(f"{output} exists, and may hold your scores. Give another --output, or remove it.")
         ensure_writable(output.parent, "Give another file with --output.")
 
-    from cfbench.run.exporting import FORMATS, exported_rows, json_lines, write_rows
+    with importing_torch():
+        from cfbench.run.exporting import FORMATS, exported_rows, json_lines, write_rows
 
     rows, total = exported_rows(plan)
     if not rows:  # only the first process gets the rows
@@ -330,7 +333,8 @@ def detect(
     plans = [detection_plan(task, settings, split_names(generators)) for task in loaded_tasks]
     options.check_output(output)
 
-    from cfbench.run.detection import detect_plans
+    with importing_torch():
+        from cfbench.run.detection import detect_plans
 
     results = []
     for result, path in detect_plans(plans, Protocol(repeats=repeats, most_trees=trees), output):

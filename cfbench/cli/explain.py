@@ -16,6 +16,7 @@ from cfbench.core.console import note, stdout
 from cfbench.core.digests import digest
 from cfbench.core.errors import UserError
 from cfbench.core.files import ensure_writable
+from cfbench.core.memory import importing_torch
 from cfbench.models.files import file_hash
 from cfbench.reports.explained_files import WRITERS, Explained, check_format, write_explained
 from cfbench.reports.terminal import print_explanation
@@ -86,7 +87,8 @@ def _explain_into(output: Path, settings: Settings) -> None:
     if options.is_first_process():
         _check_output(output, settings)
 
-    from cfbench.run.explaining_tables import explained_rows, table_to_explain
+    with importing_torch():
+        from cfbench.run.explaining_tables import explained_rows, table_to_explain
 
     plan, table = table_to_explain(settings)
     check_format(output, table)

@@ -3,11 +3,8 @@
 This module imports no heavy library, not even NumPy or pydantic, so that `cfbench --help` answers at once.
 """
 
-import ctypes
 import importlib
 import io
-import os
-import platform
 import sys
 from typing import Any
 
@@ -16,6 +13,7 @@ import click
 from cfbench import __version__
 from cfbench.core.console import complain
 from cfbench.core.errors import Stopped, UserError, brief, causes, is_full_disk
+from cfbench.core.memory import reuse_freed_memory
 
 # For each command, the module of this package that defines it under the same name, and its line in `cfbench --help`.
 # A module is imported only when one of its commands is called.
@@ -37,7 +35,6 @@ COMMANDS = {
     "completion": ("installation", "Print a tab completion script for your shell."),
 }
 HOW_TO_RESUME = "Finished work is kept; run the same command again to continue."
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # the numbers of these mallopt parameters in glibc's malloc.h
 
 
 class LazyGroup(click.Group):
@@ -94,16 +91,3 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A character that the terminal's encoding lacks must not stop a finished run from printing its table.
         sys.stdout.reconfigure(errors="replace")
-
-
-def reuse_freed_memory() -> None:
-    """Tell glibc to keep freed memory for reuse, which speeds up models on a CPU.
-
-    By default glibc unmaps a freed tensor, and the next tensor of that size is faulted in again page by page.
-    The setting affects the whole process, so only the command line calls this, before torch is imported.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # makes torch ask for huge pages
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
-        libc.mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)

@@ -11,6 +11,7 @@ from cfbench.config.profile import PredictorSpec, Profile, Training, changed_tra
 from cfbench.config.settings import Settings, choose_strategies, parse_names
 from cfbench.core.console import note
 from cfbench.core.errors import UserError
+from cfbench.core.memory import importing_torch
 from cfbench.data.examples import in_seeded_order, load_split
 from cfbench.run.plan import Plan, choose_predictor
 from cfbench.run.planning import load_task, require_labels
@@ -85,8 +86,9 @@ def editor(task_name: str, dry_run: bool, **option_values: Any) -> None:
         choice.options |= changes
     specs = {label: spec for label, spec in choose_strategies(choices, profile, task).items() if spec and spec.training}
 
-    from cfbench.run.estimates import print_estimate
-    from cfbench.run.starting import started
+    with importing_torch():
+        from cfbench.run.estimates import print_estimate
+        from cfbench.run.starting import started
 
     with started([Plan(task, profile, profile.predictor, [], {**specs}, settings, uses_predictor=False)]) as runs:
         for run in runs:
@@ -137,11 +139,12 @@ def predictor(task_name: str, classifier: bool, dry_run: bool, output: Path | No
             raise UserError(f"{output} is not empty. Give a new folder with --output.")
     spec = _predictor_to_train(profile, settings, classifier, changes)
 
-    from cfbench.run.estimates import print_estimate
-    from cfbench.run.model_manager import PREDICTOR
-    from cfbench.run.pipeline import predict
-    from cfbench.run.quality import report_quality
-    from cfbench.run.starting import started
+    with importing_torch():
+        from cfbench.run.estimates import print_estimate
+        from cfbench.run.model_manager import PREDICTOR
+        from cfbench.run.pipeline import predict
+        from cfbench.run.quality import report_quality
+        from cfbench.run.starting import started
 
     with started([Plan(task, profile, spec, [], {}, settings)]) as runs:
         for run in runs:

@@ -5,6 +5,7 @@ does to the model or to cfbench in memory can reach the edits or the verdicts. I
 one's rights to files and to the network.
 """
 
+import gc
 import os
 import subprocess
 import sys
@@ -170,6 +171,7 @@ def _validated(known: Mapping[str, Method], labels: set[str], checks: list[str])
 
 
 def _main(asked: str, replied: str) -> None:
+    gc.freeze()  # spares the garbage collector the libraries' objects
     try:
         reply = _answer(Request.model_validate_json(Path(asked).read_bytes()))
     except UserError as error:

@@ -1,6 +1,5 @@
 """Whole runs and training on one and two CUDA cards, real or simulated (`--simulated-cards`), against the CPU's."""
 
-import gc
 import importlib.metadata
 import json
 from functools import cache
@@ -113,9 +112,7 @@ def evaluate(models, tmp_path_factory):
         names = [path.name.removesuffix(".samples.jsonl") for path in folder.rglob("*.samples.jsonl")]
         return {name: read(folder / "results", name)[1] for name in names}
 
-    gc.freeze()  # cfbench collects garbage whenever it drops a model, which is slow with all the libraries' objects
-    yield run
-    gc.unfreeze()
+    return run
 
 
 def on(cards, dtype):
