@@ -12,7 +12,8 @@ from cfbench.cli import options
 from cfbench.config.settings import parse_names
 from cfbench.core.console import note, printable, warn
 from cfbench.core.errors import UserError, unknown
-from cfbench.leaderboard.contents import make_groups, update_readme
+from cfbench.leaderboard.contents import make_groups
+from cfbench.leaderboard.markdown import update_readme
 from cfbench.leaderboard.rules import read_marks
 from cfbench.leaderboard.site import write_site
 from cfbench.reports.files import FORMATS, csv_table, text_files, write_report

@@ -52,7 +52,7 @@ def score_against_cost(ranking: Ranking) -> Chart | None:
     costs = [(entry, tokens) for entry, tokens in means if tokens and not entry.is_blind]
     if not (costs := costs[:POINTS]):
         return None
-    scores = [entry.score.mean for entry in [*_references(ranking), *(entry for entry, _ in costs)]]
+    scores = [entry.adjusted_mean for entry in [*_references(ranking), *(entry for entry, _ in costs)]]
     is_default = ranking.score.is_percent and ranking.selection == DEFAULT_LEVELS
     step = 5 if is_default else _round_step(max(scores) - min(scores))
     ticks = range(math.floor(min(scores) / step - 0.1), math.ceil(max(scores) / step + 0.1) + 1)
@@ -67,14 +67,14 @@ def score_against_cost(ranking: Ranking) -> Chart | None:
         return _between(LEFT, RIGHT, (power - first) / (last - first))
 
     points = [
-        {"method": entry.method, "x": x_of(power), "y": y_of(entry.score.mean), "leads": entry.rank == 1}
+        {"method": entry.method, "x": x_of(power), "y": y_of(entry.adjusted_mean), "leads": entry.rank == 1}
         for (entry, _), power in zip(costs, powers, strict=True)
     ]
     xs = [(_power_of_ten(power), x_of(power)) for power in range(first, last + 1)]
     ys = [(f"{step * tick:g}", y_of(step * tick)) for tick in ticks]
-    references = [(entry.method, y_of(entry.score.mean)) for entry in _references(ranking)]
+    references = [(entry.method, y_of(entry.adjusted_mean)) for entry in _references(ranking)]
     _place_labels(points, [(RIGHT - LETTER * len(name[:20]), y - 3 - LINE, RIGHT, y) for name, y in references])
-    return _frame(xs, ys) | {"points": points, "references": references}
+    return _frame(xs, ys) | {"points": points, "references": references, "is_adjusted": ranking.has_unequal_samples}
 
 
 def _power_of_ten(power: int) -> str:

@@ -1,34 +1,24 @@
-"""What the leaderboard shows: its groups of boards, the overall table, the Markdown page and the downloads."""
+"""What the leaderboard shows: its groups of boards, and the names, notes and commands that go with them."""
 
-import json
 import re
 import shlex
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from functools import cache
-from pathlib import Path
 from typing import NamedTuple
 
 from cfbench.config.files import suite_files
 from cfbench.core.digests import digest
-from cfbench.core.errors import UserError
-from cfbench.core.files import file_name, write_atomically
+from cfbench.core.files import file_name
 from cfbench.core.selection import DEFAULT_LEVELS
 from cfbench.leaderboard.rules import Marks, mark_of
 from cfbench.leaderboard.suites import load_suite, run_name
-from cfbench.reports import tables
-from cfbench.reports.cells import ABSENT, BLIND, Cell, Table, band, figure, of_columns
-from cfbench.reports.files import csv_table
-from cfbench.reports.markdown import markdown_rows, markdown_table, markdown_text
-from cfbench.results.boards import Board, Ranking, deciding_ranking, make_boards
-from cfbench.results.caveats import about_blind
-from cfbench.results.findings import metric_columns
+from cfbench.reports.cells import figure
+from cfbench.results.boards import Board, RankedMethod, Ranking, deciding_ranking, make_boards
 from cfbench.results.overall import Standing, counted_boards, is_standardised, overall
-from cfbench.results.schema import BASELINE, Finding, RankingMetric, Result, Summary, with_interval
+from cfbench.results.schema import RankingMetric, Result, Summary
 from cfbench.results.scores import Score, margin_name
 
-DOWNLOADS_VERSION = 1
 TASK_COLUMNS = 8  # the overall table has a column for each task only if there are at most this many
 LONGEST_HEADING = 20
 OVERALL_LEGEND = (
@@ -37,7 +27,10 @@ OVERALL_LEGEND = (
     "examples, the method could be anywhere from first to third. Gain is {gain}, and "
     "tokens is the method's cost per example. Both are averaged over the tasks that it ran."
 )
-_HEADLINE = re.compile(r"(<!-- leaderboard(?: top=(\d+))? -->\n).*?(<!-- /leaderboard -->)", re.DOTALL)
+ESTIMATED = (
+    "≈ The method ran only some of that task's examples. Its score is estimated for all of them, from how it compares "
+    "with the other methods on the ones that it ran."
+)
 
 
 class Group(NamedTuple):
@@ -94,6 +87,25 @@ class Group(NamedTuple):
         if self.is_standardised:
             return OVERALL_LEGEND.format(gain="the lead over random, in standard deviations of each task's scores")
         return OVERALL_LEGEND.format(gain=f"random's {self.scores[0].heading} minus the method's")
+
+    @property
+    def columns(self) -> list[Board]:
+        """The boards that have a column in the overall table."""
+        return self.counted if len(self.counted) <= TASK_COLUMNS else []
+
+    @property
+    def estimate_notes(self) -> list[str]:
+        entries = (entry for standing in self.standings for entry in standing.entries.values())
+        return [ESTIMATED] if self.columns and any(entry.is_estimated for entry in entries) else []
+
+    @property
+    def notices(self) -> list[str]:
+        """The methods' notices, such as one about a patent, each after the names of the methods that have it."""
+        methods = defaultdict(list)
+        for standing in self.standings:
+            if notice := standing.results[0].summary.about.notice:
+                methods[notice].append(standing.method)
+        return [f"{', '.join(names)}: {notice}" for notice, names in methods.items()]
 
     @property
     def failures(self) -> list[tuple[Board, str]]:
@@ -195,118 +207,6 @@ def short_task(task: str) -> str:
     return task if len(task) <= LONGEST_HEADING else f"{task.partition('_')[0][:LONGEST_HEADING]}…"
 
 
-def overall_table(group: Group, marks: Marks) -> Table:
-    rows = []
-    for standing in group.standings:
-        row = {
-            "rank": band(*standing.band) if standing.band else Cell(ABSENT),
-            "method": Cell(standing.method, BLIND if standing.is_blind else ""),
-            "Borda": figure(standing.borda, ".0f"),
-        }
-        row["gain"] = figure(standing.gain, group.gain_form)
-        for board in group.counted if len(group.counted) <= TASK_COLUMNS else ():
-            entry = standing.entries.get(board.id)
-            name = f"{short_task(board.task)}, {short_name(board.predictor)}"
-            name += (
-                "" if len(group.scores) == 1 and (board.score.is_percent or group.name) else f", {board.score.heading}"
-            )
-            score = figure(entry.score.mean if entry else None, board.score.form)
-            row[f"{name} ({board.id})" if name in row else name] = score
-        if len(group.counted) > TASK_COLUMNS:
-            row["tasks"] = Cell(f"{len(standing.entries)} of {len(group.counted)}")
-        rows.append(row | {"tokens": figure(standing.tokens, ",.0f"), "status": Cell(status(standing.results, marks))})
-    notes = [
-        f"{board.task}, {short_name(board.predictor)} counts here, but {failed}." for board, failed in group.failures
-    ]
-    notes += [
-        f"{standing.method}: {notice}"
-        for standing in group.standings
-        if (notice := standing.results[0].summary.about.notice)
-    ]
-    table = of_columns(f"Overall, under {group.strategies}", rows, notes=notes)
-    return Table(table.title, table.header, table.rows, table.header.index("method") + 1, table.notes)
-
-
-def markdown(groups: Sequence[Group], marks: Marks) -> str:
-    legends = [tables.legend([board for group in groups for board in group.boards]), *(one.legend for one in groups)]
-    parts = ["# cfbench leaderboard", *map(markdown_text, dict.fromkeys(legends))]
-    for group in groups:
-        parts += [
-            f"## {markdown_text(group.title)}",
-            markdown_text(group.description),
-            markdown_table(overall_table(group, marks)),
-        ]
-        for board in group.boards:
-            parts += [f"## {markdown_text(board.title)}", markdown_text(f"{board.data_description} {board.caption}.")]
-            overview = replace(tables.overview(board), warnings=list(about_blind(board.rankings)))
-            parts += map(markdown_table, [overview, *tables.checks(board), tables.costs(board)])
-    return "\n\n".join(filter(None, parts)) + "\n"
-
-
-def update_readme(path: Path, group: Group, marks: Marks) -> None:
-    """Replace the text between the file's leaderboard comments with the group's overall table.
-
-    After `<!-- leaderboard top=8 -->`, the table has only the first eight methods and the baseline.
-    """
-    text = path.read_text("utf-8")
-    if not _HEADLINE.search(text):
-        raise UserError(
-            f"{path} has no place for the table. Add the lines <!-- leaderboard --> and <!-- /leaderboard -->."
-        )
-
-    def with_table(match: re.Match[str]) -> str:
-        opening, top, closing = match.groups()
-        count = int(top) if top else len(group.standings)
-        shown = [one for place, one in enumerate(group.standings) if place < count or one.method == BASELINE]
-        table = overall_table(group._replace(standings=shown), marks)
-        lines = "\n\n".join([markdown_rows(table), *map(markdown_text, table.notes)])
-        return f"{opening}{lines}\n{closing}"
-
-    write_atomically(path, _HEADLINE.sub(with_table, text))
-
-
-def downloads(groups: Sequence[Group], marks: Marks) -> dict[str, str]:
-    """Return the contents of the site's CSV and JSON downloads, by file name."""
-    rankings, standings = list(_rankings(groups, marks)), list(_standings(groups))
-    content = {"leaderboard_format_version": DOWNLOADS_VERSION, "overall": standings, "rankings": rankings}
-    return {
-        "results.csv": csv_table(rankings),
-        "overall.csv": csv_table(standings),
-        "results.json": json.dumps(content),
-    }
-
-
-def _standings(groups: Sequence[Group]) -> Iterator[Finding]:
-    for group in groups:
-        for standing in group.standings:
-            rank, worst_rank = standing.band or (None, None)
-            figures = {
-                "borda": standing.borda,
-                "gain": standing.gain,
-                "tokens": standing.tokens,
-                "tasks": len(standing.entries),
-                "blind": standing.is_blind,
-                "standardised": group.is_standardised,
-            }
-            yield {"suite": group.name, "method": standing.method, "rank": rank, "worst_rank": worst_rank} | figures
-
-
-def _rankings(groups: Sequence[Group], marks: Marks) -> Iterator[Finding]:
-    for suite, board in ((group.name, board) for group in groups for board in group.boards):
-        for ranking in board.rankings:
-            for entry in ranking.entries:
-                result, figures, versus = ranking.results[entry.method], entry.figures, entry.against_baseline
-                summary = result.summary
-                yield {"suite": suite, **board.columns, "strategy": ranking.title, "method": entry.method} | {
-                    "rank": entry.rank,
-                    "worst_rank": entry.worst_rank,
-                    **with_interval("mask_percent", ranking.mask_percent(entry)),
-                    "flip_rate": figures.flip_rate,
-                    "gain": float(versus.differences.mean()) if versus else None,
-                    "p_value": versus.p_value if versus else None,
-                    "examples": summary.n,
-                    "failures": summary.failures,
-                    "tokens": summary.mean_tokens,
-                    "status": status([result], marks),
-                    **metric_columns(ranking, entry),
-                }
+def column_score(board: Board, entry: RankedMethod) -> str:
+    """Return a method's score for its task's column of the overall table."""
+    return "≈" * entry.is_estimated + figure(entry.adjusted_mean, board.score.form).text

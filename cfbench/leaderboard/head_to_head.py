@@ -18,7 +18,7 @@ from cfbench.results.comparisons import wins_of
 from cfbench.results.overall import Standing
 from cfbench.results.schema import BASELINE
 
-MOST_NAMED = 15  # methods in one sentence
+MOST_NAMED = 9  # methods in one sentence
 MOST_COMPARED = 60  # methods on the page, whose data grows with the square of their number
 
 

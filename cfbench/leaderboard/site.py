@@ -13,6 +13,8 @@ from cfbench.core.errors import UserError
 from cfbench.core.files import ensure_writable, write_own_files
 from cfbench.leaderboard import charts, contents, head_to_head
 from cfbench.leaderboard.contents import Group, method_page
+from cfbench.leaderboard.downloads import downloads
+from cfbench.leaderboard.markdown import markdown
 from cfbench.leaderboard.references import reference_of
 from cfbench.leaderboard.rules import Marks
 from cfbench.leaderboard.suites import MAIN_SUITE
@@ -61,13 +63,13 @@ def _files(groups: Sequence[Group], marks: Marks, repository: str) -> Iterator[t
     def page(template: str, root: str, **values: Any) -> str:
         return templates.get_template(template).render(shared, root=root, **values)
 
-    yield "index.html", page("index.html", "", task_columns=contents.TASK_COLUMNS, finding=head_to_head.finding)
+    yield "index.html", page("index.html", "", column_score=contents.column_score, finding=head_to_head.finding)
     yield "scores.html", page("scores.html", "")
     yield "enter.html", page("enter.html", "", suite=MAIN_SUITE)
     for group in groups:
         yield f"compare/{group.page}", page("compare.html", "../", group=group, data=head_to_head.page_data(group))
-    yield "README.md", contents.markdown(groups, marks)
-    yield from contents.downloads(groups, marks).items()
+    yield "README.md", markdown(groups, marks)
+    yield from downloads(groups, marks).items()
     yield "site.css", templates.get_template("site.css").render()
     yield "site.js", (resources.files("cfbench.leaderboard") / "templates" / "site.js").read_text("utf-8")
     entries = defaultdict(list)

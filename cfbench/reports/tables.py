@@ -65,7 +65,7 @@ def legend(boards: Sequence[Board]) -> str:
         sentences.append("An answer flips when greedy decoding would no longer write it.")
     for score in dict.fromkeys(ranking.score for ranking in rankings):
         if score.is_drop:
-            lowered = dict.fromkeys(LOWERED[ranking.decision] for ranking in rankings if ranking.score == score)
+            lowered = dict.fromkeys(LOWERED[ranking.decision] for ranking in rankings if ranking.score.is_drop)
             sentences.append(
                 f"Drop is how far the edits lower {' or '.join(lowered)}, averaged over the levels: higher is more "
                 f"faithful. Gain is the method's drop minus {BASELINE}'s."

@@ -18,7 +18,7 @@ from cfbench.core.digests import digest
 from cfbench.core.errors import UserError
 from cfbench.core.selection import DEFAULT_LEVELS, Levels
 from cfbench.core.text import Decision
-from cfbench.results.comparisons import Comparison, against, best_first, between, compare, rank_bands
+from cfbench.results.comparisons import Comparison, adjusted_means, against, best_first, between, compare, rank_bands
 from cfbench.results.files import conflict, joined
 from cfbench.results.quality import Quality, describe_window
 from cfbench.results.samples import comparable_groups
@@ -47,6 +47,8 @@ class RankedMethod:
     worst_rank: int
     figures: Figures
     score: Estimate  # by the ranking's metric, on the method's own examples
+    adjusted_mean: float  # its mean score on all the ranking's examples, estimated for those that it did not run
+    is_estimated: bool  # whether it lacks any of them
     against_baseline: Comparison | None  # None for the baseline itself, or if the baseline was not run
     against_blind: Comparison | None  # against the best blind baseline; None for the references, or if none was run
     is_own_perturbation: bool  # the method itself uses the strategy that scores it
@@ -209,7 +211,7 @@ class Ranking:
         bands, gains = rank_bands(losses, sizes), against(losses, BASELINE, sizes)
         contenders = {method: own for method, own in losses.items() if method == blind or not self.is_reference(method)}
         over_blind = against(contenders, blind, sizes) if blind else {}
-        entries = []
+        entries, means = [], adjusted_means(losses)
         for method in self.order:
             summary = self.results[method].summary
             figures = summary.results[self.strategy]
@@ -219,6 +221,8 @@ class Ranking:
                     *bands[method],
                     figures,
                     figures.score(self.score.metric),
+                    adjusted_mean=self.score.sign * means[method],
+                    is_estimated=summary.n < len(self.ids),
                     against_baseline=gains.get(method),
                     against_blind=over_blind.get(method),
                     is_own_perturbation=uses_strategy(summary, self.strategy),

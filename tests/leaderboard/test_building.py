@@ -40,6 +40,16 @@ def test_names_stay_text_everywhere(capsys):
     assert "[b](c)[red]" in shown and "\x1b" not in shown
 
 
+def test_the_overall_table_estimates_a_smaller_samples_score_for_the_whole_sample():
+    # The small run has the 8 hard examples, and is 10 ahead on each. So it is put at 10 below random's mean of 36.7,
+    # although its own mean is 40.
+    runs = {"small": [40] * 8, "random": [50] * 8 + [10] * 4}
+    write_site(make_groups([made_up.result(*run, examples=run[0]) for run in runs.items()]), {}, Path("site"))
+    for file in ("index.html", "README.md"):
+        page = Path("site", file).read_text()
+        assert "≈26.7" in page and "36.7" in page and "≈36.7" not in page and "≈ The method ran only some" in page
+
+
 def test_somebody_elses_readme_is_not_overwritten():
     for method in "ab":
         write_site(groups := make_groups([made_up.result(method, [10])]), {}, Path("site"))
