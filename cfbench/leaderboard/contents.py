@@ -63,7 +63,8 @@ class Group(NamedTuple):
 
     @property
     def scores(self) -> list[Score]:
-        return list(dict.fromkeys(board.score for board in self.counted))
+        """One score for each heading. Drop has the same heading at any levels."""
+        return list({board.score.heading: board.score for board in self.counted}.values())
 
     @property
     def margin_name(self) -> str:

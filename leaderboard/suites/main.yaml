@@ -30,16 +30,16 @@ models:
 runs: # a method is skipped where it can't explain the predictor
   - task: sst2
     profile: quick
-    methods: &methods [attention, attnlrp, decompx, deeplift, erasure, gim, grad-rollout, gradientshap, gradinp, gradnorm1,
-      gradnorm2, ig, position, rollout, smoothgrad, stepwise-lrp, random, lexicon, transfer]
-    slow_methods: [contextcite, jsd, kernelshap, lime, sig, tracllm, ime, ime-elm, ime-ilm, lime-lm]
-  - {task: sst2, profile: small, methods: *methods, slow_methods: &sampling [contextcite, jsd, kernelshap, lime]}
-  - {task: snli, profile: quick, methods: *methods, slow_methods: &slow [contextcite, jsd, kernelshap, lime, sig, tracllm]}
+    methods: &methods [attention, attnlrp, contextcite, decompx, deeplift, erasure, gim, grad-rollout, gradientshap, gradinp,
+      gradnorm1, gradnorm2, ig, position, rollout, smoothgrad, stepwise-lrp, random, lexicon, transfer]
+    slow_methods: [jsd, kernelshap, lime, sig, tracllm, ime, ime-elm, ime-ilm, lime-lm]
+  - {task: sst2, profile: small, methods: *methods, slow_methods: &sampling [jsd, kernelshap, lime, tracllm]}
+  - {task: snli, profile: quick, methods: *methods, slow_methods: &slow [jsd, kernelshap, lime, sig, tracllm]}
   - {task: imdb, profile: quick, methods: *methods, slow_methods: *sampling}
   - task: sst2+twin
     profile: quick
-    methods: &on_twins [attention, attnlrp, decompx, deeplift, erasure, gim, grad-rollout, gradientshap, gradinp, gradnorm1,
-      gradnorm2, ig, position, rollout, smoothgrad, stepwise-lrp, random, lexicon, transfer, parent]
+    methods: &on_twins [attention, attnlrp, contextcite, decompx, deeplift, erasure, gim, grad-rollout, gradientshap, gradinp,
+      gradnorm1, gradnorm2, ig, position, rollout, smoothgrad, stepwise-lrp, random, lexicon, transfer, parent]
     slow_methods: *slow
   - {task: sst2+twin, profile: small, methods: *on_twins, slow_methods: *sampling}
   - {task: snli+twin, profile: quick, methods: *on_twins, slow_methods: *slow}

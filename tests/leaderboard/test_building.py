@@ -50,6 +50,18 @@ def test_the_overall_table_estimates_a_smaller_samples_score_for_the_whole_sampl
         assert "≈26.7" in page and "36.7" in page and "≈36.7" not in page and "≈ The method ran only some" in page
 
 
+def test_drop_at_percents_and_at_counts_is_explained_once():
+    runs = [
+        made_up.with_margins(method, [[margin] * 2] * 12, top_k=top_k, name=f"model{top_k}")
+        for method, margin in (("a", -1), ("random", 0))
+        for top_k in (False, True)
+    ]
+    write_site(make_groups(runs), {}, Path("site"))
+    page = Path("site/methods/a.html").read_text()
+    assert page.count("the drop, where higher") == 1 and "Its overall rank is 1 of 2." in page
+    assert Path("site/README.md").read_text().count("Drop is how far") == 1
+
+
 def test_somebody_elses_readme_is_not_overwritten():
     for method in "ab":
         write_site(groups := make_groups([made_up.result(method, [10])]), {}, Path("site"))
