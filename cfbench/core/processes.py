@@ -59,6 +59,13 @@ class ProcessGroup:
     def dismiss(self) -> None:
         self._scatter([None] * self.size)
 
+    def release(self) -> None:
+        """Drops the references to torch's groups, so that destroying those waits for their threads.
+
+        A thread that still frees a message's tensors while Python shuts down would abort the process.
+        """
+        self._group = self._cuda_group = None
+
     def gather(self, value: R) -> list[R]:
         """Returns every process's value in the leader. Other processes get only copies of their own."""
         values = [value] * self.size
@@ -137,6 +144,7 @@ def join_process_group() -> ProcessGroup:
         # that it has not printed yet would be lost.
         atexit.register(dist.destroy_process_group)
     processes = ProcessGroup(dist.get_rank(), size, dist.new_group(backend="gloo", timeout=WAIT_TIMEOUT))
+    atexit.register(processes.release)  # runs before destroy_process_group, which was registered earlier
     if not processes.is_leader:
         console.keep_quiet()
     return processes
