@@ -1,6 +1,6 @@
 """Settings of the memory allocator and the garbage collector that make a command faster.
 
-They affect the whole process, so only the command line uses them, and the Python API does not.
+They affect the whole process, so only cfbench's own commands use them, and the Python API does not.
 """
 
 import ctypes

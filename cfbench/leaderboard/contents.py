@@ -95,9 +95,10 @@ class Group(NamedTuple):
         return self.counted if len(self.counted) <= TASK_COLUMNS else []
 
     @property
-    def estimate_notes(self) -> list[str]:
+    def estimate_note(self) -> str:
+        """The note that explains ≈ in the overall table, or "" if the table has none."""
         entries = (entry for standing in self.standings for entry in standing.entries.values())
-        return [ESTIMATED] if self.columns and any(entry.is_estimated for entry in entries) else []
+        return ESTIMATED if self.columns and any(entry.is_estimated for entry in entries) else ""
 
     @property
     def notices(self) -> list[str]:

@@ -27,6 +27,19 @@ def noting(item):
         os.kill(os.getpid(), signal.SIGKILL)
     return item.rng.random(len(item.units))
 """
+COUNTING_THREADS = """
+import atexit, pathlib
+from cfbench.core.processes import join_process_group
+
+def report(when):
+    names = [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
+    print(f"has threads {when}:", any("gloo_run" in name for name in names))
+
+atexit.register(report, "at exit")  # registered first, so it runs last
+processes = join_process_group()
+processes.broadcast(1)
+report("while running")
+"""
 
 
 @pytest.fixture
@@ -70,6 +83,14 @@ def bare(rank, port, command):
 def assert_same_records(first, second):
     for method in ("noting", "ig"):
         assert outcomes(read(first, method)[1]) == outcomes(read(second, method)[1])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the threads' names from /proc")
+def test_the_groups_threads_end_before_python_shuts_down():
+    Path("joining.py").write_text(COUNTING_THREADS)
+    group = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    for said in finish(*(start("joining", "", RANK=str(rank), **group) for rank in range(2))):
+        assert "has threads while running: True" in said and "has threads at exit: False" in said
 
 
 def test_two_nodes_without_a_shared_disk_give_the_records_of_one_process(cli, command):
