@@ -267,7 +267,7 @@ def read_source(*files: Path) -> MethodSource:
                 waiting += _files_along(Path(str(resources.files("cfbench.methods"))).resolve(), names[2:])
             elif names[0] not in (*sys.stdlib_module_names, "cfbench", "__main__"):
                 for folder in _folders_holding(names[0]):
-                    if folder.name in ("site-packages", "dist-packages"):
+                    if _is_installed_in(folder, names[0]):
                         libraries[names[0]] = _version(names[0])
                     else:
                         waiting += _files_along(folder, names)
@@ -319,6 +319,15 @@ def _folders_holding(name: str) -> list[Path]:
         return []
     places = [*(spec.submodule_search_locations or ()), spec.origin] if spec else []
     return [Path(place).resolve().parent for place in places if place and not place.endswith("__init__.py")]
+
+
+def _is_installed_in(folder: Path, name: str) -> bool:
+    """Return whether an installer put this module or package there, as `pip install --target` does in any folder."""
+    if folder.name in ("site-packages", "dist-packages"):
+        return True
+    # Only an installation has a RECORD. A project that is being developed has metadata without one.
+    records = (package.read_text("RECORD") or "" for package in importlib.metadata.distributions(path=[str(folder)]))
+    return any(line.startswith((f"{name}/", f"{name}.")) for record in records for line in record.splitlines())
 
 
 def _files_along(folder: Path, names: list[str]) -> list[Path]:

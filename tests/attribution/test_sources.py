@@ -25,6 +25,23 @@ def test_built_in_methods_that_a_file_imports_are_part_of_its_source():
     assert source.libraries.keys() == {"yaml", "numpy", "pydantic"} and all(source.libraries.values())
 
 
+def test_a_library_that_pip_installed_into_any_folder_counts_by_its_version(monkeypatch):
+    files = {
+        "scaling/__init__.py": "FACTOR = 2",
+        "scaling-1.5.dist-info/METADATA": "Metadata-Version: 2.1\nName: scaling\nVersion: 1.5\n",
+        "scaling-1.5.dist-info/RECORD": "scaling/__init__.py,,\n",
+        "scale.py": "own = 1",
+        "scale.egg-info/PKG-INFO": "Metadata-Version: 2.1\nName: scale\nVersion: 0.1\n",
+        "scale.egg-info/SOURCES.txt": "scale.py\n",
+    }
+    for name, content in files.items():
+        (path := Path("target", name)).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(content)
+    monkeypatch.syspath_prepend(Path("target").resolve())
+    Path("mine.py").write_text(text := "import scaling, scale")
+    assert read_source(Path("mine.py")) == (digest(*sorted([text, "own = 1"])), {"scaling": "1.5"})
+
+
 def test_a_method_behind_another_decorator_changes_with_its_own_file():
     Path("wrapping.py").write_text("def wrapped(function):\n    return lambda item: function(item)")
     text = (
