@@ -18,9 +18,9 @@ import yaml
 from captum.attr import FeatureAblation, LLMAttribution, TextTemplateInput
 from scipy.stats import spearmanr
 
+from benchmarks.agreement import FLOAT32_TOLERANCE, agreement, largest_difference, meaning_of_figures
 from benchmarks.commands import finish
 from benchmarks.meter import Reading, metered
-from benchmarks.methods import TOLERANCES, largest_difference
 from benchmarks.showing import megabytes, print_table
 from cfbench.attribution.choosing import chosen_method
 from cfbench.attribution.registry import find_methods
@@ -128,12 +128,18 @@ def _compare(name: str, contexts: list[str], hardware: Hardware) -> bool:
     sizes = np.mean([(len(p.encoded.text_tokens), len(p.encoded.units), len(_answer(p))) for p in predictions], axis=0)
     title = "{}: contexts of {:.0f} tokens in {:.0f} sentences, answers of {:.0f} tokens".format(name, *sizes)
     print_table(title, ["by", "s a context", "times cfbench's", "GFLOP", "matrix rate"], rows)
-    difference = largest_difference(scores["cfbench"], scores["Captum"])
+    exact = None
+    if hardware.dtype != torch.float32:
+        model = load_model(name, "causal", torch.float32).eval().to(hardware.device)
+        in_float32 = LLMAttribution(FeatureAblation(model), predictor.tokenizer)
+        exact = [_by_captum(in_float32, settings, prediction) for prediction in predictions]
+    holds, difference = agreement(scores["cfbench"], scores["Captum"], exact)
     lowest = min(spearmanr(*pair).statistic for pair in zip(*scores.values(), strict=True))
     click.echo(f"\n{hardware.describe()}; oneDNN: {prefers_onednn(hardware.device, hardware.dtype)}")
     click.echo(f"Captum's settings: {settings}")
-    click.echo(f"The largest difference is {difference:.0e} of the largest score. The lowest ρ is {lowest:.4f}.")
-    return difference < TOLERANCES[hardware.dtype_name]
+    click.echo(f"The lowest ρ is {lowest:.4f}, and the difference is {difference}.")
+    click.echo(meaning_of_figures(hardware.dtype_name))
+    return holds
 
 
 def _answer(prediction: Prediction) -> tuple[int, ...]:
@@ -172,7 +178,7 @@ def _fastest_settings(captum: Any, prediction: Prediction) -> dict[str, Any]:
             outcome = f"fails ({type(error).__name__})"
         else:
             outcome = "gives other scores"
-            if largest_difference([expected], [found]) < TOLERANCES["float32"]:
+            if largest_difference([expected], [found]) < FLOAT32_TOLERANCE:
                 seconds[i] = time.perf_counter() - started
                 outcome = f"{seconds[i]:.2f} s"
         rows.append([", ".join(f"{key}={value}" for key, value in settings.items()), outcome])

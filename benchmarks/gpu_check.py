@@ -34,7 +34,7 @@ if not torch.cuda.is_available():
              "CUDA build of torch, or rehearse without one: make gpu-check OPTIONS=--rehearse")
 print(f"torch {torch.__version__}:", ", ".join(map(torch.cuda.get_device_name, range(torch.cuda.device_count()))))
 """
-BENCHMARK = ["--random-weights", "--device", "cuda", "--against", "captum,plain", "--repeats", "1"]
+BENCHMARK = ["--random-weights", "--device", "cuda", "--against", "captum,plain"]
 
 
 def main() -> int:
@@ -58,9 +58,9 @@ def main() -> int:
         if has_card and check.has_packages(project, options.wheels):
             copy_project(project, check.workplace)
             check.tests(["--simulated-cards"] if options.rehearse else [], seconds["tests"])
-            command = ["-m", "benchmarks.speed", *BENCHMARK, "--limit", "8"]
+            command = ["-m", "benchmarks.speed", *BENCHMARK, "--limit", "64", "--plain-limit", "4"]
             if options.rehearse:
-                command = ["tests/simulated_cuda.py", "benchmarks.speed", *BENCHMARK, "--limit", "1", "--tiny"]
+                command = ["tests/simulated_cuda.py", "benchmarks.speed", *BENCHMARK, "--limit", "4", "--tiny"]
             check.part("benchmark", command, seconds["benchmark"])
     failures = len((folder / FAILURES).read_text("utf-8").splitlines())
     outcome = f"Failures: {failures}, listed in {FAILURES}" if failures else "Everything passed"

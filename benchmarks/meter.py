@@ -16,6 +16,7 @@ from transformers.pytorch_utils import Conv1D
 from cfbench.models.hardware import Hardware
 from cfbench.models.onednn import onednn_linear, prefers_onednn
 
+GPU_PRODUCTS = (8192, 2048, 8)  # the rows, width and number of the products that are timed together
 _STATUS = Path("/proc/self/status")
 
 
@@ -61,7 +62,7 @@ def _rate_now(hardware: Hardware) -> float:
     """Measure the operations a second of matrix products that are as large as a pass's."""
     device, dtype = hardware.device, hardware.dtype
     linear = onednn_linear if prefers_onednn(device, dtype) else torch.nn.functional.linear
-    rows, width, repeats = (768, 768, 1) if device.type == "cpu" else (8192, 2048, 8)
+    rows, width, repeats = (768, 768, 1) if device.type == "cpu" else GPU_PRODUCTS
     if device.type == "cpu" and dtype != torch.float32:  # emulated, it can be hundreds of times slower
         rows = 16
     values, weights = (torch.randn(count, width).to(device, dtype) for count in (rows, 4 * width))

@@ -7,23 +7,22 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
+import torch
 
+from benchmarks.agreement import agreement, meaning_of_figures
 from benchmarks.meter import Reading, metered
 from benchmarks.rivals.case import Case
 from benchmarks.showing import megabytes, print_table
 from cfbench.attribution.choosing import ChosenMethod
 from cfbench.attribution.running import attribute
 from cfbench.core.console import note
-from cfbench.models.loading import load_model
+from cfbench.models.loading import Family, load_model
 from cfbench.predictors.base import TransformerPredictor
 from cfbench.predictors.predictions import Prediction
 from cfbench.predictors.source import resolve_source
 from cfbench.run.plan import Plan
 
 BATCH_SIZES = {"cpu": (8, 16, 32, 64), "mps": (32, 128), "cuda": (32, 128, 512)}
-# Of an example's largest score. Half precision only shows that the same thing was computed.
-TOLERANCES = {"float32": 1e-3, "bfloat16": 0.3, "float16": 0.1}
 Explain = Callable[[], Sequence[Any]]
 
 
@@ -33,20 +32,18 @@ def compare_methods(
     """Prints a table, and returns whether the answers agree wherever the definitions do."""
     source, hardware = resolve_source(plan.predictor), predictor.hardware
     cases = [_case(prediction, predictor) for prediction in predictions]
-    libraries = {}
+    family: Family = "causal" if source.family == "causal" else "classifier"
+    given = (predictor.tokenizer, predictor.stand_in_embedding("pad"))
+    batch_sizes = BATCH_SIZES[hardware.device.type]
+    libraries, in_float32 = {}, {}
     for name in rivals:
         if source.family == "causal" or name == "captum":
             module = importlib.import_module(f"benchmarks.rivals.with_{name.replace('-', '_')}")
-            model = (
-                load_model(source.model, "causal" if source.family == "causal" else "classifier", hardware.dtype)
-                .eval()
-                .to(hardware.device)
-            )
-            given = (model, predictor.tokenizer, predictor.stand_in_embedding("pad"))
-            libraries[name] = (
-                module,
-                {batch: module.explainers(*given, batch) for batch in BATCH_SIZES[hardware.device.type]},
-            )
+            model = load_model(source.model, family, hardware.dtype).eval().to(hardware.device)
+            libraries[name] = (module, {batch: module.explainers(model, *given, batch) for batch in batch_sizes})
+            if hardware.dtype != torch.float32 and module.SAME_DEFINITION:
+                model = load_model(source.model, family, torch.float32).eval().to(hardware.device)
+                in_float32[name] = module.explainers(model, *given, batch_sizes[1])
     rows, agree = [], True
     for method in plan.methods:
         contenders: dict[str, tuple[str, Explain]] = {
@@ -69,17 +66,17 @@ def compare_methods(
                 note(f"{method.label} by {name}: {reading.seconds:.2f} s", "dim")
         best = {name: min(own, key=lambda reading: reading.seconds) for name, own in readings.items()}
         for name, reading in best.items():
-            agreement = ""
+            difference = ""
             if name != "cfbench" and method.label in libraries[name][0].SAME_DEFINITION:
-                error = largest_difference(answers["cfbench"], answers[name])
-                agreement = f"{error:.0e}"
-                agree &= error < TOLERANCES[hardware.dtype_name]
+                exact = in_float32[name][method.label](cases) if name in in_float32 else None
+                holds, difference = agreement(answers["cfbench"], answers[name], exact)
+                agree &= holds
             figures = [f"{reading.seconds / len(cases):.4f}", f"{reading.seconds / best['cfbench'].seconds:.2f}"]
             figures += [
                 f"{reading.operations / len(cases) / 1e9:,.0f}",
                 megabytes(reading.peak_bytes),
                 f"{reading.share:.0%}",
-                agreement,
+                difference,
             ]
             rows.append([method.label, name, contenders[name][0], *figures])
     header = [
@@ -94,14 +91,9 @@ def compare_methods(
         "difference",
     ]
     print_table(f"Attribution: {source.model}, {len(cases)} examples, the best of {repeats}", header, rows)
-    note("A difference is shown where the definitions are the same. benchmarks/rivals/ says what each computes.")
+    note(meaning_of_figures(hardware.dtype_name))
+    note("It is shown where the definitions are the same. benchmarks/rivals/ says what each library computes.")
     return agree
-
-
-def largest_difference(first: Sequence[Any], second: Sequence[Any]) -> float:
-    """Over the examples, as a share of each one's largest score."""
-    pairs = [(np.array(a, dtype=float), np.array(b, dtype=float)) for a, b in zip(first, second, strict=True)]
-    return float(np.max([np.abs(a - b).max() / np.abs(a).max() for a, b in pairs]))  # NaN where a method failed
 
 
 def _own(method: ChosenMethod, predictor: TransformerPredictor, predictions: list[Prediction]) -> list[Any]:

@@ -5,15 +5,16 @@ call them. The causal editor has a key-value cache, and is fed kept text a stret
 """
 
 from collections.abc import Sequence
-from copy import copy
+from copy import copy, deepcopy
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from transformers import DynamicCache
 
+from cfbench.attribution.choosing import ChosenMethod
 from cfbench.attribution.item import Item
 from cfbench.core.digests import keyed_rng
 from cfbench.core.selection import DEFAULT_LEVELS, LEVELS, rank_units
@@ -27,8 +28,19 @@ from cfbench.results.schema import Search, Step
 from cfbench.run.plan import Plan
 
 
-def plain_predictor(predictor: Any) -> Any:
+class Outcome(NamedTuple):
+    """One example's prediction, and by method its scores and its search under each strategy."""
+
+    target: int
+    foil: int
+    scores: dict[str, np.ndarray]
+    searches: dict[str, dict[str, Search]]
+
+
+def plain_predictor(predictor: Any, in_float32: bool = False) -> Any:
     plain = copy(predictor)
+    if in_float32:
+        plain.model = deepcopy(predictor.model).float()
     plain.scores, plain.gradients = partial(_scores, plain), partial(_gradients, plain)
     return plain
 
@@ -42,23 +54,24 @@ def plain_editor(editor: Any) -> Any:
     return editor
 
 
-def evaluate(plan: Plan, predictor: Any, editors: dict[str, Any], example: Example) -> dict[str, Any]:
-    """For each method, its scores and its search under each strategy."""
+def evaluate(plan: Plan, predictor: Any, editors: dict[str, Any], example: Example) -> Outcome:
     encoded = predictor.encode(example.fields)
     target, foil = np.argsort(-predictor.scores([encoded.row])[0])[:2].tolist()
-    found = {}
+    found = Outcome(target, foil, {}, {})
     for chosen in plan.methods:
-        item = Item(
-            example.id, encoded, predictor, target, foil, keyed_rng(0, example.id, "method", chosen.method.name)
-        )
-        function = partial(chosen.method.function, **chosen.options)
-        scores = np.array(function([item])[0] if chosen.method.batched else function(item))
-        ranking = rank_units(scores, 0, example.id)
-        found[chosen.label] = (
-            scores,
-            {name: _search(item, ranking, name, editors.get(name)) for name in plan.strategies},
-        )
+        item, found.scores[chosen.label] = attribute(chosen, predictor, example, target, foil)
+        ranking = rank_units(found.scores[chosen.label], 0, example.id)
+        found.searches[chosen.label] = {
+            name: _search(item, ranking, name, editors.get(name)) for name in plan.strategies
+        }
     return found
+
+
+def attribute(chosen: ChosenMethod, predictor: Any, example: Example, target: int, foil: int) -> tuple[Item, Any]:
+    rng = keyed_rng(0, example.id, "method", chosen.method.name)
+    item = Item(example.id, predictor.encode(example.fields), predictor, target, foil, rng)
+    function = partial(chosen.method.function, **chosen.options)
+    return item, np.array(function([item])[0] if chosen.method.batched else function(item))
 
 
 def _search(item: Item, ranking: list[int], strategy: str, editor: Any) -> Search:
@@ -85,7 +98,8 @@ def _search(item: Item, ranking: list[int], strategy: str, editor: Any) -> Searc
 
 def _label_scores(predictor: Any, row: Row, embeddings: torch.Tensor) -> torch.Tensor:
     mask = torch.tensor([row.attention], device=embeddings.device)
-    logits = predictor.model(inputs_embeds=embeddings.unsqueeze(0), attention_mask=mask).logits[0]
+    given = embeddings.to(predictor.model.dtype).unsqueeze(0)
+    logits = predictor.model(inputs_embeds=given, attention_mask=mask).logits[0]
     own = logits[predictor.outputs] if logits.ndim == 1 else logits[-1, [ids[0] for ids in predictor.label_ids]]
     return own.cpu().double() - torch.from_numpy(predictor.offsets)
 
@@ -100,7 +114,7 @@ def _gradients(predictor: Any, probes: Sequence[Probe]) -> list[torch.Tensor]:
     found = []
     for probe in probes:
         row, text = probe.encoded.row, probe.encoded.text_tokens
-        embeddings = predictor.feeder.embed(row.ids)
+        embeddings = predictor.feeder.embed(row.ids).to(predictor.model.dtype)
         if probe.move:
             embeddings[text] = probe.move(embeddings[text]).to(embeddings)
         objectives = probe.objectives(_label_scores(predictor, row, embeddings.requires_grad_())).reshape(-1)

@@ -25,6 +25,7 @@ RIVALS = ("captum", "inseq", "interpreto", "stock-interpreto")
 @options.profile("small")
 @click.option("--method", "methods", multiple=True, default=[PAPER_METHODS])
 @click.option("--limit", default=6, show_default=True, type=click.IntRange(min=1), help="Examples.")
+@click.option("--plain-limit", type=click.IntRange(min=1), help="Examples of the slow plain loop. [default: all]")
 @click.option(
     "--against",
     default=",".join([*RIVALS, "plain"]),
@@ -37,7 +38,15 @@ RIVALS = ("captum", "inseq", "interpreto", "stock-interpreto")
 )
 @click.option("--tiny", is_flag=True, help="Makes the models of --random-weights tiny, for a rehearsal.")
 @options.machine
-def main(task_name: str | None, against: str, repeats: int, random_weights: bool, tiny: bool, **chosen: Any) -> None:
+def main(
+    task_name: str | None,
+    plain_limit: int | None,
+    against: str,
+    repeats: int,
+    random_weights: bool,
+    tiny: bool,
+    **chosen: Any,
+) -> None:
     """Time cfbench against other libraries and a plain loop, and check that the answers agree."""
     reuse_freed_memory()
     if tiny and not random_weights:
@@ -61,11 +70,11 @@ def main(task_name: str | None, against: str, repeats: int, random_weights: bool
             trained_dir().symlink_to(trained)
         settings = Settings(**chosen)
         task, _ = load_task(task_name or ("demo" if random_weights else "sst2"), settings)
-        if not _measure(make_plan(task, settings), names, repeats):
+        if not _measure(make_plan(task, settings), names, repeats, plain_limit):
             raise click.ClickException("The answers differ by more than rounding.")
 
 
-def _measure(plan: Any, against: list[str], repeats: int) -> bool:
+def _measure(plan: Any, against: list[str], repeats: int, plain_limit: int | None) -> bool:
     from benchmarks.methods import compare_methods
     from benchmarks.whole_run import compare_whole_run
     from cfbench.core.processes import ProcessGroup
@@ -91,7 +100,8 @@ def _measure(plan: Any, against: list[str], repeats: int) -> bool:
     rivals = [name for name in against if name in RIVALS]
     agree = not rivals or compare_methods(plan, cast(Any, worker.predictor), predictions, rivals, repeats)
     sample = [prediction.example for prediction in predictions]
-    return (not is_whole or compare_whole_run(run, worker, sample, "plain" in against)) and agree
+    plain_limit = (plain_limit or len(sample)) if "plain" in against else 0
+    return (not is_whole or compare_whole_run(run, worker, sample, plain_limit)) and agree
 
 
 if __name__ == "__main__":

@@ -8,10 +8,11 @@ from typing import Any
 from unittest.mock import patch
 
 import click
+import torch
 
 from benchmarks import plain
+from benchmarks.agreement import agreement, meaning_of_figures
 from benchmarks.meter import Reading, metered
-from benchmarks.methods import TOLERANCES, largest_difference
 from benchmarks.showing import megabytes, print_table
 from cfbench.core.cache import Cache
 from cfbench.core.console import progress
@@ -25,8 +26,11 @@ from cfbench.run.worker import Worker
 JOBS = {"predict": "predicting", "attribute": "attributing", "edit": "editing", "score": "scoring edits"}
 
 
-def compare_whole_run(run: Run, worker: Worker, examples: list[Example], with_plain: bool) -> bool:
-    """Prints tables, and returns whether the two agree. Neither is charged for training or for loading models."""
+def compare_whole_run(run: Run, worker: Worker, examples: list[Example], plain_limit: int) -> bool:
+    """Prints tables, and returns whether the two agree. Neither is charged for training or for loading models.
+
+    The plain loop takes only the first `plain_limit` examples.
+    """
     plan, hardware = run.plan, run.hardware
     Cache().clear()
     with _by_stage() as stages, metered(hardware) as own:
@@ -37,21 +41,22 @@ def compare_whole_run(run: Run, worker: Worker, examples: list[Example], with_pl
     rows = [[stage, f"{seconds:.1f}", f"{seconds / own.seconds:.0%}"] for stage, seconds in stages.items()]
     print_table(f"Where cfbench's time goes; loading editors took {loading:.1f} s more", ["stage", "s", "share"], rows)
 
-    readings = {"cfbench": own}
-    found: list[dict[str, Any]] = []
-    if with_plain:
-        readings["plain loop"], found = _plain_loop(run, worker, examples)
+    readings = {"cfbench": (own, len(examples))}
+    found: list[plain.Outcome] = []
+    if plain_limit:
+        reading, found = _plain_loop(run, worker, examples[:plain_limit])
+        readings["plain loop"] = reading, len(found)
     rows = [
-        [name, f"{one.seconds / len(examples):.3f}", f"{one.seconds / own.seconds:.1f}"]
+        [name, str(count), f"{one.seconds / count:.3f}", f"{one.seconds / count / own.seconds * len(examples):.1f}"]
         + [megabytes(one.peak_bytes), f"{one.share:.0%} of {one.rate / 1e9:,.0f} GFLOP/s" if one.operations else ""]
-        for name, one in readings.items()
+        for name, (one, count) in readings.items()
     ]
-    title = f"{len(plan.methods)} methods under {len(plan.strategies)} strategies, {len(examples)} examples"
-    print_table(title, ["by", "s an example", "times cfbench's", "peak memory", "matrix rate"], rows)
-    return not with_plain or _agree(records, found, hardware.dtype_name)
+    title = f"{len(plan.methods)} methods under {len(plan.strategies)} strategies"
+    print_table(title, ["by", "examples", "s an example", "times cfbench's", "peak memory", "matrix rate"], rows)
+    return not found or _agree(run, worker, examples, records, found)
 
 
-def _plain_loop(run: Run, worker: Worker, examples: list[Example]) -> tuple[Reading, list[dict[str, Any]]]:
+def _plain_loop(run: Run, worker: Worker, examples: list[Example]) -> tuple[Reading, list[plain.Outcome]]:
     plan, predictor = run.plan, plain.plain_predictor(worker.predictor)
     editors = {
         label: plain.plain_editor(
@@ -68,20 +73,38 @@ def _plain_loop(run: Run, worker: Worker, examples: list[Example]) -> tuple[Read
     return reading, found
 
 
-def _agree(records: dict[str, list[Record]], found: list[dict[str, Any]], dtype: str) -> bool:
-    pairs: list[Any] = [
-        (record, *theirs[label]) for label, own in records.items() for record, theirs in zip(own, found, strict=True)
-    ]
-    error = largest_difference([record.scores for record, _, _ in pairs], [scores for _, scores, _ in pairs])
-    searches = [(record.strategies[name], search) for record, _, theirs in pairs for name, search in theirs.items()]
-    flips = sum(own.flipped_at == theirs.flipped_at for own, theirs in searches)
-    steps = [pair for own, theirs in searches for pair in zip(own.steps, theirs.steps, strict=False)]
-    same = sum(own.selected == theirs.selected and theirs.fields in (None, own.fields) for own, theirs in steps)
+def _agree(
+    run: Run, worker: Worker, examples: list[Example], records: dict[str, list[Record]], found: list[plain.Outcome]
+) -> bool:
+    is_half = run.hardware.dtype != torch.float32
+    predictor = plain.plain_predictor(worker.predictor, in_float32=is_half)
+    first = next(iter(records.values()))
+    # Half precision can change the prediction at a near tie, and then the two explain different things.
+    kept = [i for i, theirs in enumerate(found) if not is_half or first[i].target == predictor.labels[theirs.target]]
+    click.echo(f"\nCompared on {len(kept)} of the plain loop's {len(found)} examples, which have the same prediction.")
+    if 2 * len(kept) < len(found):
+        return False
+    rows, scores_agree, searches = [], True, []
+    for method in run.plan.methods:
+        own, theirs = [records[method.label][i] for i in kept], [found[i] for i in kept]
+        exact = None
+        if is_half:
+            exact = [plain.attribute(method, predictor, examples[i], found[i].target, found[i].foil)[1] for i in kept]
+        holds, difference = agreement([one.scores for one in own], [one.scores[method.label] for one in theirs], exact)
+        scores_agree &= holds
+        rows.append([method.label, difference])
+        for record, outcome in zip(own, theirs, strict=True):
+            searches += [(record.strategies[name], search) for name, search in outcome.searches[method.label].items()]
+    print_table("Scores, against the plain loop's", ["method", "difference"], rows)
+    click.echo(meaning_of_figures(run.hardware.dtype_name))
+    flips = sum(one.flipped_at == other.flipped_at for one, other in searches)
+    steps = [pair for one, other in searches for pair in zip(one.steps, other.steps, strict=False)]
+    same = sum(one.selected == other.selected and other.fields in (None, one.fields) for one, other in steps)
     click.echo(
-        f"\nScores differ by at most {error:.0e} of an example's largest. {same:,} of {len(steps):,} steps have the "
-        f"same selection and edit, and {flips:,} of {len(searches):,} searches the same first flip."
+        f"{same:,} of {len(steps):,} steps have the same selection and edit, and {flips:,} of {len(searches):,} "
+        "searches the same first flip."
     )
-    return error < TOLERANCES[dtype] and flips >= (0.99 if dtype == "float32" else 0.7) * len(searches)  # bar near ties
+    return scores_agree and flips >= (0.7 if is_half else 0.99) * len(searches)  # near ties can go either way
 
 
 @contextmanager

@@ -268,5 +268,6 @@ def simulated_cards():
 if __name__ == "__main__":
     del sys.argv[0]
     sys.path[0] = ""  # as with python -m
-    with simulated_cards():
+    # Products that keep a real card busy would take minutes.
+    with simulated_cards(), patch("benchmarks.meter.GPU_PRODUCTS", (16, 64, 1)):
         runpy.run_module(sys.argv[0], run_name="__main__")
