@@ -76,7 +76,22 @@ def overall(boards: Sequence[Board]) -> list[Standing]:
         entries = {id_: entry for id_, ranking in counted.items() if (entry := ranking.entry(method))}
         band, beats = bands[method] if method in borda else None, wins.get(method, set())
         standings.append(Standing(method, borda.get(method), band, gain, tokens, entries, runs, beats))
-    return sorted(standings, key=lambda row: (row.borda is None, -(row.borda or 0), -(row.gain or 0), row.method))
+    return _in_order(standings)
+
+
+def _in_order(standings: Sequence[Standing]) -> list[Standing]:
+    """Sort by Borda score, but put each method below all that are significantly better.
+
+    Borda only counts the tasks won, so it can favour a method that wins several narrowly and loses one by a lot.
+    """
+    left = sorted(standings, key=lambda row: (row.borda is None, -(row.borda or 0), -(row.gain or 0), row.method))
+    ordered = []
+    while left:
+        beaten = {method for row in left for method in row.beats}
+        # Methods that ran different tasks can beat each other in a cycle, and then Borda decides.
+        first = next((i for i, row in enumerate(left) if row.method not in beaten and row.borda is not None), 0)
+        ordered.append(left.pop(first))
+    return ordered
 
 
 def borda_scores(runs: Sequence[Losses]) -> dict[str, float]:

@@ -25,6 +25,24 @@ def test_a_method_loses_nothing_by_also_running_among_the_best():
     assert [one[:2] for one in alone] == [one[:2] for one in with_more]
 
 
+def run_of_40(name, **flips):
+    return [made_up.result(method, own * 4, name=name, weights=name) for method, own in flips.items()]
+
+
+def test_a_method_is_listed_below_one_that_is_significantly_better_although_it_won_more_tasks():
+    narrow = {"a": [10] + [20] * 9, "b": [20] * 10, "random": [50] * 10}
+    clear = {"a": [40] * 10, "b": [10] * 10, "random": [50] * 10}
+    found = overall(make_boards(run_of_40("1", **narrow) + run_of_40("2", **narrow) + run_of_40("3", **clear)))
+    assert [(one.method, one.band) for one in found] == [("b", (1, 1)), ("a", (2, 2)), ("random", (3, 3))]
+    assert [one.borda for one in found] == pytest.approx([200 / 3, 250 / 3, 0])
+
+
+def test_methods_that_beat_each_other_in_a_cycle_are_all_listed():
+    pairs = ["ab", "bc", "ca"]
+    results = [one for pair in pairs for one in run_of_40(pair, **{pair[0]: [10] * 10, pair[1]: [40] * 10})]
+    assert [(one.method, one.beats) for one in overall(make_boards(results))] == [(a, {b}) for a, b in pairs]
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_approximate_bands_are_within_a_place_of_the_exact_ones(seed):
     rng = np.random.default_rng(seed)
