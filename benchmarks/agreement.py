@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 FLOAT32_TOLERANCE = 1e-3  # of an example's largest score
-ROUNDING_FACTOR = 3  # in half precision, how many times the other implementation's error cfbench's may be
+ROUNDING_FACTOR = 3  # in half precision, cfbench's error may be this multiple of the other implementation's
 
 
 class Agreement(NamedTuple):
@@ -18,7 +18,7 @@ def agreement(own: Sequence[Any], theirs: Sequence[Any], theirs_in_float32: Sequ
     """Compare the scores of each example. Give `theirs_in_float32` if the other two are in half precision.
 
     No fixed tolerance suits half precision, since its error depends on the model and the method: erasure subtracts two
-    nearly equal outputs, and can be off by a fifth. So the other implementation's own error is the measure.
+    nearly equal outputs, and can be off by a fifth. So the tolerance depends on the other implementation's error.
     """
     if theirs_in_float32 is None:
         difference = largest_difference(own, theirs)
@@ -31,7 +31,7 @@ def agreement(own: Sequence[Any], theirs: Sequence[Any], theirs_in_float32: Sequ
 def meaning_of_figures(dtype_name: str) -> str:
     if dtype_name == "float32":
         return "A difference is the largest one, as a share of its example's largest score."
-    return "A difference is cfbench's error / the other's error, both against the other's scores in float32."
+    return "A difference shows two relative errors, cfbench's and then the other's, against the other's float32 scores."
 
 
 def largest_difference(first: Sequence[Any], second: Sequence[Any]) -> float:
@@ -41,6 +41,6 @@ def largest_difference(first: Sequence[Any], second: Sequence[Any]) -> float:
 
 
 def relative_error(found: Sequence[Any], exact: Sequence[Any]) -> float:
-    """The root mean square of the differences, as a share of that of the exact scores."""
+    """Return the L2 norm of all the differences, divided by that of the exact scores."""
     differences = [np.array(a, dtype=float) - np.array(b, dtype=float) for a, b in zip(found, exact, strict=True)]
     return float(np.linalg.norm(np.concatenate(differences)) / np.linalg.norm(np.concatenate(exact)))
