@@ -67,13 +67,14 @@ LONG_SENTENCES = 4
 @click.option("--tokens", default=500, show_default=True, type=click.IntRange(min=30), help="Of a timed context.")
 @click.option("--long-tokens", default=2000, show_default=True, help="Of the context for memory; 0 leaves it out.")
 @click.option("--device", default="auto", show_default=True)
-def main(model: str, limit: int, tokens: int, long_tokens: int, device: str) -> None:
+@click.option("--dtype", default="float32", show_default=True, help="Of the timed comparison.")
+def main(model: str, limit: int, tokens: int, long_tokens: int, device: str, dtype: str) -> None:
     """Time sentence erasure against Captum's LLMAttribution, and measure the memory that a long context takes."""
     reuse_freed_memory()
     model = str(Path(model).resolve()) if Path(model).is_dir() else model
     tokenizer = load_tokenizer(model)
     contexts = [" ".join(_sentences(tokenizer, tokens, seed)) for seed in range(limit)]
-    agree = not contexts or _compare(model, contexts, choose_hardware(device, "float32"))
+    agree = not contexts or _compare(model, contexts, choose_hardware(device, dtype))
     if long_tokens:
         _measure_memory(model, _sentences(tokenizer, long_tokens, 0), device)
     if not agree:
