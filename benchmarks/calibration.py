@@ -169,10 +169,11 @@ def main(runs: int, band_runs: int, parts: tuple[str, ...], results: Path | None
     if results:
         for board in make_boards(read_results([results])):
             ranking = next(one for one in board.rankings if one.strategy == "neutral")
-            losses = np.array([result.losses("neutral", "drop") for _, result in sorted(ranking.results.items())])
+            drops = [result.losses("neutral", "drop") for _, result in sorted(ranking.results.items())]
+            losses = np.array([own for own in drops if len(own) == max(map(len, drops))])  # without the slow methods
             for n in SIZES:
                 figures = band_figures("real", np.zeros(len(losses)), n, band_runs, partial(resampled, losses))
-                click.echo(f"{board.title}, all equal, {n} examples: {_listed(figures)}")
+                click.echo(f"{board.title}, {len(losses)} equal methods, {n} examples: {_listed(figures)}")
         return
     if not parts or "intervals" in parts:
         for n in (30, 50, 100, 200):

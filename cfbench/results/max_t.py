@@ -1,8 +1,12 @@
 """Step-down max-t tests of all pairs of methods at once (Westfall and Young 1993; Romano and Wolf 2005).
 
 A pair's statistic is the sum of its differences over the root of their sum of squares. That is an increasing function
-of the paired t statistic, and it is also defined when the differences have no variance. It is tested against two null
-distributions, and the larger p-value counts:
+of the paired t statistic, and it is also defined when the differences have no variance. As in a moderated t test (Smyth
+2004), the sum of squares also gets a few differences of a typical pair's size. Otherwise, two methods that differ much
+only on rare examples would get a large statistic in every sample or resample that misses those examples. In a sample,
+that is a false finding. In the resamples, it raises the critical value so far that no pair is found to differ.
+
+The statistic is tested against two null distributions, and the larger p-value counts:
 - Giving each example a random sign is exact on any number of examples, but only if the differences are symmetric.
 - Resampling the examples (the bootstrap-t) allows for skewed differences, but needs more examples.
 All pairs get the same signs and the same resamples, which keeps the correlation between them.
@@ -18,6 +22,7 @@ from cfbench.core.digests import keyed_rng
 
 SIGN_DRAWS = 4096  # this covers every assignment of signs to 13 examples or fewer
 RESAMPLES = 2048
+PRIOR_EXAMPLES = 4  # how many differences of a typical size are added to each pair's sum of squares
 MOST_CELLS = 2**23  # the largest array of signs or differences that is held at once
 PAIRS_AT_ONCE = 256
 TIE = 1e-4  # statistics this close count as equal, because their sums are taken in float32
@@ -42,7 +47,8 @@ def step_down(samples: Sequence[Sample]) -> PairTests:
     n, pairs = sum(sample.shape[2] for sample in samples), np.transpose(np.triu_indices(samples[0].shape[1], 1))
     if not n or not len(pairs):
         return PairTests(np.zeros(len(pairs)), np.ones(len(pairs)))
-    leads = np.concatenate([rows.sum(1) for rows in _scaled_differences(samples, pairs, n)])
+    prior = PRIOR_EXAMPLES * _typical_square(_differences(samples, pairs, n))
+    leads = np.concatenate([_scaled(rows, prior).sum(1) for rows in _differences(samples, pairs, n)])
     weakest_first = np.argsort(np.abs(leads), kind="stable")
     thresholds = (np.abs(leads[weakest_first]) - TIE).astype(np.float32)
 
@@ -51,8 +57,8 @@ def step_down(samples: Sequence[Sample]) -> PairTests:
         exceeded, count = np.zeros(len(pairs)), 0
         for weights in draws:
             count, done, largest = count + weights.shape[1], 0, np.zeros(weights.shape[1], np.float32)
-            for rows in _scaled_differences(samples, pairs[weakest_first], n):
-                for drawn in np.abs(statistics(rows, weights)):
+            for rows in _differences(samples, pairs[weakest_first], n):
+                for drawn in np.abs(statistics(_scaled(rows, prior), weights)):
                     exceeded[done] += np.count_nonzero(np.maximum(largest, drawn, out=largest) >= thresholds[done])
                     done += 1
         return exceeded / count
@@ -73,9 +79,10 @@ def _resampled(rows: np.ndarray, counts: np.ndarray) -> np.ndarray:
     Ties stay ties, since they say nothing about which method is better.
     """
     differs = rows != 0
+    prior = np.maximum(1 - np.square(rows).sum(1, keepdims=True), ROUNDING).astype(np.float32)  # see `_scaled`
     centred = rows - differs * rows.sum(1, keepdims=True) / np.maximum(differs.sum(1, keepdims=True), 1)
     centred = np.where(np.abs(centred) > ROUNDING, centred, 0).astype(np.float32)
-    return centred @ counts / np.sqrt(np.maximum(np.square(centred) @ counts, np.finfo(np.float32).tiny))
+    return centred @ counts / np.sqrt(np.square(centred) @ counts + prior)
 
 
 def _in_value_order(sample: Sample) -> Sample:
@@ -85,14 +92,24 @@ def _in_value_order(sample: Sample) -> Sample:
     return np.take(sample, np.lexsort(np.concatenate(list(sample))), axis=2)
 
 
-def _scaled_differences(samples: Sequence[Sample], pairs: np.ndarray, n: int) -> Iterator[np.ndarray]:
-    """Yield the pairs' differences as arrays of (pair, example). Each row has length 1, unless it is all zero."""
+def _differences(samples: Sequence[Sample], pairs: np.ndarray, n: int) -> Iterator[np.ndarray]:
+    """Yield the pairs' differences as arrays of (pair, example), with 0 where a method has no value."""
     size = max(1, min(PAIRS_AT_ONCE, MOST_CELLS // n))
     for start in range(0, len(pairs), size):
         first, second = pairs[start : start + size].T
-        rows = np.hstack([np.nansum(sample[:, second] - sample[:, first], axis=0) for sample in samples])
-        lengths = np.linalg.norm(rows, axis=1, keepdims=True)
-        yield rows / np.where(lengths > 0, lengths, 1)
+        yield np.hstack([np.nansum(sample[:, second] - sample[:, first], axis=0) for sample in samples])
+
+
+def _typical_square(differences: Iterator[np.ndarray]) -> float:
+    """Return the median, over the pairs that differ, of the mean square of a pair's non-zero differences."""
+    squares = [np.square(row[row != 0]).mean() for rows in differences for row in rows if row.any()]
+    return float(np.median(squares)) if squares else 0.0
+
+
+def _scaled(rows: np.ndarray, prior: float) -> np.ndarray:
+    """Scale each pair's differences so that their sum is its statistic. Their squares and the prior then sum to 1."""
+    lengths = np.sqrt(np.square(rows).sum(1, keepdims=True) + prior)
+    return rows / np.where(lengths > 0, lengths, 1)
 
 
 def _signs(n: int) -> Iterator[np.ndarray]:

@@ -2,7 +2,6 @@ from itertools import combinations, product
 
 import numpy as np
 import pytest
-from scipy import stats
 
 from benchmarks.calibration import band_figures, in_rounds, simulated_drops
 from cfbench.results import max_t
@@ -36,11 +35,16 @@ def test_max_t_is_the_larger_of_the_textbooks_permutation_and_bootstrap_tests(se
     losses = drawn(9, 0, 0.5, 2, 5, seed=seed)
     signs, pairs = np.array(list(product((1, -1), repeat=9))), list(combinations(losses, 2))
     resamples = np.random.default_rng(0).integers(9, size=(20_000, 9))
+    prior = 4 * np.median([np.mean((losses[one] - losses[other]) ** 2) for one, other in pairs])
+
+    def moderated_t(rows):
+        return np.abs(rows.sum(1)) / np.sqrt((rows**2).sum(1) + prior)
+
     t, resampled = {}, {}
     for pair in pairs:
         differences = losses[pair[0]] - losses[pair[1]]
-        t[pair] = np.abs(stats.ttest_1samp(signs * differences, 0, axis=1)[0])
-        resampled[pair] = np.abs(stats.ttest_1samp(differences[resamples], differences.mean(), axis=1)[0])
+        t[pair] = moderated_t(signs * differences)
+        resampled[pair] = moderated_t(differences[resamples] - differences.mean())
     expected, p = {}, 0
     while t:
         strongest = max(t, key=lambda pair: t[pair][0])
@@ -49,6 +53,27 @@ def test_max_t_is_the_larger_of_the_textbooks_permutation_and_bootstrap_tests(se
         expected[frozenset(strongest)] = p = max(p, *(np.mean(one >= observed) for one in largest))
     for pair, p in p_values(losses).items():  # within three standard errors of the resampling
         assert p == pytest.approx(expected[pair], abs=2 / 512 + 3 * np.sqrt(p * (1 - p) / max_t.RESAMPLES))
+
+
+def close_methods(rng):
+    """Return the losses of `a` and `b`, which are almost the same, and of two much worse methods."""
+    drops = rng.lognormal(1, 1.3, 80)
+    return {"a": -drops, "b": -drops + rng.normal(0, 0.05, 80), "c": rng.normal(size=80), "d": rng.normal(size=80)}
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_one_pairs_outlier_does_not_hide_the_differences_of_other_pairs(seed):
+    losses = close_methods(np.random.default_rng(seed))
+    losses["b"][0] += 30
+    assert rank_bands(losses) == {"a": (1, 2), "b": (1, 2), "c": (3, 4), "d": (3, 4)}
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_lead_that_one_unseen_example_could_reverse_is_no_finding(seed):
+    losses = close_methods(np.random.default_rng(seed))
+    losses["b"] += 0.05
+    losses["d"] += (losses["c"] - losses["d"]).mean() + 0.2  # an undecided pair that is of ordinary size
+    assert rank_bands(losses)["a"] == (1, 2)
 
 
 def test_two_methods_get_the_paired_permutation_test():
