@@ -1,4 +1,7 @@
-"""Measure how well a suite's board tells its methods apart. Run it as `python -m benchmarks.board [SUITE]`."""
+"""Measure how well a suite's board tells its methods apart, and how often the review flags an entry.
+
+Run it as `python -m benchmarks.board [SUITE]`.
+"""
 
 from statistics import median
 
@@ -7,6 +10,7 @@ import numpy as np
 from scipy.stats import spearmanr
 
 from benchmarks.showing import print_table
+from cfbench.leaderboard.carry_over import MOST_EXAMPLES, compared
 from cfbench.leaderboard.contents import Group, make_groups
 from cfbench.leaderboard.head_to_head import leader
 from cfbench.leaderboard.suites import BOARD, MAIN_SUITE
@@ -15,6 +19,8 @@ from cfbench.results.lazy import read_lazily
 from cfbench.results.overall import borda_scores
 
 SPLITS = 100
+REVIEWS = 100  # of each method
+FALSE_GAINS = (0, 0.2, 0.3, 0.5)  # in standard deviations
 
 
 def split_half_correlations(group: Group) -> list[float]:
@@ -40,6 +46,24 @@ def split_half_correlations(group: Group) -> list[float]:
     return correlations
 
 
+def flag_rate(group: Group, rival: str, false_gain: float) -> float:
+    """Return the share of simulated reviews that flag a method whose lead on the board is too high by `false_gain`.
+
+    Both the board's examples and the new ones are resampled from the stored results. No new twin is simulated.
+    """
+    runs, rng, flags = [deciding_ranking(board).losses for board in group.counted], np.random.default_rng(0), []
+    for method in (one.method for one in group.standings if one.method != rival):
+        tables = [np.array([losses[rival], losses[method]]) for losses in runs if {method, rival} <= losses.keys()]
+        tables = [table[:, ~np.isnan(table).any(0)] for table in tables]
+        leads = [(table[0] - table[1]) / table.std() for table in tables]
+        for _ in range(REVIEWS if leads else 0):
+            on_board = [rng.choice(own, len(own)) + false_gain for own in leads]
+            best = int(np.argmax([own.mean() for own in on_board]))
+            afresh = rng.choice(leads[best], min(len(leads[best]), MOST_EXAMPLES))
+            flags.append(compared(on_board[best], afresh, len(leads)).has_fallen)
+    return float(np.mean(flags))
+
+
 @click.command()
 @click.argument("suite", default=MAIN_SUITE)
 def main(suite: str) -> None:
@@ -54,6 +78,11 @@ def main(suite: str) -> None:
         better = [one.method for one in group.standings if blind.method in one.beats]
         rows.append([f"Methods that beat {blind.method}", f"{len(better)}: {', '.join(better)}"])
     rows.append(["Split-half rank correlation", f"{np.mean(correlations):.2f} (lowest {min(correlations):.2f})"])
+    if first:
+        for gain in FALSE_GAINS:
+            rows.append(
+                [f"Reviews flagged, with a false gain of {gain}", f"{flag_rate(group, first.method, gain):.1%}"]
+            )
     print_table(f"The {suite} suite", ["figure", "value"], rows)
 
 
