@@ -16,7 +16,7 @@ from cfbench.leaderboard.head_to_head import leader
 from cfbench.leaderboard.suites import BOARD, MAIN_SUITE
 from cfbench.results.boards import deciding_ranking
 from cfbench.results.lazy import read_lazily
-from cfbench.results.overall import borda_scores
+from cfbench.results.overall import borda_scores, overall
 
 SPLITS = 100
 REVIEWS = 100  # of each method
@@ -29,6 +29,7 @@ def split_half_correlations(group: Group) -> list[float]:
     An example that is in several runs is in the same half in all of them.
     """
     rankings = list(map(deciding_ranking, group.counted))
+    ranked = {one.method for one in group.standings if one.band}
     ids, rng, correlations = sorted({id_ for one in rankings for id_ in one.ids}), np.random.default_rng(0), []
     for _ in range(SPLITS):
         chosen = rng.choice(ids, len(ids) // 2, replace=False)
@@ -38,7 +39,8 @@ def split_half_correlations(group: Group) -> list[float]:
                 [
                     {method: losses[mask == half] for method, losses in ranking.losses.items()}
                     for ranking, mask in zip(rankings, masks, strict=True)
-                ]
+                ],
+                ranked,
             )
             for half in (True, False)
         )
@@ -70,10 +72,12 @@ def main(suite: str) -> None:
     (group,) = make_groups(read_lazily([BOARD / suite]))
     widths = {one.method: one.band[1] - one.band[0] + 1 for one in group.standings if one.band}
     correlations = split_half_correlations(group)
-    rows = [["Methods, with baselines", str(len(group.standings))]]
+    rows = [["Methods, with baselines", f"{len(group.standings)}, of which {group.ranked_count} have an overall rank"]]
     if first := leader(group.standings):
         rows.append([f"Places in the band of {first.method}", str(widths[first.method])])
     rows.append(["Places in the median band", f"{median(widths.values()):g}"])
+    all_widths = [one.band[1] - one.band[0] + 1 for one in overall(group.boards) if one.band]
+    rows.append(["The same, if every method is ranked", f"{median(all_widths):g}"])
     for blind in (one for one in group.standings if one.is_blind):
         better = [one.method for one in group.standings if blind.method in one.beats]
         rows.append([f"Methods that beat {blind.method}", f"{len(better)}: {', '.join(better)}"])

@@ -196,7 +196,7 @@ def _print_standing(suite: Suite, output: Path, settings: Settings) -> None:
     if not (BOARD / suite.suite).is_dir():
         note(f"There is no {BOARD / suite.suite} here. Run this in a checkout of cfbench to see the standing.")
         return
-    group = group_of(make_boards(with_board(suite, output, methods), strategies=suite.strategies), suite.suite)
+    group = group_of(make_boards(with_board(suite, output, methods), strategies=suite.strategies), suite)
     for standing in (one for one in group.standings if one.method in methods):
         click.echo("\n" + printable("\n".join(standing_of(standing.method, group))))
 

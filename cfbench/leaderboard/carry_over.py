@@ -106,7 +106,7 @@ def _rival(suite: Suite, board: Sequence[Result], runs: Collection[str]) -> str 
     """Return the suite's leader among the methods that have code here, and a result on one of these runs."""
     known = find_methods()
     able = {one.summary.method for one in board if run_name(one.summary) in runs and one.summary.cost}
-    standings = group_of(make_boards(board), suite.suite).standings if board else []
+    standings = group_of(make_boards(board), suite).standings if board else []
     first = leader([one for one in standings if one.method in able and one.method.partition(":")[0] in known])
     return first.method if first else None
 

@@ -12,7 +12,7 @@ from cfbench.core.digests import digest
 from cfbench.core.files import file_name
 from cfbench.core.selection import DEFAULT_LEVELS
 from cfbench.leaderboard.rules import Marks, mark_of
-from cfbench.leaderboard.suites import load_suite, run_name
+from cfbench.leaderboard.suites import Suite, load_suite, run_name
 from cfbench.reports.cells import figure
 from cfbench.results.boards import Board, RankedMethod, Ranking, deciding_ranking, make_boards
 from cfbench.results.overall import Standing, counted_boards, is_standardised, overall
@@ -31,6 +31,10 @@ ESTIMATED = (
     "≈ The method ran only some of that task's examples. Its score is estimated for all of them, from how it compares "
     "with the other methods on the ones that it ran."
 )
+UNRANKED = (
+    "{names}: An overall rank needs results on at least {min_runs} of the suite's runs. Each run's own table ranks all "
+    "its methods."
+)
 
 
 class Group(NamedTuple):
@@ -42,6 +46,11 @@ class Group(NamedTuple):
     counted: list[Board]
     standings: list[Standing]
     is_standardised: bool
+    min_runs: int  # for an overall rank
+
+    @property
+    def ranked_count(self) -> int:
+        return sum(standing.band is not None for standing in self.standings)
 
     @property
     def title(self) -> str:
@@ -101,6 +110,12 @@ class Group(NamedTuple):
         return ESTIMATED if self.columns and any(entry.is_estimated for entry in entries) else ""
 
     @property
+    def unranked_note(self) -> str:
+        """The note on the methods that have too few runs for an overall rank, or "" if there are none."""
+        names = ", ".join(one.method for one in self.standings if len(one.entries) < self.min_runs)
+        return UNRANKED.format(names=names, min_runs=self.min_runs) if names and self.min_runs > 1 else ""
+
+    @property
     def notices(self) -> list[str]:
         """The methods' notices, such as one about a patent, each after the names of the methods that have it."""
         methods = defaultdict(list)
@@ -128,12 +143,18 @@ def make_groups(results: Sequence[Result], metric: RankingMetric | None = None) 
     groups = []
     for name in sorted(by_suite, key=lambda name: (suites[name].order if name in suites else 0, name)):
         if boards := make_boards(by_suite[name], metric):
-            groups.append(group_of(boards, name, suites[name].description if name in suites else ""))
+            groups.append(group_of(boards, suites[name]) if name in suites else _group(boards, name))
     return groups
 
 
-def group_of(boards: list[Board], name: str, description: str = "") -> Group:
-    return Group(name, description, boards, counted_boards(boards), overall(boards), is_standardised(boards))
+def group_of(boards: list[Board], suite: Suite) -> Group:
+    return _group(boards, suite.suite, suite.description, suite.min_runs)
+
+
+def _group(boards: list[Board], name: str, description: str = "", min_runs: int = 1) -> Group:
+    counted = counted_boards(boards)
+    min_runs = min(min_runs, len(counted))  # so that a part of a suite's results can be ranked on its own
+    return Group(name, description, boards, counted, overall(boards, min_runs), is_standardised(boards), min_runs)
 
 
 def failure(ranking: Ranking) -> str:

@@ -80,10 +80,13 @@ def _run_data(board: Board, names: Sequence[str]) -> dict[str, Any]:
 def standing_of(method: str, group: Group) -> Iterator[str]:
     """Yield sentences on a method's rank, and on how it compares with the best other method."""
     own = next(one for one in group.standings if one.method == method)
-    if not own.band or not (rival := leader([one for one in group.standings if one is not own])):
+    if not (rival := leader([one for one in group.standings if one is not own])):
         return
     runs = f"on {len(own.entries)} of its {len(group.counted)} runs"
-    yield f"{method} has rank {band(*own.band).text} of {len(group.standings)} on the board, {runs}."
+    if own.band:
+        yield f"{method} has rank {band(*own.band).text} of {group.ranked_count} on the board, {runs}."
+    elif 0 < len(own.entries) < group.min_runs:
+        yield f"{method} is on the board {runs}. An overall rank needs at least {group.min_runs}."
     relation = "cannot be told from"
     if rival.method in own.beats or method in rival.beats:
         relation = f"is significantly {'better' if rival.method in own.beats else 'worse'} than"

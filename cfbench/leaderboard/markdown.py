@@ -41,7 +41,7 @@ def overall_table(group: Group, marks: Marks) -> Table:
     notes = [
         f"{board.task}, {short_name(board.predictor)} counts here, but {failed}." for board, failed in group.failures
     ]
-    notes += filter(None, [group.estimate_note, *group.notices])
+    notes += filter(None, [group.estimate_note, group.unranked_note, *group.notices])
     table = of_columns(f"Overall, under {group.strategies}", rows, notes=notes)
     return Table(table.title, table.header, table.rows, table.header.index("method") + 1, table.notes)
 

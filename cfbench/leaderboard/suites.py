@@ -81,6 +81,7 @@ class SuiteFile(Schema):
     seed: int = 0
     limit: PositiveInt
     slow_limit: PositiveInt = 100
+    min_runs: PositiveInt = 1  # a method with results on fewer runs gets no overall rank
     unit: UnitName = "token"
     metric: RankingMetric = "mask_percent"
     strategies: list[str]

@@ -1,7 +1,7 @@
 """The overall ranking of methods across tasks, by Borda count."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ class Standing(NamedTuple):
     """A method's row in the overall ranking."""
 
     method: str
-    borda: float | None  # in percent; None if it shares no task with another method
+    borda: float | None  # in percent; None if it has too few runs, or shares none with another method
     band: tuple[int, int] | None
     gain: float | None  # in standard deviations if `is_standardised`
     tokens: float | None
@@ -55,12 +55,19 @@ def _scale(ranking: Ranking, standardised: bool) -> float:
     return (float(np.nanstd(list(ranking.losses.values()))) if standardised else 0) or 1
 
 
-def overall(boards: Sequence[Board]) -> list[Standing]:
-    """Rank the methods across the boards, best first. Each board contributes its deciding ranking."""
+def overall(boards: Sequence[Board], min_runs: int = 1) -> list[Standing]:
+    """Rank the methods across the boards, best first. Each board contributes its deciding ranking.
+
+    A method on fewer than `min_runs` counted boards is still tested against the others, but takes no place among them.
+    """
     counted = {board.id: deciding_ranking(board) for board in counted_boards(boards)}
     standardised = is_standardised(boards)
-    borda = borda_scores([ranking.losses for ranking in counted.values()])
+    run_counts = Counter(method for ranking in counted.values() for method in ranking.losses)
+    eligible = {method for method, count in run_counts.items() if count >= min_runs}
+    borda = borda_scores([ranking.losses for ranking in counted.values()], eligible)
     bands, wins = _tested(list(counted.values()), standardised)
+    if eligible != run_counts.keys():
+        bands = bands_of({method: wins[method] & eligible for method in eligible})
     results, gains = defaultdict(list), defaultdict[str, list[float]](list)
     for board in boards:
         for ranking in _contributing(board):
@@ -87,21 +94,21 @@ def _in_order(standings: Sequence[Standing]) -> list[Standing]:
     left = sorted(standings, key=lambda row: (row.borda is None, -(row.borda or 0), -(row.gain or 0), row.method))
     ordered = []
     while left:
-        beaten = {method for row in left for method in row.beats}
+        beaten = {method for row in left if row.band for method in row.beats}
         # Methods that ran different tasks can beat each other in a cycle, and then Borda decides.
         first = next((i for i, row in enumerate(left) if row.method not in beaten and row.borda is not None), 0)
         ordered.append(left.pop(first))
     return ordered
 
 
-def borda_scores(runs: Sequence[Losses]) -> dict[str, float]:
-    """Return each method's Borda score in percent.
+def borda_scores(runs: Sequence[Losses], among: Collection[str] | None = None) -> dict[str, float]:
+    """Return each method's Borda score in percent, among the given methods or else among all.
 
     For each other method, take the tasks that both ran and count the fraction that this method won; a tie is half a
     win. The score is the mean of those fractions, so a method loses nothing by entering a task with strong rivals. If
     all methods ran all tasks, this is the usual Borda count as a percent of its maximum.
     """
-    methods = list(dict.fromkeys(method for losses in runs for method in losses))
+    methods = list(dict.fromkeys(method for losses in runs for method in losses if among is None or method in among))
     wins, meetings = np.zeros((2, len(methods), len(methods)))
     for means in map(adjusted_means, runs):
         totals = np.array([means.get(method, np.nan) for method in methods])

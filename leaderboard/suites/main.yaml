@@ -4,6 +4,7 @@ description: Sentiment and inference on three models and their twins. It trains 
 order: 1
 limit: 500
 slow_limit: 100
+min_runs: 2
 unit: word
 metric: drop
 strategies: [neutral, erase]

@@ -15,11 +15,15 @@ import yaml
 from cfbench.core.errors import UserError
 from cfbench.data.examples import load_split
 from cfbench.leaderboard.carry_over import Outcome, compared, verdict
+from cfbench.leaderboard.contents import group_of
+from cfbench.leaderboard.head_to_head import standing_of
 from cfbench.leaderboard.isolation import Job
+from cfbench.leaderboard.markdown import overall_table
 from cfbench.leaderboard.repeating import require_alike
 from cfbench.leaderboard.rules import mark_of
-from cfbench.leaderboard.suites import SuiteRun
+from cfbench.leaderboard.suites import SuiteRun, load_suite
 from cfbench.predictors import twins
+from cfbench.results.boards import make_boards
 from cfbench.results.files import read_result, read_results
 from cfbench.run.recording import write_results
 
@@ -50,6 +54,22 @@ def test_a_slow_method_has_fewer_examples_and_shares_the_ranking(cli, profile):
     options = f"--task demo --profile {profile} --unit word --top-k 1,2 --strategy erase --output short"
     cli(f"evaluate {options} --metric drop --limit 3 --method position")
     assert "lacks the example" in cli(f"submit short {SUITE} --tuned-on nothing", status=2).stderr
+
+
+def test_a_method_with_too_few_runs_is_told_why_it_has_no_overall_rank():
+    write_suite({"task": "demo", "profile": "quick", "methods": ["random"]}, min_runs=2)
+    suite, flips = load_suite("own.yaml"), {"a": [20] * 12, "b": [30] * 12, "random": [50] * 12}
+    first = [made_up.result(method, own, name="one") for method, own in (flips | {"once": [10] * 12}).items()]
+    second = [made_up.result(method, own, name="two", weights="2") for method, own in flips.items()]
+    group = group_of(make_boards(first + second), suite)
+    assert next(standing_of("a", group)) == "a has rank 1 of 3 on the board, on 2 of its 2 runs."
+    place, comparison, _ = standing_of("once", group)
+    assert place == "once is on the board on 1 of its 2 runs. An overall rank needs at least 2."
+    assert comparison.endswith("it is significantly better than the leader, a.")
+    assert overall_table(group, {}).notes[0].startswith("once: An overall rank needs results on at least 2 ")
+
+    alone = group_of(make_boards(first), suite)  # one run's results, without the rest of the suite
+    assert (alone.standings[0].method, alone.ranked_count, alone.unranked_note) == ("once", 4, "")
 
 
 @pytest.mark.parametrize("task", ["demo", "demo_choice", "demo_qa"])

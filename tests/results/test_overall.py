@@ -37,6 +37,16 @@ def test_a_method_is_listed_below_one_that_is_significantly_better_although_it_w
     assert [one.borda for one in found] == pytest.approx([200 / 3, 250 / 3, 0])
 
 
+def test_a_method_with_too_few_runs_is_tested_but_takes_no_place():
+    usual = {"a": [20] * 10, "b": [30] * 10, "random": [50] * 10}
+    boards = make_boards(run_of_40("1", **usual, once=[10] * 10) + run_of_40("2", **usual))
+    assert [(one.method, one.band) for one in overall(boards)][:2] == [("once", (1, 1)), ("a", (2, 2))]
+    found = overall(boards, min_runs=2)
+    expected = [("a", (1, 1), 100), ("b", (2, 2), 50), ("random", (3, 3), 0), ("once", None, None)]
+    assert [(one.method, one.band, one.borda) for one in found] == expected
+    assert found[-1].beats == {"a", "b", "random"}
+
+
 def test_methods_that_beat_each_other_in_a_cycle_are_all_listed():
     pairs = ["ab", "bc", "ca"]
     results = [one for pair in pairs for one in run_of_40(pair, **{pair[0]: [10] * 10, pair[1]: [40] * 10})]
