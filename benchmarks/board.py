@@ -10,17 +10,17 @@ import numpy as np
 from scipy.stats import spearmanr
 
 from benchmarks.showing import print_table
-from cfbench.leaderboard.carry_over import MOST_EXAMPLES, compared
+from cfbench.leaderboard.carry_over import MOST_EXAMPLES, compared, leads
 from cfbench.leaderboard.contents import Group, make_groups
 from cfbench.leaderboard.head_to_head import leader
-from cfbench.leaderboard.suites import BOARD, MAIN_SUITE
+from cfbench.leaderboard.suites import BOARD, MAIN_SUITE, load_suite
 from cfbench.results.boards import deciding_ranking
 from cfbench.results.lazy import read_lazily
 from cfbench.results.overall import borda_scores, overall
 
 SPLITS = 100
 REVIEWS = 100  # of each method
-FALSE_GAINS = (0, 0.2, 0.3, 0.5)  # in standard deviations
+INFLATIONS = (0, 0.2, 0.3, 0.5)  # added to a method's lead on the board, in standard deviations
 
 
 def split_half_correlations(group: Group) -> list[float]:
@@ -48,21 +48,29 @@ def split_half_correlations(group: Group) -> list[float]:
     return correlations
 
 
-def flag_rate(group: Group, rival: str, false_gain: float) -> float:
-    """Return the share of simulated reviews that flag a method whose lead on the board is too high by `false_gain`.
+def leads_over(rival: str, group: Group) -> list[list[np.ndarray]]:
+    """Return each other method's leads over the rival, for every run that both have."""
+    suite, runs = load_suite(group.name), [deciding_ranking(board).results for board in group.counted]
+    found = (
+        [leads(suite, run[one.method], run[rival]) for run in runs if {one.method, rival} <= run.keys()]
+        for one in group.standings
+        if one.method != rival
+    )
+    return list(filter(None, found))
 
-    Both the board's examples and the new ones are resampled from the stored results. No new twin is simulated.
+
+def flag_rate(methods: list[list[np.ndarray]], inflation: float) -> float:
+    """Return the share of simulated reviews that flag a method whose lead on the board is too high by `inflation`.
+
+    Both the board's examples and the new ones are resampled from the stored leads. No new twin is simulated.
     """
-    runs, rng, flags = [deciding_ranking(board).losses for board in group.counted], np.random.default_rng(0), []
-    for method in (one.method for one in group.standings if one.method != rival):
-        tables = [np.array([losses[rival], losses[method]]) for losses in runs if {method, rival} <= losses.keys()]
-        tables = [table[:, ~np.isnan(table).any(0)] for table in tables]
-        leads = [(table[0] - table[1]) / table.std() for table in tables]
-        for _ in range(REVIEWS if leads else 0):
-            on_board = [rng.choice(own, len(own)) + false_gain for own in leads]
+    rng, flags = np.random.default_rng(0), []
+    for runs in methods:
+        for _ in range(REVIEWS):
+            on_board = [rng.choice(own, len(own)) + inflation for own in runs]
             best = int(np.argmax([own.mean() for own in on_board]))
-            afresh = rng.choice(leads[best], min(len(leads[best]), MOST_EXAMPLES))
-            flags.append(compared(on_board[best], afresh, len(leads)).has_fallen)
+            afresh = rng.choice(runs[best], min(len(runs[best]), MOST_EXAMPLES))
+            flags.append(compared(on_board[best], afresh, len(runs)).has_fallen)
     return float(np.mean(flags))
 
 
@@ -83,10 +91,9 @@ def main(suite: str) -> None:
         rows.append([f"Methods that beat {blind.method}", f"{len(better)}: {', '.join(better)}"])
     rows.append(["Split-half rank correlation", f"{np.mean(correlations):.2f} (lowest {min(correlations):.2f})"])
     if first:
-        for gain in FALSE_GAINS:
-            rows.append(
-                [f"Reviews flagged, with a false gain of {gain}", f"{flag_rate(group, first.method, gain):.1%}"]
-            )
+        methods = leads_over(first.method, group)
+        for amount in INFLATIONS:
+            rows.append([f"Reviews flagged, if the lead is {amount} too high", f"{flag_rate(methods, amount):.1%}"])
     print_table(f"The {suite} suite", ["figure", "value"], rows)
 
 

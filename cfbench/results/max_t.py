@@ -2,9 +2,9 @@
 
 A pair's statistic is the sum of its differences over the root of their sum of squares. That is an increasing function
 of the paired t statistic, and it is also defined when the differences have no variance. As in a moderated t test (Smyth
-2004), the sum of squares also gets a few differences of a typical pair's size. Otherwise, two methods that differ much
-only on rare examples would get a large statistic in every sample or resample that misses those examples. In a sample,
-that is a false finding. In the resamples, it raises the critical value so far that no pair is found to differ.
+2004), a prior is then added to the sum of squares: a few squared differences of a typical pair's size. Without it, two
+methods with large differences only on rare examples would get a large statistic whenever those examples are missing.
+In a sample, that gives a false positive. In the resamples, it raises the critical value so that no pair is significant.
 
 The statistic is tested against two null distributions, and the larger p-value counts:
 - Giving each example a random sign is exact on any number of examples, but only if the differences are symmetric.
@@ -79,7 +79,8 @@ def _resampled(rows: np.ndarray, counts: np.ndarray) -> np.ndarray:
     Ties stay ties, since they say nothing about which method is better.
     """
     differs = rows != 0
-    prior = np.maximum(1 - np.square(rows).sum(1, keepdims=True), ROUNDING).astype(np.float32)  # see `_scaled`
+    # The rows come from `_scaled`, so the prior, on their scale, is 1 minus their sum of squares.
+    prior = np.maximum(1 - np.square(rows).sum(1, keepdims=True), ROUNDING).astype(np.float32)
     centred = rows - differs * rows.sum(1, keepdims=True) / np.maximum(differs.sum(1, keepdims=True), 1)
     centred = np.where(np.abs(centred) > ROUNDING, centred, 0).astype(np.float32)
     return centred @ counts / np.sqrt(np.square(centred) @ counts + prior)
@@ -102,8 +103,8 @@ def _differences(samples: Sequence[Sample], pairs: np.ndarray, n: int) -> Iterat
 
 def _typical_square(differences: Iterator[np.ndarray]) -> float:
     """Return the median, over the pairs that differ, of the mean square of a pair's non-zero differences."""
-    squares = [np.square(row[row != 0]).mean() for rows in differences for row in rows if row.any()]
-    return float(np.median(squares)) if squares else 0.0
+    squares = np.concatenate([np.square(rows).sum(1) / np.count_nonzero(rows, 1).clip(min=1) for rows in differences])
+    return float(np.median(squares[squares > 0])) if squares.any() else 0.0
 
 
 def _scaled(rows: np.ndarray, prior: float) -> np.ndarray:

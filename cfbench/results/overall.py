@@ -58,7 +58,7 @@ def _scale(ranking: Ranking, standardised: bool) -> float:
 def overall(boards: Sequence[Board], min_runs: int = 1) -> list[Standing]:
     """Rank the methods across the boards, best first. Each board contributes its deciding ranking.
 
-    A method on fewer than `min_runs` counted boards is still tested against the others, but takes no place among them.
+    A method on fewer than `min_runs` counted boards is still tested against the others, but gets no overall rank.
     """
     counted = {board.id: deciding_ranking(board) for board in counted_boards(boards)}
     standardised = is_standardised(boards)
