@@ -1,4 +1,7 @@
-"""The commands that take a new method or task to the leaderboard, in their order: new, validate, submit, review."""
+"""The commands that take a new method or task to the leaderboard, in their order: new, validate, submit, review.
+
+`rescore` keeps the leaderboard's entries when cfbench changes its edits.
+"""
 
 import shlex
 from importlib import resources
@@ -16,14 +19,17 @@ from cfbench.core.console import note, printable
 from cfbench.core.errors import UserError, unknown
 from cfbench.core.files import ensure_writable, write_atomically
 from cfbench.data.text_files import read_json_lines
-from cfbench.leaderboard import reviewing, submitting
+from cfbench.leaderboard import rescoring, reviewing, submitting
 from cfbench.leaderboard.rules import ALL_SUITES, add_marks, check_suites, mark_of, require_untouched
-from cfbench.leaderboard.suites import BOARD, DEFAULT_SUITE, load_suite
+from cfbench.leaderboard.suites import BOARD, DEFAULT_SUITE, MAIN_SUITE, load_suite
 from cfbench.reports.rendering import markdown_text
 from cfbench.reports.report import csv_table
 from cfbench.run.validation import check_path
 
 _SUITE_HELP = "The suite (the fixed set of runs that an entry needs): a name from 'cfbench ls suites', or a YAML file."
+_board = click.option(
+    "--board", type=options.OUTPUT, default=str(BOARD), show_default=True, help="The leaderboard's folder of results."
+)
 
 
 @click.group()
@@ -193,9 +199,7 @@ def _validate_entries(
     help="Comma-separated methods to submit. [default: all in RESULTS that are not on the leaderboard yet]",
 )
 @click.option("--tuned-on", required=True, help="The data that the method was developed on, or 'nothing'.")
-@click.option(
-    "--board", type=options.OUTPUT, default=str(BOARD), show_default=True, help="The leaderboard's folder of results."
-)
+@_board
 @click.option("--replace", is_flag=True, help="Overwrite your own entry, if it is not merged yet. Needs --method.")
 @click.option(
     "--pin",
@@ -255,3 +259,21 @@ def review(change: Path, base: Path, suite: str | None) -> None:
     except UserError as error:
         click.echo(f"**Refused.** {markdown_text(str(error))}")
         raise
+
+
+@click.command()
+@options.suite(MAIN_SUITE, "The suite: a name from 'cfbench ls suites', or a YAML file.")
+@click.option("--task", "tasks", multiple=True, help="Only this run, as in sst2/quick, or this task's runs.")
+@_board
+def rescore(suite: str, tasks: tuple[str, ...], board: Path) -> None:
+    """For maintainers: score a suite's stored attributions again, after cfbench has changed a strategy's edits.
+
+    It rewrites the results and the pins of each outdated run, and needs no method's code.
+
+    \b
+    Example:
+      cfbench rescore --suite main --task sst2/quick
+    """
+    loaded = load_suite(suite)
+    for line in rescoring.rescore(loaded, loaded.runs_named(tasks), board):
+        note(line)

@@ -31,6 +31,7 @@ COMMANDS = {
     "validate": ("contributing", "Check method, task, profile, score and result files."),
     "submit": ("contributing", "Add your results to the leaderboard, for a pull request."),
     "review": ("contributing", "Run the leaderboard's pull request checks on a checkout."),
+    "rescore": ("contributing", "Score a leaderboard's attributions under changed edits."),
     "ls": ("installation", "List the tasks, methods, strategies, profiles or suites."),
     "cache": ("installation", "Show or clear the cached work and trained models."),
     "completion": ("installation", "Print a tab completion script for your shell."),

@@ -24,6 +24,7 @@ from cfbench.attribution.registry import Method, Passes, find_methods
 from cfbench.attribution.running import Attribution
 from cfbench.config.settings import Settings, parse_names
 from cfbench.core.cache import Cache
+from cfbench.core.digests import digest
 from cfbench.core.errors import UserError
 from cfbench.core.text import Example
 from cfbench.leaderboard.running import Job, plan_of, run_afresh
@@ -100,7 +101,13 @@ def _ask(request: Request) -> Reply:
 def replaying(label: str, attributions: Mapping[str, Attribution]) -> ChosenMethod:
     """Make a method that returns these scores, so that the pipeline checks them like any other method's."""
     method = Method(label, partial(_stored, attributions), batched=False, version=1, passes=lambda _: Passes())
-    return ChosenMethod(label, method, {}, {"name": label})
+    scores = digest(sorted((id_, one.scores) for id_, one in attributions.items()))  # which keys them in the cache
+    return ChosenMethod(label, method, {}, {"name": label}, depends_on={"scores": scores})
+
+
+def replaying_result(result: Result) -> ChosenMethod:
+    stored = {record.id: Attribution(record.scores, record.error, False, 0, 0, 0) for record in result.records}
+    return replaying(result.summary.method, stored)
 
 
 def _stored(attributions: Mapping[str, Attribution], item: Item) -> Any:

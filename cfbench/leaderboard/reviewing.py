@@ -220,16 +220,14 @@ def _replayed(
     suite: Suite, claimed: Result, seed: int, count: int | None = None, include_paths: Sequence[Path] = ()
 ) -> Result | None:
     """Return the result of its stored scores under the edits of this seed, unless its weights or versions differ."""
-    from cfbench.attribution.running import Attribution
-    from cfbench.leaderboard.isolation import replaying
+    from cfbench.leaderboard.isolation import replaying_result
 
     label, run = claimed.summary.method, suite.run_of(claimed.summary)
     assert run is not None
     if (pin := suite.pins[suite.pin_name(run, label)]).outdated:
         return None
     plan = bare_plan(suite, run, include_paths)
-    stored = {record.id: Attribution(record.scores, record.error, False, 0, 0, 0) for record in claimed.records}
-    changed = replace(plan, methods=[replaying(label, stored)], settings=replace(plan.settings, seed=seed))
+    changed = replace(plan, methods=[replaying_result(claimed)], settings=replace(plan.settings, seed=seed))
     (again,) = run_afresh(changed, pinned_examples(pin, plan, count))
     return again if _models_of(again) == _models_of(claimed) else None
 

@@ -109,9 +109,7 @@ def _pinned(plan: Plan, suite: Suite, run: SuiteRun) -> Plan:
 
 def _chosen_runs(suite: Suite, tasks: Sequence[str], given: Settings, for_a_file: bool) -> list[SuiteRun]:
     """Return the runs that `tasks` names, or all. Refuse a setting that the suite fixes."""
-    if odd := [task for task in tasks if not any(task in (run.task, run.name) for run in suite.runs)]:
-        raise UserError(f"The suite has no run '{odd[0]}'. Choose from: {', '.join(run.name for run in suite.runs)}.")
-    runs = [run for run in suite.runs if not tasks or {run.task, run.name} & set(tasks)]
+    runs = suite.runs_named(tasks)
     usual = _USUAL | {"metric": (Settings.metric, suite.metric), "unit": (Settings.unit,)}
     if len(units := {run.unit or suite.unit for run in runs}) == 1:
         usual["unit"] += (*units,)

@@ -3,7 +3,7 @@
 import gzip
 import json
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -45,24 +45,32 @@ def submit(
     for path in [path for path in new if path.exists() and not replaces]:
         note(f"{new.pop(path).summary.method} is on the board already, as {path}. --replace renews it.")
     existing = [LazyResult(path) for path in summaries_in(board / suite.suite) if path not in new]
-    packed = {path: _for_the_board(audited(result.path), suite, tuned_on) for path, result in new.items()}
+    packed = {path: for_the_board(audited(result.path), suite, tuned_on) for path, result in new.items()}
     _require_every_run(suite, list(packed.values()), existing)
     require_anchors(suite, [*existing, *packed.values()])
     ensure_writable(board, "Run this in a checkout of cfbench, or give --board.")
     for path, result in packed.items():
-        as_json = compact_json if suite.compact else partial(record_json, is_brief=True)
-        rows = "".join(f"{as_json(record)}\n" for record in result.records)
-        with written_atomically(path.with_suffix(PACKED_SUFFIX)) as file:
-            file.write(gzip.compress(rows.encode(), mtime=0))
-        write_atomically(path, f"{result.summary.model_dump_json(indent=1)}\n")
+        write_entry(suite, path, result)
     if pin:
         rewrite(suite.pins_path, partial(_with_pins, suite))
     return list(packed)
 
 
+def write_entry(suite: Suite, path: Path, result: Result) -> None:
+    as_json = compact_json if suite.compact else partial(record_json, is_brief=True)
+    rows = "".join(f"{as_json(record)}\n" for record in result.records)
+    with written_atomically(path.with_suffix(PACKED_SUFFIX)) as file:
+        file.write(gzip.compress(rows.encode(), mtime=0))
+    write_atomically(path, f"{result.summary.model_dump_json(indent=1)}\n")
+
+
 def _with_pins(suite: Suite, text: str) -> str:
-    """Add the suite's pins to the text of its pins file, one on each line. Those that the file has stay as they are."""
-    pins = {name: pin.model_dump(mode="json") for name, pin in suite.pins.items()} | json.loads(text or "{}")
+    """Add the suite's pins to the text of its pins file. Those that the file has stay as they are."""
+    return pins_text({name: pin.model_dump(mode="json") for name, pin in suite.pins.items()} | json.loads(text or "{}"))
+
+
+def pins_text(pins: Mapping[str, object]) -> str:
+    """Return a pins file's text, with one pin on each line."""
     compact = partial(json.dumps, separators=(",", ":"), ensure_ascii=False)
     return "{\n" + ",\n".join(f" {compact(name)}: {compact(pin)}" for name, pin in sorted(pins.items())) + "\n}\n"
 
@@ -148,7 +156,7 @@ def _twin_of(suite: Suite, summary: Summary) -> TwinWords:
     return words
 
 
-def _for_the_board(result: Result, suite: Suite, tuned_on: str) -> Result:
+def for_the_board(result: Result, suite: Suite, tuned_on: str) -> Result:
     """Reduce a result to the suite's strategies, remove its texts and local paths, and mark it as submitted."""
     summary, records = result.summary, result.records
     for record in records:

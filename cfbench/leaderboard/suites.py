@@ -4,7 +4,7 @@ A suite is a YAML file. Its pins are in NAME.pins.json beside it, which `cfbench
 """
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -116,6 +116,14 @@ class Suite(SuiteFile):
     def pinned_runs(self) -> list[SuiteRun]:
         """The runs that accept submissions."""
         return [run for run in self.runs if run.name in self.pins]
+
+    def runs_named(self, names: Sequence[str]) -> list[SuiteRun]:
+        """Return the runs that have one of these names or tasks. Without any, return all."""
+        if odd := [name for name in names if not any(name in (run.task, run.name) for run in self.runs)]:
+            raise UserError(
+                f"The suite has no run '{odd[0]}'. Choose from: {', '.join(run.name for run in self.runs)}."
+            )
+        return [run for run in self.runs if not names or {run.task, run.name} & set(names)]
 
     def limit_of(self, run: SuiteRun, method: str = "") -> int:
         """Return the number of examples that the method must have on this run."""

@@ -452,6 +452,7 @@ class Summary(BaseModel):
     truncated: int = 0  # the number of texts that were cut to fit the context window
     cost: Cost | None  # unknown for scores that were computed elsewhere
     fit_cost: Cost | None = None  # of fitting the method, which is paid once and is no part of `cost`
+    input_tokens: PositiveInt | None = _optional()  # of all examples together, which is the cost of one pass over them
     about: About = About()
     replacements: list[str] = []  # the token strategies that the method itself used
     shortcut: RuleCheck | None = None
@@ -477,6 +478,11 @@ class Summary(BaseModel):
     def mean_tokens(self) -> float | None:
         """The method's mean cost per example, or None if it is unknown."""
         return self.cost.tokens / self.n if self.cost else None
+
+    @property
+    def passes(self) -> float | None:
+        """The method's cost in passes over an example, forward or backward, or None if it is unknown."""
+        return self.cost.tokens / self.input_tokens if self.cost and self.input_tokens else None
 
     @property
     def can_flip(self) -> int:

@@ -134,6 +134,7 @@ def make_result(
         truncated=len({example_id(one.example.id) for one in predictions if one.is_truncated}),
         cost=None if method.file else total_cost(in_order),
         fit_cost=state.cost if (state := run.models.state_of(method)) else None,
+        input_tokens=sum({example_id(one.example.id): one.encoded.size for one in predictions}.values()),
         about=About(
             description=declared.summary, citation=declared.citation, notice=notice_of(method), blind=declared.blind
         ),

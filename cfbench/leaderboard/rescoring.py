@@ -1,0 +1,83 @@
+"""Scoring a board's stored attributions again, after cfbench has changed the edits of one of its suite's strategies."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from cfbench.core.errors import UserError
+from cfbench.core.files import ensure_writable, rewrite
+from cfbench.leaderboard.rules import DROP_TOLERANCE
+from cfbench.leaderboard.running import bare_plan, pinned_examples
+from cfbench.leaderboard.submitting import for_the_board, pins_text, write_entry
+from cfbench.leaderboard.suites import Pin, Suite, SuiteRun
+from cfbench.results.files import LazyResult, audited, summaries_in
+from cfbench.results.schema import Result, strategy_version, version_changes
+
+
+def rescore(suite: Suite, runs: Sequence[SuiteRun], board: Path) -> Iterator[str]:
+    """Renew the results and the pins of the outdated runs, one run at a time. Yield a line about each."""
+    ensure_writable(board, "Run this in a checkout of cfbench, or give --board.")
+    stored = [LazyResult(path) for path in summaries_in(board / suite.suite)]
+    for run in runs:
+        paths: dict[str, list[Path]] = {}  # by pin
+        for result in (one for one in stored if suite.run_of(one.summary) == run):
+            paths.setdefault(suite.pin_name(run, result.summary.method), []).append(result.path)
+        if not (paths := {name: own for name, own in paths.items() if suite.pins[name].outdated}):
+            yield f"{run.name} has no outdated result."
+            continue
+        setup = suite.pins[next(iter(paths))].setup
+        if changes := " and ".join(version_changes(setup.versions, setup.current_versions)):
+            yield (
+                f"{run.name} is left as it is. cfbench has changed {changes}, so its attributions no longer hold. "
+                "Remove its pins and results, and run it again."
+            )
+            continue
+        renewed: dict[Path, Result] = {}
+        pins = {}
+        for name, own in paths.items():
+            results = _rescored(suite, run, suite.pins[name], list(map(audited, own)))
+            renewed |= zip(own, results, strict=True)
+            pins[name] = suite.pins[name].model_copy(update={"strategies": results[0].summary.strategies})
+        for path, result in renewed.items():
+            write_entry(suite, path, result)
+        rewrite(suite.pins_path, partial(_with_pins_replaced, pins))
+        yield f"{run.name} has {len(renewed)} results under the new edits."
+
+
+def _with_pins_replaced(pins: dict[str, Pin], text: str) -> str:
+    return pins_text(json.loads(text) | {name: pin.model_dump(mode="json") for name, pin in pins.items()})
+
+
+def _rescored(suite: Suite, run: SuiteRun, pin: Pin, results: list[Result]) -> list[Result]:
+    """Return the results with new searches under the outdated strategies. Their scores, costs and others stay."""
+    from cfbench.leaderboard.isolation import replaying_result
+    from cfbench.run.pipeline import run_pipeline
+    from cfbench.run.runner import started
+
+    plan = bare_plan(suite, run)
+    outdated = {name for name, own in pin.strategies.items() if own["version"] != strategy_version(own)}
+    strategies = {name: editor for name, editor in plan.strategies.items() if name in outdated}
+    plan = replace(plan, methods=list(map(replaying_result, results)), strategies=strategies, ood_methods=run.ood)
+    with started([plan]) as (started_run,):
+        replayed = run_pipeline(started_run, examples=pinned_examples(pin, plan))
+    return [_merged(suite, old, new) for old, new in zip(results, replayed, strict=True)]
+
+
+def _merged(suite: Suite, old: Result, new: Result) -> Result:
+    summary, by_id = old.summary, {record.id: record for record in new.records}
+    assert summary.submission
+    for record in old.records:
+        again = by_id.get(record.id)
+        if not again or (again.textless, again.units) != (record.textless, record.units):
+            raise UserError(f"On {summary.task}, the example {record.id} now gets another prediction. Run it again.")
+        if abs(again.margin - record.margin) > DROP_TOLERANCE * (1 + abs(record.margin)):
+            raise UserError(f"On {summary.task}, the example {record.id} now gets another margin. Run it again.")
+        record.strategies |= again.strategies
+    changes = {
+        "strategies": summary.strategies | new.summary.strategies,
+        "step_seconds": {name: own for name, own in summary.step_seconds.items() if name not in new.summary.results},
+        "input_tokens": new.summary.input_tokens,
+    }
+    return for_the_board(Result(summary.model_copy(update=changes), old.records), suite, summary.submission.tuned_on)
