@@ -1,6 +1,7 @@
 """Models with random weights, for measuring without a download. Speed doesn't depend on what a model knows."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,13 @@ GEMMA_2B = (
     2048,
     8,
     {"vocab_size": 256_000, "intermediate_size": 16_384, "num_key_value_heads": 1, "head_dim": 256},
+)
+LLAMA_8B = (
+    "llama",
+    32,
+    4096,
+    32,
+    {"vocab_size": 128_256, "intermediate_size": 14_336, "num_key_value_heads": 8, "max_position_embeddings": 131_072},
 )
 PYTHIA_1_4B = ("gpt_neox", 24, 2048, 16, {"vocab_size": 50_304, "intermediate_size": 8192})
 TINY = ("llama", 2, 32, 2, {"vocab_size": 2000, "intermediate_size": 64, "initializer_range": 0.2})
@@ -59,6 +67,13 @@ def _profile(folder: Path, predictor: dict[str, Any], editors: dict[str, Any]) -
 
 
 def _save(folder: Path, shape: Shape, device: torch.device) -> str:
+    for part in built(shape, device):
+        part.save_pretrained(folder / shape[0])
+    return str(folder / shape[0])
+
+
+def built(shape: Shape, device: torch.device, texts: Sequence[str] = ()) -> tuple[Any, Any]:
+    """Return a model in bfloat16, and a tokenizer that has also learnt from `texts`."""
     kind, layers, width, heads, rest = shape
     transformers.logging.disable_progress_bar()
     config = transformers.AutoConfig.for_model(
@@ -67,12 +82,11 @@ def _save(folder: Path, shape: Shape, device: torch.device) -> str:
     torch.manual_seed(0)
     with device:
         auto = transformers.AutoModelForMaskedLM if kind == "bert" else transformers.AutoModelForCausalLM
-        auto.from_config(config, dtype=torch.bfloat16).save_pretrained(folder / kind)
-    _tokenizer(min(4000, config.vocab_size), has_mask=kind == "bert").save_pretrained(folder / kind)
-    return str(folder / kind)
+        model = auto.from_config(config, dtype=torch.bfloat16)
+    return model, _tokenizer(min(4000, config.vocab_size), kind == "bert", texts)
 
 
-def _tokenizer(size: int, has_mask: bool) -> Any:
+def _tokenizer(size: int, has_mask: bool, more: Sequence[str]) -> Any:
     """Learnt from the demo's own texts, so that there a word is about a token, as with a real vocabulary."""
     core = Tokenizer(models.BPE())
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
@@ -85,6 +99,6 @@ def _tokenizer(size: int, has_mask: bool) -> Any:
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    core.train_from_iterator(texts, trainer)
+    core.train_from_iterator([*texts, *more], trainer)
     roles = {"pad_token": "<pad>", "eos_token": "<eos>"} | ({"mask_token": "[MASK]"} if has_mask else {})
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core, **roles)

@@ -9,33 +9,35 @@ from pydantic import Field
 from cfbench import Item, Passes, method
 from cfbench.attribution import coalitions, log_probabilities, score_all, target_minus_foil
 
+Samples = Annotated[int, Field(gt=0, le=100_000)]
+EXTRA = 32  # samples beyond two for each unit. Lundberg and Lee's package has 2,048
 MOST_DENSE_UNITS = 1024  # above this, the matrix of all coalitions would take too much memory
 ORDERS, PAIRS_AT_ONCE, MOST_ITERATIONS = 16, 128, 300  # for such texts. More iterations mostly fit the noise
 
 
-def _passes(units: int, samples: int | None) -> Passes:
+def _passes(units: int, samples: int | None, extra: int) -> Passes:
     # Many coalitions hold just one unit or lack just one, so they share long prefixes. A long text has fewer of those,
     # and its other coalitions differ within a few tokens.
-    return Passes(scores=min(2**units, 2 + (samples or 2 * units + 32)), alike=1.5 / (4 + units**0.5 / 4))
+    return Passes(scores=min(2**units, 2 + (samples or 2 * units + extra)), alike=1.5 / (4 + units**0.5 / 4))
 
 
-@method("kernelshap", batched=True, passes=_passes, citation="Lundberg and Lee 2017")
-def kernelshap(items: list[Item], samples: Annotated[int, Field(gt=0, le=100_000)] | None = None) -> list[np.ndarray]:
-    """KernelSHAP of the target's minus the foil's log-probability; 2n + 32 samples for n units.
+@method("kernelshap", batched=True, passes=_passes, citation="Kamahi and Yaghoobzadeh 2024")
+def kernelshap(items: list[Item], samples: Samples | None = None, extra: Samples = EXTRA) -> list[np.ndarray]:
+    """A variant of KernelSHAP (Lundberg and Lee 2017): the target's minus the foil's, from 2n + extra samples.
 
-    Without labels: KernelSHAP of the margin; 2n + 32 samples for n units.
+    Without labels: KernelSHAP (Lundberg and Lee 2017) of the margin, from 2n + extra samples for n units.
     """
-    found = shapley_values(items, samples)
+    found = shapley_values(items, samples, extra)
     return [target_minus_foil(values) if items[0].decision == "label" else values[0] for values in found]
 
 
-def shapley_values(items: list[Item], samples: int | None = None) -> list[np.ndarray]:
+def shapley_values(items: list[Item], samples: int | None = None, extra: int = EXTRA) -> list[np.ndarray]:
     """Return each item's Shapley values (2, units) for the target and the foil, from one set of forward passes.
 
     For a choice or an answer they are those of the margin (1, units).
     """
     short = [item for item in items if len(item.units) <= MOST_DENSE_UNITS]
-    designs = [design(len(item.units), samples or 2 * len(item.units) + 32, item.rng) for item in short]
+    designs = [design(len(item.units), samples or 2 * len(item.units) + extra, item.rng) for item in short]
     keeps = [np.vstack([np.zeros(kept.shape[1], bool), np.ones(kept.shape[1], bool), kept]) for kept, _ in designs]
     found = []
     for item, (kept, weights), scores in zip(
@@ -43,7 +45,12 @@ def shapley_values(items: list[Item], samples: int | None = None) -> list[np.nda
     ):
         values = _values(item, scores)
         found.append(regress(kept, weights, values[2:] - values[0], values[1] - values[0]))
-    return [found.pop(0) if len(item.units) <= MOST_DENSE_UNITS else _of_a_long_text(item, samples) for item in items]
+    return [
+        found.pop(0)
+        if len(item.units) <= MOST_DENSE_UNITS
+        else _of_a_long_text(item, samples or 2 * len(item.units) + extra)
+        for item in items
+    ]
 
 
 def _values(item: Item, scores: np.ndarray) -> np.ndarray:
@@ -86,7 +93,7 @@ def regress(kept: np.ndarray, weights: np.ndarray, gains: np.ndarray, total: np.
     return (departures + total / kept.shape[1]).T
 
 
-def _of_a_long_text(item: Item, samples: int | None) -> np.ndarray:
+def _of_a_long_text(item: Item, samples: int) -> np.ndarray:
     """Fit the same regression in memory that is linear in the units.
 
     A coalition is a run of neighbours in one of a few random circular orders, and so still a uniform draw for its size.
@@ -95,7 +102,7 @@ def _of_a_long_text(item: Item, samples: int | None) -> np.ndarray:
     from scipy.sparse.linalg import LinearOperator, lsqr
 
     units, rng = len(item.units), item.rng
-    sizes = _sizes_of_pairs(units, samples or 2 * units + 32, rng)
+    sizes = _sizes_of_pairs(units, samples, rng)
     places = rng.permuted(np.tile(np.arange(units), (ORDERS, 1)), axis=1)  # of each unit in each order
     orders, starts = rng.integers(ORDERS, size=len(sizes)), rng.integers(units, size=len(sizes))
     in_order, ends = places.argsort(axis=1), (starts + sizes) % units

@@ -1,6 +1,10 @@
-"""LIME, and the form of LIME by Klemen (2021) in which a generator fills the removed units."""
+"""Two forms of LIME by Klemen (2021): with the pad token for removed units, and with a generator that fills them.
 
-from typing import TYPE_CHECKING, Annotated
+The options of `lime` also give the original by Ribeiro, Singh and Guestrin (2016).
+"""
+
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import numpy as np
 from pydantic import Field
@@ -31,17 +35,22 @@ def _one_filled(items: list[Item]) -> list["Row"]:
 @method(
     "lime",
     batched=True,
-    passes=lambda units, samples: Passes(scores=samples),
+    passes=lambda units, samples, **_: Passes(scores=samples),
     perturbs=_one_padded,
-    citation="Ribeiro, Singh and Guestrin 2016",
+    citation="Klemen 2021",
 )
-def lime(items: list[Item], samples: Samples = 100) -> list[np.ndarray]:
-    """LIME of the target's probability, with the pad token for removed units.
+def lime(
+    items: list[Item],
+    samples: Samples = 100,
+    removal: Literal["pad", "erase"] = "pad",
+    width: Annotated[float, Field(ge=0.05, le=100)] = 1.0,
+) -> list[np.ndarray]:
+    """Klemen's variant of LIME (Ribeiro et al. 2016), of the target's probability.
 
-    Without labels: LIME of the margin, with the pad token for removed units.
+    Without labels: Klemen's variant of LIME (Ribeiro et al. 2016), of the margin.
     """
     keeps = [draw_keeps(item, samples) for item in items]
-    return list(map(regress, keeps, target_values(items, replaced_rows(items, keeps, "pad"))))
+    return list(map(partial(regress, width=width), keeps, target_values(items, replaced_rows(items, keeps, removal))))
 
 
 @method(
@@ -68,9 +77,10 @@ def draw_keeps(item: Item, samples: int) -> np.ndarray:
     return item.rng.permuted(np.arange(units) >= removed[:, None], axis=1)
 
 
-def regress(keeps: np.ndarray, values: np.ndarray) -> np.ndarray:
+def regress(keeps: np.ndarray, values: np.ndarray, width: float = 1.0) -> np.ndarray:
     """Fit a ridge regression that gives more weight to samples near the original, and return its coefficients."""
     from sklearn.linear_model import Ridge
 
     distances = 1 - np.sqrt(keeps.mean(axis=1))  # the cosine distance from all ones
-    return Ridge(alpha=1).fit(keeps.astype(float), values, sample_weight=np.sqrt(np.exp(-(distances**2)))).coef_
+    weights = np.sqrt(np.exp(-((distances / width) ** 2)))
+    return Ridge(alpha=1).fit(keeps.astype(float), values, sample_weight=weights).coef_

@@ -110,6 +110,14 @@ class Log(Schema):
         }
 
 
+class Distractors(Schema):
+    """Turns a column that has one passage into a list of passages, by adding the most similar ones of other rows."""
+
+    column: str
+    count: PositiveInt = 2
+    max_words: PositiveInt = 100  # of a passage. Rows with a longer one are not used
+
+
 class Defaults(Schema):
     """What a run of the task uses where the user gives none. Each key is the command-line option of that name."""
 
@@ -159,6 +167,7 @@ class Task(Schema):
     generation_kwargs: Generation = Generation()
     gen_prefix: str = ""  # the words with which the answer begins. They are given, and what follows is explained
     log: Log | None = None  # the rows are chats, or questions with retrieved passages
+    distractors: Distractors | None = None
     statements: bool = False  # each sentence of an answer is explained by itself
     length_normalised: bool = False  # as lm-eval's acc_norm
     doc_to_target: str | None = "label"  # the source of the label, the right option, or the right or given answer
@@ -275,6 +284,8 @@ class Task(Schema):
                 raise ValueError(f"'{key}' needs a list of labels in 'doc_to_choice', and this task has no labels")
         if (self.statements and self.decision != "answer") or (self.log and not self.statements):
             raise ValueError("only an answer in words has 'statements', and a log always has them")
+        if self.distractors and not (self.log and self.log.passages == self.distractors.column):
+            raise ValueError("'distractors' makes a list of passages, so 'log' must name its column as the 'passages'")
         if self.gen_prefix and self.log and not self.log.generate:
             raise ValueError("'gen_prefix' begins an answer that the model writes, so a log needs 'generate' with it")
         if self.gen_prefix and self.labels:

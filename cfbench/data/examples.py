@@ -21,6 +21,7 @@ from cfbench.core.digests import digest, labels_digest, plain_digest
 from cfbench.core.errors import UserError
 from cfbench.core.inputs import once_in_a_run
 from cfbench.core.text import Content, Example, Span, Texts, whole_characters
+from cfbench.data.distractors import with_distractors
 from cfbench.data.labels import ROWS_TO_INSPECT, Target, TargetReader, find_evidence, read_label
 from cfbench.data.logs import logged_example
 from cfbench.data.planting import MADE_UP, planted
@@ -255,7 +256,8 @@ def _read_examples(
     is_one_file, target, by_row = Path(task.dataset_path).is_file(), task.doc_to_target, task.sample_by == "row"
     splitting = table if table and table.test_share < 1 else None
     targets = None if task.labels else TargetReader(task, cleaned)
-    rows = read_rows(task, split, data_dir)
+    read = partial(read_rows, task, split, data_dir)
+    rows = with_distractors(task.distractors, read) if task.distractors else read()
     if task.log:
         return _logged_examples(task, split, rows, pool, only)
     if targets and task.decision == "choice" and target:
@@ -309,7 +311,11 @@ def _logged_examples(
             continue
         texts, table = example.content.texts, task.table
         is_split = table and table.test_share < 1 and _assign_split(table, plain_digest(texts.values()), texts, row)
-        if (not only or example.id in only) and (is_split or split) == split:
+        if (only and example.id not in only) or (is_split or split) != split:
+            continue
+        if task.max_words and word_count(texts) > task.max_words:
+            pool.exclude(place, f"over {task.max_words} words")
+        else:
             pool.add(example.id, texts, None, None, place, partial(replace, example))
     return _not_empty(task, split, pool.split())
 

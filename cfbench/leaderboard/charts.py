@@ -6,7 +6,8 @@ from typing import Any
 
 from cfbench.core.selection import DEFAULT_LEVELS
 from cfbench.results.boards import RankedMethod, Ranking
-from cfbench.results.schema import BASELINE
+from cfbench.results.schema import BASELINE, ORACLE
+from cfbench.results.scores import cost_unit
 
 WIDTH, HEIGHT = 440, 290
 LEFT, RIGHT, TOP, BOTTOM = 44, 420, 12, 250
@@ -47,17 +48,21 @@ def _references(ranking: Ranking) -> list[RankedMethod]:
 
 
 def score_against_cost(ranking: Ranking) -> Chart | None:
-    """Return scores against tokens for the best methods, or None if none has a cost. The references are lines."""
+    """Return scores against costs for the best methods, or None if none has a cost. The references are lines."""
     others = [entry for entry in ranking.entries if not entry.summary.is_blind]
-    costs = [(entry, tokens) for entry in others if (tokens := entry.summary.mean_tokens)]
+    unit = cost_unit(entry.summary for entry in ranking.entries)
+    costs = [(entry, cost) for entry in others if (cost := unit.of(entry.summary))]
     if not (costs := costs[:POINTS]):
         return None
-    scores = [entry.adjusted_mean for entry in [*_references(ranking), *(entry for entry, _ in costs)]]
+    lines = {entry.method: entry.adjusted_mean for entry in _references(ranking)}
+    if ranking.oracle_losses is not None:
+        lines[ORACLE] = -float(ranking.oracle_losses.mean())
+    scores = [*lines.values(), *(entry.adjusted_mean for entry, _ in costs)]
     is_default = ranking.score.is_percent and ranking.selection == DEFAULT_LEVELS
     step = 5 if is_default else _round_step(max(scores) - min(scores))
     ticks = range(math.floor(min(scores) / step - 0.1), math.ceil(max(scores) / step + 0.1) + 1)
     low, high = step * ticks[0], step * ticks[-1]
-    powers = [math.log10(tokens) for _, tokens in costs]
+    powers = [math.log10(cost) for _, cost in costs]
     first, last = math.floor(min(powers)), math.floor(max(powers)) + 1
 
     def y_of(score: float) -> float:
@@ -72,9 +77,10 @@ def score_against_cost(ranking: Ranking) -> Chart | None:
     ]
     xs = [(_power_of_ten(power), x_of(power)) for power in range(first, last + 1)]
     ys = [(f"{step * tick:g}", y_of(step * tick)) for tick in ticks]
-    references = [(entry.method, y_of(entry.adjusted_mean)) for entry in _references(ranking)]
+    references = [(name, y_of(score)) for name, score in lines.items()]
     _place_labels(points, [(RIGHT - LETTER * len(name[:20]), y - 3 - LINE, RIGHT, y) for name, y in references])
-    return _frame(xs, ys) | {"points": points, "references": references, "is_adjusted": ranking.has_unequal_samples}
+    contents = {"points": points, "references": references, "is_adjusted": ranking.has_unequal_samples}
+    return _frame(xs, ys) | contents | {"unit": unit.name}
 
 
 def _power_of_ten(power: int) -> str:

@@ -15,19 +15,21 @@ from cfbench.leaderboard.rules import Marks, mark_of
 from cfbench.leaderboard.suites import Suite, load_suite
 from cfbench.reports.tables import TASK_COLUMNS, short_title, verdict
 from cfbench.results.boards import Board, RankedMethod, Ranking, deciding_ranking, make_boards
-from cfbench.results.cells import ABSENT, BLIND, Cell, band, figure
+from cfbench.results.cells import ABSENT, BLIND, Cell, Table, band, figure, of_columns
 from cfbench.results.comparisons import Losses, Wins, bands_in_order, means_over_runs, wins_over_runs
-from cfbench.results.schema import BASELINE, RankingMetric, Result
-from cfbench.results.scores import Score, margin_name
+from cfbench.results.schema import BASELINE, ORACLE, RankingMetric, Result
+from cfbench.results.scores import PASSES, TOKENS, CostUnit, Score, cost_unit, margin_name
 
 MOST_NAMED = 9  # methods in one sentence
 OWN_METHODS = ("cached-ablation", "leave-in-out", "stepwise-lrp")  # which the site names as the project's own
 OVERALL_LEGEND = (
     "The rows are ordered by gain, which is {gain}, averaged over all examples. A rank such as 1–3 means that, by "
-    "paired tests of that gain, the method could be anywhere from first to third. The tokens column is its cost per "
-    "example, as a geometric mean over the tasks. For a task that a method did not run, its gain and cost are "
+    "paired tests of that gain, the method could be anywhere from first to third. The {unit} column is its cost per "
+    "example, as a geometric mean over the tasks.{meaning} For a task that a method did not run, its gain and cost are "
     "estimated from how it compares with the others on the tasks that it ran."
 )
+PASS_MEANING = " A pass reads the example once, forward or backward, so a gradient takes two."
+BUDGETS = {"one gradient (up to 3 passes)": 3.0, "up to 10 passes": 10.0, "any cost": math.inf}
 ESTIMATED = (
     "≈ The method ran only some of that task's examples. Its score is estimated for all of them, from how it compares "
     "with the other methods on the ones that it ran."
@@ -47,7 +49,7 @@ class Standing(NamedTuple):
     method: str
     band: tuple[int, int] | None  # None if it has too few runs, or shares none with another method
     gain: float | None  # over the baseline; in standard deviations if `is_standardised`
-    tokens: float | None
+    costs: dict[str, float]  # by the name of each unit in which it is known
     entries: dict[str, RankedMethod]  # by board id, for each counted board that it is on
     results: list[Result]
     beats: set[str]  # the methods that it is significantly better than, over the counted boards
@@ -88,7 +90,8 @@ def overall(boards: Sequence[Board], min_runs: int = 1) -> list[Standing]:
     run_counts = Counter(method for losses in runs for method in losses)
     eligible = {method for method, count in run_counts.items() if count >= min_runs}
     ranked = {method for losses in runs if len(rivals := eligible & losses.keys()) > 1 for method in rivals}
-    wins, means, costs = _wins(list(counted.values()), runs), means_over_runs(runs), _costs(boards)
+    wins, means = _wins(list(counted.values()), runs), means_over_runs(runs)
+    costs = {unit.name: _costs(boards, unit) for unit in (PASSES, TOKENS)}
     results = defaultdict(list)
     for ranking in (ranking for board in boards for ranking in _contributing(board)):
         for method, result in ranking.results.items():
@@ -99,15 +102,30 @@ def overall(boards: Sequence[Board], min_runs: int = 1) -> list[Standing]:
         gain = means[BASELINE] - means[method] if {BASELINE, method} <= means.keys() else None
         entries = {id_: entry for id_, ranking in counted.items() if (entry := ranking.entry(method))}
         own, beats = results[method], wins.get(method, set())
-        standings.append(Standing(method, bands.get(method), gain, costs.get(method), entries, own, beats))
+        cost = {unit: by_method[method] for unit, by_method in costs.items() if method in by_method}
+        standings.append(Standing(method, bands.get(method), gain, cost, entries, own, beats))
     return standings
 
 
 def scaled_losses(boards: Sequence[Board]) -> list[Losses]:
     """Return the losses of each counted board, on one scale."""
     runs, standardised = [deciding_ranking(board).losses for board in counted_boards(boards)], is_standardised(boards)
-    scales = [(standardised and float(np.nanstd(list(losses.values())))) or 1 for losses in runs]
+    scales = [_spread(losses) if standardised else 1 for losses in runs]
     return [{method: own / scale for method, own in run.items()} for run, scale in zip(runs, scales, strict=True)]
+
+
+def oracle_gain(boards: Sequence[Board]) -> float | None:
+    """Return the oracle's gain on the methods' scale, or None unless each counted board has it and the baseline."""
+    gains = []
+    for ranking in map(deciding_ranking, counted_boards(boards)):
+        if ranking.oracle_losses is None or BASELINE not in ranking.losses:
+            return None
+        gains.append((ranking.losses[BASELINE] - ranking.oracle_losses) / _spread(ranking.losses))
+    return float(np.nanmean(np.concatenate(gains)))
+
+
+def _spread(losses: Losses) -> float:
+    return float(np.nanstd(list(losses.values()))) or 1
 
 
 def _wins(rankings: Sequence[Ranking], runs: Sequence[Losses]) -> Wins:
@@ -120,13 +138,13 @@ def _wins(rankings: Sequence[Ranking], runs: Sequence[Losses]) -> Wins:
     return wins_over_runs(list(samples.values()))
 
 
-def _costs(boards: Sequence[Board]) -> dict[str, float]:
-    """Return the geometric mean of each method's tokens per example, over all the boards.
+def _costs(boards: Sequence[Board], unit: CostUnit) -> dict[str, float]:
+    """Return the geometric mean of each method's cost per example, over all the boards.
 
     Where a method did not run, its cost is estimated from its ratio to the others' on shared runs. Otherwise it would
     look cheap for skipping the long texts.
     """
-    runs = [{one.method: one.mean_tokens for one in board.summaries} for board in boards]
+    runs = [{one.method: unit.of(one) for one in board.summaries} for board in boards]
     logs = means_over_runs([{method: np.log([own]) for method, own in run.items() if own} for run in runs])
     free = {method: 0.0 for run in runs for method, own in run.items() if own == 0}
     return free | {method: float(f"{math.exp(log):.9g}") for method, log in logs.items()}
@@ -193,9 +211,15 @@ class Group(NamedTuple):
 
     @property
     def legend(self) -> str:
+        gain = f"random's {self.scores[0].heading} minus the method's"
         if self.is_standardised:
-            return OVERALL_LEGEND.format(gain="the lead over random, in standard deviations of each task's scores")
-        return OVERALL_LEGEND.format(gain=f"random's {self.scores[0].heading} minus the method's")
+            gain = "the lead over random, in standard deviations of each task's scores"
+        unit = self.cost_unit
+        return OVERALL_LEGEND.format(gain=gain, unit=unit.name, meaning=PASS_MEANING * (unit is PASSES))
+
+    @property
+    def cost_unit(self) -> CostUnit:
+        return cost_unit(summary for board in self.boards for summary in board.summaries)
 
     @property
     def columns(self) -> list[Board]:
@@ -292,24 +316,65 @@ def failure(ranking: Ranking) -> str:
 
 
 def overall_rows(group: Group, marks: Marks) -> list[dict[str, Cell]]:
-    """Return the rows of the overall table, which the first page and the Markdown share."""
-    rows, best = [], max((one.gain or 0 for one in group.standings), default=0)
+    """Return the rows of the overall table, which the first page and the Markdown share. The oracle's is first."""
+    ceiling, unit = oracle_gain(group.boards), group.cost_unit
+    best, columns = max([ceiling or 0, *(one.gain or 0 for one in group.standings)]), dict[str, Board]()
+    for board in group.columns:
+        name = short_title(board)
+        if len(group.scores) > 1 or not (board.score.is_percent or group.name):
+            name += f", {board.score.heading}"
+        columns[f"{name} ({board.id})" if name in columns else name] = board
+
+    def gain_cell(gain: float | None) -> Cell:
+        bar = (60 * gain / best,) if gain and gain > 0 else ()
+        return figure(gain, group.gain_form).highest_first()._replace(bar=bar)
+
+    rows = []
     for place, one in enumerate(group.standings):
-        bar = (60 * one.gain / best,) if one.gain and one.gain > 0 else ()
         row = {
             "rank": band(*one.band)._replace(order=place, best=one.band[0] == 1) if one.band else Cell(ABSENT),
-            "method": Cell(one.method, BLIND if one.is_blind else "", link=f"methods/{method_page(one.method)}"),
-            "gain": figure(one.gain, group.gain_form).highest_first()._replace(bar=bar),
+            "method": _method_cell(one),
+            "gain": gain_cell(one.gain),
+            **{name: _task_cell(board.score, one.entries.get(board.id)) for name, board in columns.items()},
         }
-        for board in group.columns:
-            name = short_title(board)
-            if len(group.scores) > 1 or not (board.score.is_percent or group.name):
-                name += f", {board.score.heading}"
-            row[f"{name} ({board.id})" if name in row else name] = _task_cell(board.score, one.entries.get(board.id))
-        if not group.columns:
+        if not columns:
             row["tasks"] = Cell(f"{len(one.entries)} of {len(group.counted)}", order=-len(one.entries))
-        rows.append(row | {"tokens": figure(one.tokens, ",.0f"), "status": Cell(status(one.results, marks))})
-    return rows
+        cost = figure(one.costs.get(unit.name), unit.form)
+        rows.append(row | {unit.name: cost, "status": Cell(status(one.results, marks))})
+    if ceiling is None:
+        return rows
+    oracle = {"rank": Cell(ABSENT, order=-1), "method": Cell(ORACLE, "ceiling", link="scores.html")}
+    for name, board in columns.items():
+        assert (losses := deciding_ranking(board).oracle_losses) is not None
+        oracle[name] = figure(-float(losses.mean()), board.score.form).highest_first()
+    return [dict.fromkeys(rows[0], Cell("")) | oracle | {"gain": gain_cell(ceiling)}, *rows]
+
+
+def _method_cell(one: Standing) -> Cell:
+    return Cell(one.method, BLIND if one.is_blind else "", link=f"methods/{method_page(one.method)}")
+
+
+def by_budget(group: Group) -> Iterator[Table]:
+    """Yield a table of the best ranked method within each budget, and without LRP, if the passes are known."""
+    ranked = [one for one in group.standings if one.band and one.costs.get(PASSES.name) and not one.is_blind]
+    choices = {name: [one for one in ranked if round(one.costs[PASSES.name]) <= most] for name, most in BUDGETS.items()}
+    without_lrp = [one for one in ranked if "LRP" not in one.results[0].summary.about.notice]
+    if without_lrp != ranked:
+        choices["any cost, without LRP"] = without_lrp
+    rows = [
+        {
+            "budget": Cell(name),
+            "method": _method_cell(own[0]),
+            "not significantly better than": Cell(_listed(tied) if tied else ABSENT),
+            "gain": figure(own[0].gain, group.gain_form),
+            PASSES.name: figure(own[0].costs[PASSES.name], PASSES.form),
+        }
+        for name, own in choices.items()
+        if own
+        for tied in [[one for one in own[1:] if one.method not in own[0].beats]]
+    ]
+    if len(ranked) > 1 and group.cost_unit is PASSES:
+        yield of_columns("The best method for a budget", rows, 3)
 
 
 def _task_cell(score: Score, entry: RankedMethod | None) -> Cell:

@@ -123,7 +123,11 @@ def _answer(request: Request) -> Reply:
     known, reply = find_methods(request.include_paths), Reply()
     if request.is_review:
         new = _validated(known, {label for job in request.jobs for label in job.labels}, reply.checks)
-        request.jobs = [job._replace(labels=new) for job in request.jobs]
+        small = {(job.run.name, label) for job in request.jobs if job.is_small for label in job.labels}
+        request.jobs = [
+            job._replace(labels=[label for label in new if ((job.run.name, label) in small) == job.is_small])
+            for job in request.jobs
+        ]
     for job in request.jobs:
         labels = [label for label in job.labels if label.partition(":")[0] in known]
         reply.attributions.append(_attributions(request, job, labels) if labels else {})

@@ -37,6 +37,10 @@ Enguehard 2023:
   title: "Sequential Integrated Gradients: a simple but effective method for explaining language models"
   author: Enguehard, J.
   url: https://arxiv.org/abs/2305.15853
+Kamahi and Yaghoobzadeh 2024:
+  title: Counterfactuals As a Means for Evaluating Faithfulness of Attribution Methods in Autoregressive Language Models
+  author: Kamahi, S. and Yaghoobzadeh, Y.
+  url: https://arxiv.org/abs/2408.11252
 Klemen 2021:
   title: Perturbable text explanations
   author: Klemen, M.

@@ -5,15 +5,21 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from cfbench.core.errors import UserError
 from cfbench.core.files import ensure_writable, rewrite
 from cfbench.leaderboard.rules import DROP_TOLERANCE
-from cfbench.leaderboard.running import bare_plan, pinned_examples
+from cfbench.leaderboard.running import bare_plan, pinned_examples, with_oracle
 from cfbench.leaderboard.submitting import for_the_board, pins_text, write_entry
 from cfbench.leaderboard.suites import Pin, Suite, SuiteRun
 from cfbench.results.files import LazyResult, audited, summaries_in
 from cfbench.results.schema import Result, strategy_version, version_changes
+
+if TYPE_CHECKING:
+    from cfbench.predictors.predictions import Prediction
+
+RUN_AGAIN = "Remove the run's pins and results, and run it again."
 
 
 def rescore(suite: Suite, runs: Sequence[SuiteRun], board: Path) -> Iterator[str]:
@@ -23,7 +29,7 @@ def rescore(suite: Suite, runs: Sequence[SuiteRun], board: Path) -> Iterator[str
     for run in runs:
         paths: dict[str, list[Path]] = {}  # by pin
         for result in (one for one in stored if suite.run_of(one.summary) == run):
-            paths.setdefault(suite.pin_name(run, result.summary.method), []).append(result.path)
+            paths.setdefault(suite.pin_name_of(result.summary), []).append(result.path)
         if not (paths := {name: own for name, own in paths.items() if suite.pins[name].outdated}):
             yield f"{run.name} has no outdated result."
             continue
@@ -31,7 +37,7 @@ def rescore(suite: Suite, runs: Sequence[SuiteRun], board: Path) -> Iterator[str
         if changes := " and ".join(version_changes(setup.versions, setup.current_versions)):
             yield (
                 f"{run.name} is left as it is. cfbench has changed {changes}, so its attributions no longer hold. "
-                "Remove its pins and results, and run it again."
+                + RUN_AGAIN
             )
             continue
         renewed: dict[Path, Result] = {}
@@ -40,8 +46,8 @@ def rescore(suite: Suite, runs: Sequence[SuiteRun], board: Path) -> Iterator[str
             results = _rescored(suite, run, suite.pins[name], list(map(audited, own)))
             renewed |= zip(own, results, strict=True)
             pins[name] = suite.pins[name].model_copy(update={"strategies": results[0].summary.strategies})
-        for path, result in renewed.items():
-            write_entry(suite, path, result)
+        for path, entry in renewed.items():
+            write_entry(suite, path, entry)
         rewrite(suite.pins_path, partial(_with_pins_replaced, pins))
         yield f"{run.name} has {len(renewed)} results under the new edits."
 
@@ -53,6 +59,7 @@ def _with_pins_replaced(pins: dict[str, Pin], text: str) -> str:
 def _rescored(suite: Suite, run: SuiteRun, pin: Pin, results: list[Result]) -> list[Result]:
     """Return the results with new searches under the outdated strategies. Their scores, costs and others stay."""
     from cfbench.leaderboard.isolation import replaying_result
+    from cfbench.run.driver import predict
     from cfbench.run.pipeline import run_pipeline
     from cfbench.run.runner import started
 
@@ -60,21 +67,32 @@ def _rescored(suite: Suite, run: SuiteRun, pin: Pin, results: list[Result]) -> l
     outdated = {name for name, own in pin.strategies.items() if own["version"] != strategy_version(own)}
     strategies = {name: editor for name, editor in plan.strategies.items() if name in outdated}
     plan = replace(plan, methods=list(map(replaying_result, results)), strategies=strategies, ood_methods=run.ood)
+    plan = with_oracle(suite, plan)
     with started([plan]) as (started_run,):
-        replayed = run_pipeline(started_run, examples=pinned_examples(pin, plan))
+        _require_same_predictions(results[0], predict(started_run, examples := pinned_examples(pin, plan)).predictions)
+        replayed = run_pipeline(started_run, examples=examples)
     return [_merged(suite, old, new) for old, new in zip(results, replayed, strict=True)]
+
+
+def _require_same_predictions(result: Result, predictions: Sequence["Prediction"]) -> None:
+    from cfbench.run.records import prediction_record
+
+    by_id = {record.id: record for record in map(prediction_record, predictions)}
+    for old in result.records:
+        new = by_id.get(old.id)
+        is_same = new and (new.textless, new.units) == (old.textless, old.units)
+        if not (new and is_same) or abs(new.margin - old.margin) > DROP_TOLERANCE * (1 + abs(old.margin)):
+            raise UserError(
+                f"On {result.summary.task}, the example {old.id} now gets another prediction, so its attributions no "
+                f"longer hold. {RUN_AGAIN}"
+            )
 
 
 def _merged(suite: Suite, old: Result, new: Result) -> Result:
     summary, by_id = old.summary, {record.id: record for record in new.records}
     assert summary.submission
     for record in old.records:
-        again = by_id.get(record.id)
-        if not again or (again.textless, again.units) != (record.textless, record.units):
-            raise UserError(f"On {summary.task}, the example {record.id} now gets another prediction. Run it again.")
-        if abs(again.margin - record.margin) > DROP_TOLERANCE * (1 + abs(record.margin)):
-            raise UserError(f"On {summary.task}, the example {record.id} now gets another margin. Run it again.")
-        record.strategies |= again.strategies
+        record.strategies |= by_id[record.id].strategies
     changes = {
         "strategies": summary.strategies | new.summary.strategies,
         "step_seconds": {name: own for name, own in summary.step_seconds.items() if name not in new.summary.results},

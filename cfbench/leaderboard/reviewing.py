@@ -39,6 +39,7 @@ from cfbench.leaderboard.suites import (
     DEFAULT_SUITE,
     METHODS,
     REVIEWED_SUITES,
+    Pin,
     Suite,
     SuiteRun,
     load_suite,
@@ -118,6 +119,11 @@ def _review_methods(
     claims = {_method_and_run(entry): entry for entry in submitted}
     labels = sorted({label for label, _ in claims})
     jobs = [Job(run, pinned_examples(suite.pins[run.name], bare_plan(suite, run)), labels) for run in suite.pinned_runs]
+    jobs += [
+        Job(run, pinned_examples(suite.pins[name], bare_plan(suite, run)), list(small), is_small=True)
+        for run, name, small in _by_sample(suite, submitted)
+        if name != run.name
+    ]
     checks, by_job = run_isolated(suite, [code], jobs, is_review=True)
     yield from map(markdown_text, checks or [f"No new file in {METHODS}/ has a method."])
     results = [result for own in by_job for result in own]
@@ -127,9 +133,11 @@ def _review_methods(
         if claimed := claims.get((label, run)):
             require_alike(claimed, result.records)
             tolerance = DRAWN_COST_SHARE * _tokens(result) if draws_tokens(result) else 0
-            if abs(_tokens(claimed) - _tokens(result)) > tolerance:
+            is_same_pass = claimed.summary.input_tokens == result.summary.input_tokens
+            if abs(_tokens(claimed) - _tokens(result)) > tolerance or not is_same_pass:
                 raise UserError(
-                    f"{label} on {run} costs {_tokens(result):,} tokens, and not what it says. Run it again."
+                    f"{label} on {run} costs {_tokens(result):,} tokens, or {result.summary.passes:.1f} passes, and "
+                    "not what it says. Run it again."
                 )
             yield markdown_text(f"{label} repeats its submitted result on {run}.")
         elif label in labels:
@@ -184,11 +192,11 @@ def repeat(
     suite: Suite, results: Sequence[Result], count: int, include_paths: Sequence[Path]
 ) -> Iterator[tuple[Result, int]]:
     """Yield each result that could be repeated, with how many examples were. One that differs is refused."""
-    for run, claims in _by_sample(suite, results):
-        if changes := suite.pins[suite.pin_name(run, next(iter(claims)))].outdated:
+    for run, name, claims in _by_sample(suite, results):
+        if changes := (pin := suite.pins[name]).outdated:
             note(f"{', '.join(claims)} on {run.name} can't be repeated: cfbench has changed {' and '.join(changes)}.")
             continue
-        repeated = {one.summary.method: one for one in _run_again(suite, run, list(claims), count, include_paths)}
+        repeated = {one.summary.method: one for one in _run_again(suite, run, pin, list(claims), count, include_paths)}
         for label, claimed in claims.items():
             if not (again := repeated.get(label)):
                 checked = repeat_edits(suite, claimed, count, include_paths)
@@ -222,9 +230,9 @@ def _replayed(
     """Return the result of its stored scores under the edits of this seed, unless its weights or versions differ."""
     from cfbench.leaderboard.isolation import replaying_result
 
-    label, run = claimed.summary.method, suite.run_of(claimed.summary)
+    run = suite.run_of(claimed.summary)
     assert run is not None
-    if (pin := suite.pins[suite.pin_name(run, label)]).outdated:
+    if (pin := suite.pins[suite.pin_name_of(claimed.summary)]).outdated:
         return None
     plan = bare_plan(suite, run, include_paths)
     changed = replace(plan, methods=[replaying_result(claimed)], settings=replace(plan.settings, seed=seed))
@@ -232,19 +240,18 @@ def _replayed(
     return again if _models_of(again) == _models_of(claimed) else None
 
 
-def _by_sample(suite: Suite, results: Sequence[Result]) -> Iterator[tuple[SuiteRun, dict[str, Result]]]:
-    """Yield each run with the results on its whole sample, by method, and again with those of its slow methods."""
+def _by_sample(suite: Suite, results: Sequence[Result]) -> Iterator[tuple[SuiteRun, str, dict[str, Result]]]:
+    """Yield each run with each of its pins' names, and that sample's results by method."""
     for run in suite.runs:
         by_pin = defaultdict[str, dict[str, Result]](dict)
         for result in (one for one in results if run_name(one.summary) == run.name):
-            by_pin[suite.pin_name(run, result.summary.method)][result.summary.method] = result
-        yield from ((run, claims) for claims in by_pin.values())
+            by_pin[suite.pin_name_of(result.summary)][result.summary.method] = result
+        yield from ((run, *named) for named in by_pin.items())
 
 
 def _run_again(
-    suite: Suite, run: SuiteRun, labels: list[str], count: int, include_paths: Sequence[Path]
+    suite: Suite, run: SuiteRun, pin: Pin, labels: list[str], count: int, include_paths: Sequence[Path]
 ) -> list[Result]:
-    pin = suite.pins[suite.pin_name(run, labels[0])]
     if any(map(method_files, include_paths)):
         from cfbench.leaderboard.isolation import run_isolated
 
@@ -436,7 +443,7 @@ def check_carry_over(suite: Suite, entries: Sequence[Result], board: Sequence[Re
         on_board = {name: leads(suite, own[name], theirs[name]) for name in own if name in theirs}
         # A method that was fitted to only some runs is caught where it gains most.
         runs = sorted((run for run in suite.runs if run.name in on_board), key=lambda run: -on_board[run.name].mean())
-        if not (jobs := next(filter(None, (_jobs(suite, run, label, rival) for run in runs)), None)):
+        if not (jobs := next(filter(None, (_jobs(suite, run, own[run.name], rival) for run in runs)), None)):
             yield markdown_text(f"The suite's tasks have no other examples on which to check {label}.")
             continue
         for job, (new, other) in zip(jobs, run_isolated(suite, [code], jobs)[1], strict=True):
@@ -472,11 +479,11 @@ def _rival(suite: Suite, board: Sequence[Result], runs: Collection[str]) -> str 
     return first.method if first else None
 
 
-def _jobs(suite: Suite, run: SuiteRun, label: str, rival: str) -> list[Job]:
+def _jobs(suite: Suite, run: SuiteRun, entry: Result, rival: str) -> list[Job]:
     """Draw examples from outside the suite's sample, for the run's predictor and, if it can have one, a new twin."""
-    plan, pinned = bare_plan(suite, run), set(suite.pins[run.name].ids)
+    label, plan, pinned = entry.summary.method, bare_plan(suite, run), set(suite.pins[run.name].ids)
     others = [one for one in plan.test_split().examples if one.id not in pinned and not one.turn]
-    if not (examples := random.sample(others, min(len(others), len(pinned), MOST_EXAMPLES))):
+    if not (examples := random.sample(others, min(len(others), entry.summary.n, MOST_EXAMPLES))):
         return []
     jobs = [Job(run, examples, [label], beside=[rival])]
     task, has_weights = plan.task, "weights" in suite.pins[run.name].setup.predictor

@@ -14,17 +14,18 @@ from typing import Any
 from cfbench.core.digests import digest, labels_digest
 from cfbench.core.errors import UserError, brief
 from cfbench.core.files import rewrite
-from cfbench.leaderboard.suites import Pin, Suite, load_suite
+from cfbench.leaderboard.suites import Pin, Suite, SuiteRun, load_suite
 from cfbench.results.boards import make_boards
 from cfbench.results.files import audited, summary_files
 from cfbench.results.findings import changed_keys
-from cfbench.results.schema import BASELINE, Record, Result
+from cfbench.results.schema import BASELINE, ORACLE, Record, Result, Summary
 
 ANCHORS = (BASELINE, "gradnorm2")  # an entry that uses its own trained weights must include these for comparison
 DIFFERING_SHARE = 0.1  # of the examples or edits, on which another processor's rounding may give another outcome
 MARGIN_TOLERANCE, EXCUSED_EDITS = 0.05, 2
 # For rankings by drop. It is relative to the size of the margins, which a compact result has to four digits.
 DROP_TOLERANCE = 0.001
+FAST_PASSES = 10  # an entry that costs no more must run the whole sample
 ALL_SUITES = "all"
 MARKS_FILE = "repeated.json"
 Marks = Mapping[str, int]  # the number of examples that were repeated, by `mark_of` each result
@@ -42,18 +43,24 @@ def misfit(suite: Suite, result: Result) -> str:
         return "it lacks some levels, and the suite is ranked by drop"
     if summary.method in run.ood and not all(summary.results[name].out_of_distribution for name in suite.strategies):
         return "it lacks the out-of-distribution rates"
+    if (
+        suite.oracle
+        and summary.method == BASELINE
+        and not all(result.has_control(one, ORACLE) for one in suite.strategies)
+    ):
+        return "it lacks the oracle"
     if summary.setup.selection != run.levels:
         return "it has other levels than the suite's"
     actual = summary.setup.model_dump() | {"dtype": summary.setup.predictor.get("dtype"), "examples": summary.n}
     wanted = {"seed": suite.seed, "method_seed": suite.seed, "unit": run.unit or suite.unit, "dtype": "float32"}
     if (
-        (pin := suite.pin_of(run, summary.method))
+        (pin := suite.pin_of(summary))
         and (differing := set(result.ids) ^ set(pin.ids))
         and actual["seed"] == suite.seed
     ):
         verb = "lacks" if min(differing) in pin.ids else "adds"
         return f"it {verb} the example {min(differing)}, of {len(differing)} that differ from the suite's"
-    limit = suite.limit_of(run, summary.method)
+    limit = suite.limit_of(run, summary.method, summary.n)
     wanted |= pin.setup.model_dump(exclude={"id", "predictor", "examples"}) if pin else {"examples": limit}
     if changed := changed_keys({key: actual.get(key) for key in wanted}, wanted):
         return f"its set-up differs from the suite's in {changed}"
@@ -93,7 +100,7 @@ def _comparable(identity: dict[str, Any], is_trained: bool, any_rows: bool) -> d
 
 def require_fit(suite: Suite, result: Result, path: Path) -> None:
     run = suite.run_of(summary := result.summary)
-    if run and (pin := suite.pin_of(run, summary.method)):
+    if run and (pin := suite.pin_of(summary)):
         versions = {name: identity.get("version", 1) for name, identity in summary.strategies.items()}
         if pin.outdated and pin.changes_to(summary.setup.versions, versions):
             raise UserError(f"{path} can't be entered. {why_outdated(suite, {run.name: pin})}")
@@ -102,8 +109,27 @@ def require_fit(suite: Suite, result: Result, path: Path) -> None:
             f"{path} is not of the suite '{suite.suite}': {problem}. Run it with 'cfbench evaluate --suite', and give "
             "the same --suite here."
         )
-    if run and (name := suite.pin_name(run, result.summary.method)) not in suite.pins:
+    if run and (name := suite.pin_name_of(summary)) not in suite.pins:
         raise UserError(f"The suite has not pinned {name} yet. Submit its first result by 'cfbench submit --pin'.")
+    if run and summary.method not in (*run.methods, *run.slow_methods):
+        _require_fitting_cost(suite, run, summary)
+
+
+def _require_fitting_cost(suite: Suite, run: SuiteRun, summary: Summary) -> None:
+    """Refuse an entry that a review could not repeat in time, or that has the small sample without need."""
+    whole, small = suite.limit_of(run), suite.limit_of(run, size=suite.slow_limit)
+    name, passes = f"{summary.method} on {run.name}", summary.passes or 0
+    if summary.n < whole and passes <= FAST_PASSES:
+        raise UserError(
+            f"{name} has only the small sample, which is for methods that cost more than {FAST_PASSES} passes. "
+            "Run it without --limit."
+        )
+    if passes > (most := suite.most_passes * whole / summary.n):
+        fits_small = passes <= suite.most_passes * whole / small
+        raise UserError(
+            f"{name} costs {passes:,.0f} passes, and the suite's limit for {summary.n} examples is {most:,.0f}. "
+            + (f"Run its small sample, with --limit {small}." if fits_small else "Enter it with a smaller budget.")
+        )
 
 
 def why_outdated(suite: Suite, pins: Mapping[str, Pin]) -> str:
@@ -161,7 +187,7 @@ def require_anchors(suite: Suite, results: Sequence[Result]) -> None:
     """Refuse results on trained weights, or with another calibration, unless the ANCHORS were run with the same."""
     for board in make_boards(results):
         summary = board.summaries[0]
-        pin = suite.pin_of(run) if (run := suite.run_of(summary)) else None
+        pin = suite.pins.get(run.name) if (run := suite.run_of(summary)) else None
         is_own = summary.setup.predictor.get("trained") or (pin and pin.setup.model != summary.setup.model)
         for ranking in board.rankings:
             is_trained = is_own or ranking.identity.get("trained")

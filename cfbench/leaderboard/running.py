@@ -23,7 +23,7 @@ from cfbench.leaderboard.rules import misfit, model_misfit, why_outdated
 from cfbench.leaderboard.suites import BOARD, Pin, Suite, SuiteRun, TwinWords, run_name
 from cfbench.results.files import LazyResult, summaries_in
 from cfbench.results.findings import changed_keys
-from cfbench.results.schema import BASELINE, SAMPLE_ANSWERS, Result, strategy_version
+from cfbench.results.schema import BASELINE, ORACLE, SAMPLE_ANSWERS, Result, strategy_version
 from cfbench.run.plan import Plan, evaluation_plan
 from cfbench.run.resuming import has_unversioned_model
 
@@ -44,6 +44,7 @@ class Job(NamedTuple):
     labels: list[str]  # the methods that the entry's process runs, with their options
     beside: Sequence[str] = ()  # built-in methods that this process runs on the same examples
     twin_seed: int | None = None  # of a twin other than the suite's
+    is_small: bool = False  # the examples are the run's small sample
 
 
 def plan_of(suite: Suite, run: SuiteRun, given: Settings, twin_seed: int | None = None) -> Plan:
@@ -90,7 +91,7 @@ def _pinned(plan: Plan, suite: Suite, run: SuiteRun) -> Plan:
         """A predictor's name in results stays without the revision."""
         return at_revision(spec).model_copy(update={"name": spec.name_in_results}) if spec.model in pins else spec
 
-    predictor, run_pin = under_its_name(plan.predictor), suite.pin_of(run)
+    predictor, run_pin = under_its_name(plan.predictor), suite.pins.get(run.name)
     twin = run_pin.twin if run_pin and plan.settings.twin_seed is None else None
     generators = {name: at_revision(spec) for name, spec in plan.profile.generators.items()}
     profile = plan.profile.model_copy(update={"predictor": predictor, "generators": generators})
@@ -113,6 +114,8 @@ def _chosen_runs(suite: Suite, tasks: Sequence[str], given: Settings, for_a_file
     usual = _USUAL | {"metric": (Settings.metric, suite.metric), "unit": (Settings.unit,)}
     if len(units := {run.unit or suite.unit for run in runs}) == 1:
         usual["unit"] += (*units,)
+    if given.methods and any(run.slow_methods for run in runs):
+        usual["limit"] = (Settings.limit, suite.slow_limit)
     for name, value in vars(given).items():
         if name not in FREE and value not in usual.get(name, (getattr(Settings, name), [])):
             raise UserError(f"The suite '{suite.suite}' sets '{name}' itself. Leave that option out, or --suite.")
@@ -132,7 +135,7 @@ def missing_plans(suite: Suite, tasks: Sequence[str], given: Settings, output: P
     """For what `output` lacks, and of the suite's own methods the board too. `tasks` may name some of the runs."""
     runs = _chosen_runs(suite, tasks, given, for_a_file=bool(given.attributions))
     stored = [*_readable(output), *(() if given.methods or given.attributions else _readable(BOARD / suite.suite))]
-    if outdated := {run.name: pin for run in runs if (pin := suite.pin_of(run)) and pin.outdated}:
+    if outdated := {run.name: pin for run in runs if (pin := suite.pins.get(run.name)) and pin.outdated}:
         warn(why_outdated(suite, outdated))
     plans = []
     for run in runs:
@@ -140,16 +143,28 @@ def missing_plans(suite: Suite, tasks: Sequence[str], given: Settings, output: P
         done = [one for one in stored if suite.run_of(one.summary) == run and not misfit(suite, one)]
         if has_unversioned_model(plan):
             done = [one for one in done if one.summary.submission]
-        missing = [method for method in plan.methods if not any(_is_of(one, method) for one in done)]
-        for limit in sorted({suite.limit_of(run, method.label) for method in missing}, reverse=True):
-            methods = [method for method in missing if suite.limit_of(run, method.label) == limit]
+        limits = {method.label: suite.limit_of(run, method.label, given.limit) for method in plan.methods}
+        missing = [
+            method
+            for method in plan.methods
+            if not any(_is_of(one, method) and one.summary.n >= limits[method.label] for one in done)
+        ]
+        for limit in sorted({limits[method.label] for method in missing}, reverse=True):
+            methods = [method for method in missing if limits[method.label] == limit]
             settings = replace(plan.settings, limit=limit)
-            name = suite.pin_name(run, methods[0].label)
+            name = suite.pin_name(run, size=limit)
             check = partial(check_pins, suite, name) if name in suite.pins else None
-            plans.append(replace(plan, methods=methods, settings=settings, ood_methods=run.ood, check_pins=check))
+            own = replace(plan, methods=methods, settings=settings, ood_methods=run.ood, check_pins=check)
+            plans.append(with_oracle(suite, own))
         if not missing:
             note(f"Nothing is missing in {run.name}.")
     return plans
+
+
+def with_oracle(suite: Suite, plan: Plan) -> Plan:
+    """Add the oracle control if the plan runs the baseline, whose results hold it for the whole board."""
+    wanted = suite.oracle and any(method.label == BASELINE for method in plan.methods)
+    return replace(plan, settings=replace(plan.settings, controls=[ORACLE])) if wanted else plan
 
 
 def with_board(suite: Suite, output: Path, methods: Collection[str]) -> list[Result]:

@@ -24,6 +24,7 @@ from cfbench.leaderboard import charts
 from cfbench.leaderboard.contents import (
     OWN_METHODS,
     Group,
+    by_budget,
     failure,
     finding,
     leader,
@@ -32,7 +33,7 @@ from cfbench.leaderboard.contents import (
     overall_rows,
     status,
 )
-from cfbench.leaderboard.rules import Marks
+from cfbench.leaderboard.rules import FAST_PASSES, Marks
 from cfbench.leaderboard.suites import REVIEWED_SUITES, load_suite, run_name
 from cfbench.reports import marking, tables
 from cfbench.reports.html import environment, example_title, gold_note, step_figure
@@ -42,7 +43,7 @@ from cfbench.results.boards import NO_BOARDS, Board, Ranking, deciding_ranking
 from cfbench.results.cells import ABSENT, Cell, Table, band, figure, of_columns
 from cfbench.results.measure import measures
 from cfbench.results.schema import BASELINE, Finding, Record, Summary, drops_by_level
-from cfbench.results.scores import level_name
+from cfbench.results.scores import PASSES, TOKENS, level_name
 
 # The limits of a page of examples.
 MOST_METHODS = 24
@@ -53,7 +54,7 @@ DOWNLOADS_VERSION = 2
 DOWNLOADED = (  # the columns of a ranking's rows
     *("method", "rank", "worst_rank", "mask_percent", "mask_percent_low", "mask_percent_high", "flip_rate", "gain"),
     *("p_value", "examples", "failures", "tokens", "status", "drop", "drop_low", "drop_high", "blind"),
-    *("gain_over_blind", "gain_over_blind_low", "gain_over_blind_high", "p_over_blind", "ranked_by", "top_k"),
+    *("gain_over_blind", "gain_over_blind_low", "gain_over_blind_high", "p_over_blind", "ranked_by", "top_k", "passes"),
 )
 _HEADLINE = re.compile(r"(<!-- leaderboard(?: top=(\d+))? -->\n).*?(<!-- /leaderboard -->)", re.DOTALL)
 
@@ -80,12 +81,12 @@ def _files(groups: Sequence[Group], marks: Marks, repository: str) -> Iterator[t
     def page(template: str, root: str, **values: Any) -> str:
         return templates.get_template(template).render(shared, root=root, **values)
 
-    yield "index.html", page("index.html", "", finding=finding, table=partial(_index_table, marks))
+    yield "index.html", page("index.html", "", finding=finding, by_budget=by_budget, table=partial(_index_table, marks))
     yield "scores.html", page("scores.html", "")
     suites = [load_suite(name) for name in REVIEWED_SUITES]
     outdated = [suite.suite for suite in suites if any(pin.outdated for pin in suite.pins.values())]
     suites.sort(key=lambda suite: suite.suite in outdated)
-    yield "enter.html", page("enter.html", "", suites=suites, outdated=outdated)
+    yield "enter.html", page("enter.html", "", suites=suites, outdated=outdated, fast_passes=FAST_PASSES)
     for group in groups:
         yield f"compare/{group.page}", page("compare.html", "../", group=group, data=_pairs_data(group))
     yield "README.md", markdown(groups, marks)
@@ -110,10 +111,9 @@ def _files(groups: Sequence[Group], marks: Marks, repository: str) -> Iterator[t
 
 
 def _index_table(marks: Marks, group: Group) -> Table:
-    rows = []
-    for standing, row in zip(group.standings, overall_rows(group, marks), strict=True):
-        method = row.pop("method")
-        if standing.results[0].summary.about.notice:
+    rows, noted = [], {one.method for one in group.standings if one.results[0].summary.about.notice}
+    for row in overall_rows(group, marks):
+        if (method := row.pop("method")).text in noted:
             method = method._replace(detail=f"§ {method.detail}".strip())
         rows.append({"method": method} | row)
     return of_columns(group.title, rows)
@@ -130,7 +130,8 @@ def _task_table(group: Group, ranking: Ranking) -> Table:
         cells["flip %"] = figure(entry.figures.flip_rate, ".0f").highest_first()
         if is_trained and ANCHOR in ranking.results:
             lead = figure(ranking.mean_gain(entry.method, ANCHOR), f"+{ranking.score.form}")
-            cells[f"over {ANCHOR}"], cells["tokens"] = lead.highest_first(), cells.pop("tokens")
+            unit, cost = cells.popitem()
+            cells |= {f"over {ANCHOR}": lead.highest_first(), unit: cost}
     notes = [*tables.footnotes([ranking], with_strategies=False), *notices(list(ranking.results.values()))]
     table = of_columns(f"Ranking under {ranking.title}", rows, notes=notes)
     # A suite fixes its levels and its metric, so it gets no advice on those.
@@ -347,6 +348,7 @@ def markdown(groups: Sequence[Group], marks: Marks) -> str:
             markdown_text(group.description),
             markdown_table(overall_table(group, marks)),
             markdown_text(group.legend),
+            *map(markdown_table, by_budget(group)),
             markdown_text(f"The tables of each task follow. {tables.legend(group.boards)}"),
         ]
         for board in group.boards:
@@ -400,7 +402,8 @@ def _standings(groups: Sequence[Group]) -> Iterator[Finding]:
             rank, worst_rank = standing.band or (None, None)
             figures = {
                 "gain": standing.gain,
-                "tokens": standing.tokens,
+                "tokens": standing.costs.get(TOKENS.name),
+                "passes": standing.costs.get(PASSES.name),
                 "tasks": len(standing.entries),
                 "blind": standing.is_blind,
                 "standardised": group.is_standardised,

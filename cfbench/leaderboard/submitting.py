@@ -27,7 +27,7 @@ from cfbench.results.files import (
     shorten,
     summaries_in,
 )
-from cfbench.results.schema import Result, Submission, Summary
+from cfbench.results.schema import BASELINE, ORACLE, Result, Submission, Summary
 from cfbench.results.scores import summary_figures
 
 
@@ -109,7 +109,9 @@ def _fitting_results(suite: Suite, folders: Sequence[Path], methods: Sequence[st
     """Return the results that fit the suite. Refuse, with the reason, if there is none for a requested method."""
     candidates = [result for result in read_lazily(folders) if suite.run_of(result.summary)]
     candidates = [result for result in candidates if not methods or result.summary.method in methods]
-    fitting = [result for result in candidates if not misfit(suite, result)]
+    by_size = sorted((result for result in candidates if not misfit(suite, result)), key=lambda one: one.summary.n)
+    largest = {(one.summary.method, run_name(one.summary)): one.summary.n for one in by_size}
+    fitting = [one for one in by_size if one.summary.n == largest[one.summary.method, run_name(one.summary)]]
     if (lacking := set(methods) - {result.summary.method for result in fitting}) or not fitting:
         for result in candidates:
             if result.summary.method in lacking or not fitting:
@@ -121,25 +123,19 @@ def _fitting_results(suite: Suite, folders: Sequence[Path], methods: Sequence[st
 
 def _of_pinned_runs(suite: Suite, fitting: list[LazyResult]) -> list[LazyResult]:
     """Leave out the results of runs that are not pinned yet, with a note. Refuse if no result is left."""
-    pinned = [result for result in fitting if _pin_name(suite, result.summary) in suite.pins]
-    if pinned and (waiting := {_pin_name(suite, result.summary) for result in fitting} - suite.pins.keys()):
+    pinned = [result for result in fitting if suite.pin_name_of(result.summary) in suite.pins]
+    if pinned and (waiting := {suite.pin_name_of(result.summary) for result in fitting} - suite.pins.keys()):
         note(f"Leaving out {', '.join(sorted(waiting))}, which the suite has not pinned yet.")
     for result in pinned or fitting:
         require_fit(suite, result, result.path)
     return pinned
 
 
-def _pin_name(suite: Suite, summary: Summary) -> str:
-    run = suite.run_of(summary)
-    assert run is not None
-    return suite.pin_name(run, summary.method)
-
-
 def _with_new_pins(suite: Suite, results: Sequence[Result]) -> Suite:
     """Return the suite with its unpinned runs pinned to these results. Existing pins never change."""
     pins = dict(suite.pins)
     for result in results:
-        if (name := _pin_name(suite, summary := result.summary)) not in pins:
+        if (name := suite.pin_name_of(summary := result.summary)) not in pins:
             strategies = {label: summary.strategies[label] for label in suite.strategies}
             twin = _twin_of(suite, summary) if summary.is_twin and name == run_name(summary) else None
             pins[name] = Pin(setup=summary.setup, strategies=strategies, ids=list(result.ids), twin=twin)
@@ -161,6 +157,8 @@ def for_the_board(result: Result, suite: Suite, tuned_on: str) -> Result:
     summary, records = result.summary, result.records
     for record in records:
         record.strategies = {name: record.strategies[name] for name in suite.strategies}
+        for search in record.strategies.values() if suite.oracle and summary.method != BASELINE else ():
+            search.controls.pop(ORACLE, None)
         if not suite.keeps_texts:
             remove_texts(record)
         if suite.compact:

@@ -98,6 +98,8 @@ class SuiteFile(Schema):
     seed: int = 0
     limit: PositiveInt
     slow_limit: PositiveInt = 100
+    most_passes: PositiveInt = 60  # that an entry may cost on a whole run; on the small sample, as many tokens in all
+    oracle: bool = False  # the results of `random` also hold the oracle control, which the board shows as a ceiling
     min_runs: PositiveInt = 1  # a method with results on fewer runs gets no overall rank
     unit: UnitName = "token"
     metric: RankingMetric = "mask_percent"
@@ -125,18 +127,26 @@ class Suite(SuiteFile):
             )
         return [run for run in self.runs if not names or {run.task, run.name} & set(names)]
 
-    def limit_of(self, run: SuiteRun, method: str = "") -> int:
-        """Return the number of examples that the method must have on this run."""
-        limit = run.limit or self.limit
-        return min(limit, self.slow_limit) if method in run.slow_methods else limit
+    def limit_of(self, run: SuiteRun, method: str = "", size: int | None = None) -> int:
+        """Return the number of examples that the method must have on this run.
 
-    def pin_name(self, run: SuiteRun, method: str = "") -> str:
-        """Return the key of the method's pin. The smaller sample of the slow methods has a pin of its own."""
-        limit = self.limit_of(run, method)
+        A run with slow methods has a small sample. Any other method may ask for that by its `size`.
+        """
+        limit = run.limit or self.limit
+        is_slow = method in run.slow_methods or (run.slow_methods and size == self.slow_limit)
+        return min(limit, self.slow_limit) if is_slow else limit
+
+    def pin_name(self, run: SuiteRun, method: str = "", size: int | None = None) -> str:
+        """Return the key of the method's pin. The small sample has a pin of its own."""
+        limit = self.limit_of(run, method, size)
         return run.name if limit == self.limit_of(run) else f"{run.name}, first {limit}"
 
-    def pin_of(self, run: SuiteRun, method: str = "") -> Pin | None:
-        return self.pins.get(self.pin_name(run, method))
+    def pin_name_of(self, summary: Summary) -> str:
+        """Return the key of the pin that a result must match, or "" if it is of none of the suite's runs."""
+        return self.pin_name(run, summary.method, summary.n) if (run := self.run_of(summary)) else ""
+
+    def pin_of(self, summary: Summary) -> Pin | None:
+        return self.pins.get(self.pin_name_of(summary))
 
     def run_of(self, summary: Summary) -> SuiteRun | None:
         return next((run for run in self.runs if run.name == run_name(summary)), None)
@@ -162,7 +172,7 @@ class Suite(SuiteFile):
 
     def setup_on_board(self, summary: Summary) -> Setup:
         """Return the result's set-up, with the pin's id if it is the pinned one."""
-        pin = self.pin_of(run, summary.method) if (run := self.run_of(summary)) else None
+        pin = self.pin_of(summary)
         same = pin.setup if pin and pin.setup.content == summary.setup.content else summary.setup
         return summary.setup.model_copy(update={"id": same.id_on(summary.task)})
 

@@ -6,7 +6,7 @@ from statistics import fmean
 import numpy as np
 
 from cfbench.results.boards import Board, Ranking
-from cfbench.results.cells import Cell, Table, figure, of_columns, ranged
+from cfbench.results.cells import EXAMPLES, METHOD, Cell, Column, Table, figure, of_columns, ranged
 from cfbench.results.comparisons import Comparison, compare, comparison_columns
 from cfbench.results.measure import Failure, Measure
 from cfbench.results.schema import BASELINE, ORACLE, PLACEBO, REVERSED, Finding, Result, with_interval
@@ -39,7 +39,7 @@ class Controls(Measure):
                 **ranking.score.by_flips.columns,
             }
 
-        if ranking.oracle_run:
+        if ranking.oracle_run and ranking.oracle_losses is None:
             yield row(ORACLE, None, ranking.oracle_run, ranking.oracle_against(BASELINE))
         for control in (PLACEBO, REVERSED):
             results = {method: ranking.results[method] for method in ranking.tests.order}
@@ -75,3 +75,38 @@ class Controls(Measure):
     def failure(self, ranking: Ranking) -> Failure | None:
         advice = f"Not even the oracle beats {BASELINE} here, so this set-up can't rank methods."
         return Failure(f"not even the oracle beats {BASELINE} significantly", advice) if ranking.uninformative else None
+
+
+class Ceiling(Measure):
+    """The oracle in a ranking by drop, and how much of its gain each method has."""
+
+    name, order = "ceiling", 32
+
+    def rows_under(self, ranking: Ranking) -> Iterator[Finding]:
+        if (oracle := ranking.oracle_losses) is None or (baseline := ranking.losses.get(BASELINE)) is None:
+            return
+        for method, losses in {ORACLE: oracle, **{name: ranking.losses[name] for name in ranking.tests.order}}.items():
+            shared = np.isfinite(losses + baseline)
+            if method != BASELINE and (room := (baseline - oracle)[shared].sum()) > 0:
+                yield {
+                    "method": method,
+                    "blind": method != ORACLE and ranking.results[method].summary.is_blind,
+                    "examples": int(shared.sum()),
+                    "drop": -float(losses[shared].mean()),
+                    "share": float(100 * (baseline - losses)[shared].sum() / room),
+                }
+
+    title = "Room below the ceiling"
+    columns = (
+        Column("strategy", "strategy"),
+        METHOD,
+        EXAMPLES,
+        Column("drop", "drop", ".2f"),
+        Column(
+            "share %",
+            "share",
+            ".0f",
+            f"Share is a method's gain over {BASELINE}, as a percent of the oracle's on the same examples. The oracle "
+            "picks units greedily by trying the very edits that are scored, so it is a ceiling and is never ranked.",
+        ),
+    )

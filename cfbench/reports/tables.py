@@ -24,7 +24,7 @@ from cfbench.results.cells import (
 from cfbench.results.comparisons import AllPairs
 from cfbench.results.measure import measures
 from cfbench.results.schema import BASELINE, Cost
-from cfbench.results.scores import level_name
+from cfbench.results.scores import cost_unit, level_name
 
 INTERVALS_AND_RANKS = (
     "Brackets show 95% confidence intervals over the examples. A * means p < 0.05 in a paired test, corrected for all "
@@ -107,7 +107,7 @@ def _cells(entry: RankedMethod, is_brief: bool = False) -> dict[str, Cell]:
 
 def page_rows(ranking: Ranking) -> list[dict[str, Cell]]:
     """Return a ranking's rows for a web page, on which a bar shows each score's interval and the gains have none."""
-    score, rows = ranking.score, []
+    score, rows, unit = ranking.score, [], cost_unit(entry.summary for entry in ranking.entries)
     ends: Sequence[float] = ranking.selection.values
     if score.is_drop:
         ends = [0, *(end for entry in ranking.entries for end in entry.score.interval)]
@@ -123,7 +123,7 @@ def page_rows(ranking: Ranking) -> list[dict[str, Cell]]:
                 score.heading: cells[score.heading],
                 "more faithful →" if score.is_drop else "← more faithful": Cell("", bar=bar),
                 **{name: cells[name]._replace(detail="") for name in ("flip %", "gain", "over blind")},
-                "tokens": figure(entry.summary.mean_tokens, ",.0f"),
+                unit.name: figure(unit.of(entry.summary), unit.form),
             }
         )
     return rows
@@ -136,7 +136,7 @@ def details(board: Board, rankings: Sequence[Ranking] = ()) -> Table:
     rows = [_details(entry, shows_n) for ranking in rankings for entry in ranking.entries]
     notes = [*footnotes(rankings), *over_blind(rankings)]
     if doubts := [ranking for ranking in rankings if _is_in_doubt(ranking)]:
-        hint = "" if all(ranking.score.is_drop for ranking in doubts) else " --control oracle shows whether any could."
+        hint = " --control oracle shows whether any could."
         notes.append(f"No method beats {BASELINE} under {', '.join(ranking.title for ranking in doubts)}.{hint}")
     warnings = [*about_blind(rankings), *about_metric(rankings, board.score.is_drop)]
     return replace(of_columns("Rankings", rows, 2, notes), warnings=warnings)

@@ -84,6 +84,7 @@ class RankedMethod(NamedTuple):
             "examples": self.summary.n,
             "failures": self.summary.failures,
             "tokens": self.summary.mean_tokens,
+            "passes": self.summary.passes,
             **with_interval("drop", figures.score("drop")),
             "blind": self.summary.is_blind,
             **with_interval("gain_over_blind", versus.gain if versus else None),
@@ -271,8 +272,16 @@ class Ranking:
         runs = (run for run in self.results.values() if run.has_control(self.strategy, ORACLE))
         return max(runs, key=lambda run: run.summary.n, default=None)
 
+    @cached_property
+    def oracle_losses(self) -> np.ndarray | None:
+        """The oracle's drops with the sign of `losses`, or None unless it ran every level of every example."""
+        if not (self.oracle_run and self.score.is_drop):
+            return None
+        losses = self.aligned(self.oracle_run, -self.oracle_run.drops(self.strategy, ORACLE))
+        return losses if np.isfinite(losses).all() else None
+
     def oracle_against(self, method: str) -> Comparison | None:
-        """Compare first-flip levels. The oracle stops at its first flip, so it has no drop."""
+        """Compare first-flip levels."""
         if self.oracle_run is None or method not in self.levels or self.without_mask_percent:
             return None
         levels = {"": self.control_levels(self.oracle_run, ORACLE), method: self.levels[method]}

@@ -30,7 +30,7 @@ from cfbench.core.files import file_name, write_atomically
 from cfbench.core.selection import rank_units
 from cfbench.core.text import Span, example_id
 from cfbench.results.measure import measures
-from cfbench.results.schema import GRADING_VERSION, Record, Result, Search, Setup, Step, Summary, Trajectory
+from cfbench.results.schema import GRADING_VERSION, ORACLE, Record, Result, Search, Setup, Step, Summary, Trajectory
 from cfbench.results.scores import grade_answer, ranking_scores, summary_figures
 
 SAMPLES_SUFFIX, PACKED_SUFFIX = ".samples.jsonl", ".samples.jsonl.gz"
@@ -413,13 +413,13 @@ class LazyResult(Result):
         self.path, self.summary = path, whole.summary
         self._ids = tuple(map(intern, whole.ids))  # all methods of a set-up then share these strings
         self._fingerprints, self._has_texts = whole.fingerprints, whole.has_texts
-        self._drops = {strategy: whole.drops(strategy) for strategy in self.summary.results}
         self._flips = {
             (strategy, control): whole.flips(strategy, control)
             for strategy, search in whole.records[0].strategies.items()
             for control in ("", *search.controls)
             if not control or whole.has_control(strategy, control)
         }
+        self._drops = {key: whole.drops(*key) for key in self._flips if key[1] in ("", ORACLE)}
 
     @property
     def records(self) -> list[Record]:  # type: ignore[override]
@@ -440,8 +440,8 @@ class LazyResult(Result):
     def flips(self, strategy: str, control: str = "") -> np.ndarray:
         return self._flips[strategy, control]
 
-    def drops(self, strategy: str) -> np.ndarray:
-        return self._drops[strategy]
+    def drops(self, strategy: str, control: str = "") -> np.ndarray:
+        return self._drops[strategy, control]
 
     def has_control(self, strategy: str, control: str) -> bool:
         return (strategy, control) in self._flips

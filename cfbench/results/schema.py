@@ -232,6 +232,11 @@ class Record(BaseModel):
         gold = None if choice.gold is None else f"option {choice.gold + 1}"
         return f"option {choice.target + 1}", f"option {choice.foil + 1}", gold
 
+    def trajectory(self, strategy: str, control: str = "") -> Trajectory:
+        """Return the method's own search under the strategy, or that of a control."""
+        search = self.strategies[strategy]
+        return search.controls[control] if control else search
+
     def unit_ends(self) -> list[int]:
         return [unit.end for unit in self.units]
 
@@ -412,7 +417,8 @@ def setup_versions(unit: str, decision: str, predictor: Mapping[str, Any]) -> di
     """Return this release's versions of a set-up's units, and of how its predictor is asked."""
     ends_openly = re.search(r"([\s(\[{]|[^\x00-\x7f])\Z", predictor.get("prompt") or "")
     is_continued = decision != "label" and (predictor.get("prompt_style") == "chat" or ends_openly)
-    return {"unit": UNIT_VERSIONS.get(unit, 1), "predictor": 2 if is_continued else 1}
+    may_have_unknowns = predictor.get("family") == "encoder-decoder"  # characters that its vocabulary lacks
+    return {"unit": UNIT_VERSIONS.get(unit, 1), "predictor": 2 if is_continued or may_have_unknowns else 1}
 
 
 def strategy_version(identity: Mapping[str, Any]) -> int:
@@ -421,7 +427,7 @@ def strategy_version(identity: Mapping[str, Any]) -> int:
 
 def version_changes(first: Mapping[str, int], second: Mapping[str, int]) -> Iterator[str]:
     """Name what has another version in two set-ups."""
-    names = {"unit": "the splitting of texts into units", "predictor": "the reading of choices and answers"}
+    names = {"unit": "the splitting of texts into units", "predictor": "the reading of prompts and answers"}
     return (name for key, name in names.items() if first.get(key) != second.get(key))
 
 
@@ -551,8 +557,7 @@ class Result:
         """
         flips = []
         for record, *_ in by_example(self.records):
-            search = record.strategies[strategy]
-            level = (search.controls[control] if control else search).flipped_at or 0
+            level = record.trajectory(strategy, control).flipped_at or 0
             flips.append(level if record.can_flip else np.nan)
         return np.array(flips)
 
@@ -561,9 +566,9 @@ class Result:
         flips = self.flips(strategy, control)
         return np.where(flips == 0, self.summary.setup.levels[-1], flips)
 
-    def drops(self, strategy: str) -> np.ndarray:
+    def drops(self, strategy: str, control: str = "") -> np.ndarray:
         """Return each example's drop under the strategy, in the order of `ids`. It is NaN if a level was not run."""
-        return margin_drops(self.records, strategy, self.summary.setup.selection)
+        return margin_drops(self.records, strategy, self.summary.setup.selection, control)
 
     def losses(self, strategy: str, metric: RankingMetric) -> np.ndarray:
         """Return each example's value of the metric, in the order of `ids`, with the sign that makes lower better."""
@@ -595,12 +600,14 @@ def counted_levels(flips: Sequence[int | None], levels: Levels = DEFAULT_LEVELS)
     return np.array([flip or levels.values[-1] for flip in flips])
 
 
-def drops_by_level(record: Record, strategy: str, levels: Levels = DEFAULT_LEVELS) -> list[float] | None:
+def drops_by_level(
+    record: Record, strategy: str, levels: Levels = DEFAULT_LEVELS, control: str = ""
+) -> list[float] | None:
     """Return the margin before the edits minus the mean margin after them at each level, or None if one was not run.
 
     A method that failed, and an edit that the predictor could not score, count as no change.
     """
-    (reached, margins), before = record.strategies[strategy].margins(), record.margin
+    (reached, margins), before = record.trajectory(strategy, control).margins(), record.margin
     drops = [0.0 if margin is None else before - margin for margin in margins]
     if tuple(reached) == levels.values:  # the usual case, with one edit at each level
         return drops
@@ -611,10 +618,12 @@ def drops_by_level(record: Record, strategy: str, levels: Levels = DEFAULT_LEVEL
     return [fmean(drop for _, drop in edits) for _, edits in groupby(zip(reached, drops, strict=True), itemgetter(0))]
 
 
-def margin_drops(records: Sequence[Record], strategy: str, levels: Levels = DEFAULT_LEVELS) -> np.ndarray:
+def margin_drops(
+    records: Sequence[Record], strategy: str, levels: Levels = DEFAULT_LEVELS, control: str = ""
+) -> np.ndarray:
     """Return each example's mean drop over the levels, sorted by id. It is NaN if a level was not run."""
     records = in_id_order(records)
-    curves = (drops_by_level(record, strategy, levels) for record in records)
+    curves = (drops_by_level(record, strategy, levels, control) for record in records)
     drops = [np.nan if curve is None else math.fsum(curve) / len(curve) for curve in curves]
     return np.array(example_means(records, drops))
 

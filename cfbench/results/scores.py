@@ -7,8 +7,9 @@ import re
 import unicodedata
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from math import fsum, sqrt
+from operator import attrgetter
 from statistics import fmean
 from typing import Any, NamedTuple, Self
 
@@ -277,3 +278,17 @@ def grade_answer(answer: str, gold: Sequence[str]) -> tuple[bool, float] | tuple
 def _word_f1(own: list[str], other: list[str]) -> float:
     shared = (Counter(own) & Counter(other)).total()
     return 2 * shared / (len(own) + len(other)) if own or other else 1.0
+
+
+class CostUnit(NamedTuple):
+    name: str
+    form: str
+    of: Callable[[Summary], float | None]
+
+
+PASSES, TOKENS = CostUnit("passes", ",.1f", attrgetter("passes")), CostUnit("tokens", ",.0f", attrgetter("mean_tokens"))
+
+
+def cost_unit(summaries: Iterable[Summary]) -> CostUnit:
+    """Return passes, unless a result has a cost but does not say how many tokens make a pass."""
+    return TOKENS if any(one.cost and not one.input_tokens for one in summaries) else PASSES

@@ -26,7 +26,7 @@ FILE_SETTINGS = {"model", "adapter", "parameters", "training", "trained_on"}
 # Likewise it covers the whole task, except what names it, picks and reads its examples, or is meant for editors.
 NOT_FOR_THE_PREDICTOR = {
     *("task", "description", "tag", "metadata", "defaults", "profiles", "cues", "min_editor_words"),
-    *("dataset_path", "dataset_name", "table", "training_split", "test_split", "sample_by", "max_words"),
+    *("dataset_path", "dataset_name", "table", "training_split", "test_split", "sample_by", "max_words", "distractors"),
     *("doc_to_target", "evidence", "label_values", "unlabelled", "fields", "fixed_fields", "replace", "anonymise"),
     *("shortcut", "twin"),
 }

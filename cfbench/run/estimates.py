@@ -267,7 +267,9 @@ def _stages(run: Run, missing: MissingWork, costs: CostModel, trained_earlier: s
             seconds = costs.likelihoods(measured)
             stages.append(Stage(f"likelihoods under {strategy}", _about(measured), seconds, strategy))
     for (search, strategy), counts in missing.greedy.items():
-        tries = {id_: n * greedy.expected_tries(plan, search, costs.sizes[id_].units) for id_, n in counts.items()}
+        tries = {
+            id_: n * greedy.expected_tries(plan, search, strategy, costs.sizes[id_].units) for id_, n in counts.items()
+        }
         name = f"search for the {search} under {strategy}"
         stages.append(Stage(name, _about(tries), costs.searching(strategy, tries), strategy))
     order = [None, *(strategy for group in plan.strategy_groups for strategy in group)]

@@ -7,6 +7,7 @@ import math
 from collections.abc import Generator, Iterable, Sequence
 from typing import Any, TypeVar
 
+from cfbench.config.profile import EditorSpec
 from cfbench.core.limits import chunked
 from cfbench.core.selection import DEFAULT_LEVELS, Levels
 from cfbench.predictors.predictions import Prediction
@@ -16,7 +17,7 @@ from cfbench.run.search import GetOutcomes, Outcome, Selection
 
 R = TypeVar("R")
 Units = tuple[int, ...]
-GreedySearch = Generator[list[Units], list[Outcome], R]
+GreedySearch = Generator[list[tuple[Units, int]], list[Outcome], R]  # it yields units, with the number of their edit
 MOST_ROUNDS = 3  # for a level. Where it adds more units than that, a round takes several at once
 HELD_UNITS = 2**19  # in all the texts that one search asks for at once
 BOUNDS = "bounds"
@@ -24,7 +25,7 @@ BOUNDS = "bounds"
 
 def greedy_searches(plan: Plan, strategy: str) -> list[str]:
     """Name the kinds of greedy search that the plan asks for under this strategy."""
-    kinds = [ORACLE] if ORACLE in plan.settings.controls and plan.has_oracle(strategy) else []
+    kinds = [ORACLE] if ORACLE in plan.settings.controls else []
     return [*kinds, BOUNDS] if plan.settings.naopc and not plan.strategies[strategy] else kinds
 
 
@@ -36,7 +37,8 @@ def run_searches(
     for prediction in predictions:
         units = len(prediction.encoded.units)
         if kind == ORACLE:
-            searches.append((prediction, strategy, oracle(units, plan.levels)))
+            search = oracle(units, plan.levels, plan.strategies[strategy], plan.is_by_drop(strategy))
+            searches.append((prediction, strategy, search))
         else:
             bounds = aopc_bounds(units, prediction.probability, plan.settings.beams, plan.levels)
             searches.append((prediction, strategy, bounds))
@@ -54,7 +56,7 @@ def run_together(
         for i, reply in replies.items():
             prediction, strategy, search = searches[i]
             try:
-                requested[i] = [Selection(prediction, units, strategy) for units in search.send(reply)]
+                requested[i] = [Selection(prediction, units, strategy, draw=draw) for units, draw in search.send(reply)]
             except StopIteration as end:
                 answers[i] = end.value
         outcomes = iter(get_outcomes([selection for selections in requested.values() for selection in selections]))
@@ -63,37 +65,43 @@ def run_together(
     return answers
 
 
-def _in_parts(units: int, selections: Iterable[Units]) -> GreedySearch[list[Outcome]]:
+def _in_parts(units: int, selections: Iterable[Units], draw: int = 0) -> GreedySearch[list[Outcome]]:
     """Try many selections of a text with so many units. To save memory, the outcomes lack the edited texts."""
     outcomes: list[Outcome] = []
     for part in chunked(selections, lambda _: units, HELD_UNITS):
-        outcomes += [outcome._replace(fields={}) for outcome in (yield part)]
+        outcomes += [outcome._replace(fields={}) for outcome in (yield [(one, draw) for one in part])]
     return outcomes
 
 
-def oracle(units: int, levels: Levels = DEFAULT_LEVELS) -> GreedySearch[Trajectory]:
-    """Add the unit that lowers the margin most, again and again.
+def oracle(
+    units: int, levels: Levels = DEFAULT_LEVELS, editor: EditorSpec | None = None, by_drop: bool = False
+) -> GreedySearch[Trajectory]:
+    """Add the unit that lowers the margin most, again and again. Each level tries the edits that it is scored with.
 
-    An answer can be lost at a higher log-probability than one at which it is kept, so units that lose it come first.
+    For a ranking `by_drop` it goes through all levels, and otherwise it stops at the first flip. An answer can be lost
+    at a higher log-probability than one at which it is kept, so units that lose it then come first.
     """
     trajectory = Trajectory()
     chosen: Units = ()
-    for level, size in zip(levels.values, levels.sizes(units), strict=True):
+    for number, (level, size) in enumerate(zip(levels.values, levels.sizes(units), strict=True)):
+        draws = editor.draws(number) if editor else (0,)
         for count in _rounds(len(chosen), size):
             others = [unit for unit in range(units) if unit not in chosen]
-            tried = yield from _in_parts(units, (_joined(chosen, [unit]) for unit in others))
-            margins = [(not one.answer_lost, math.inf if one.margin is None else one.margin) for one in tried]
+            tried = yield from _in_parts(units, (_joined(chosen, [unit]) for unit in others), draws[0])
+            margins = [
+                (by_drop or not one.answer_lost, math.inf if one.margin is None else one.margin) for one in tried
+            ]
             best = [unit for _, unit in sorted(zip(margins, others, strict=True))]
-            # Most levels flip with the best few taken together, which saves their other rounds.
-            guess = _joined(chosen, best[: size - len(chosen)])
-            (guessed,) = yield [guess]
-            if Step(percent=level, selected=[], **guessed._asdict()).flipped:
-                chosen = guess
-                break
+            if not by_drop:  # most levels flip with the best few taken together, which saves their other rounds
+                guess = _joined(chosen, best[: size - len(chosen)])
+                (guessed,) = yield [(guess, draws[0])]
+                if Step(percent=level, selected=[], **guessed._asdict()).flipped:
+                    chosen = guess
+                    break
             chosen = _joined(chosen, best[:count])
-        (found,) = yield [chosen]
-        trajectory.add(Step(percent=level, selected=list(chosen), **found._asdict()))
-        if trajectory.flipped_at:
+        found = yield [(chosen, draw) for draw in draws]
+        trajectory.add(*(Step(percent=level, selected=list(chosen), **one._asdict()) for one in found))
+        if trajectory.flipped_at and not by_drop:
             break
     return trajectory
 
@@ -135,11 +143,11 @@ def _highest_aopc(
     return max(totals.values()) / len(sizes)
 
 
-def expected_tries(plan: Plan, kind: str, units: int) -> float:
-    """Estimate the selections of one search. An oracle mostly ends within its first level."""
+def expected_tries(plan: Plan, kind: str, strategy: str, units: int) -> float:
+    """Estimate the selections of one search. An oracle that stops at a flip mostly ends within its first level."""
     sizes = plan.levels.sizes(units)
     if kind == ORACLE:
-        return _tries(units, sizes[:1])
+        return _tries(units, sizes if plan.is_by_drop(strategy) else sizes[:1])
     return 3.2 * plan.settings.beams * _tries(units, sizes)  # four beam searches, which share their first rounds
 
 

@@ -118,9 +118,8 @@ class Plan:
     def has_steering_editor(self) -> bool:
         return any(editor.steers for editor in self.editors)
 
-    def has_oracle(self, strategy: str) -> bool:
-        """The oracle builds each level on the one before, and `neutral` writes other words at each level."""
-        return (editor := self.strategies[strategy]) is None or editor.steers
+    def is_by_drop(self, strategy: str) -> bool:
+        return self.settings.metric == "drop" and strategy not in self.by_flips
 
     @property
     def wants_aopc(self) -> bool:
@@ -134,8 +133,7 @@ class Plan:
         return self.settings.ood or method.label in self.ood_methods
 
     def wants_all_levels(self, method: ChosenMethod, strategy: str) -> bool:
-        by_drop = self.settings.metric == "drop" and strategy not in self.by_flips
-        return self.settings.all_levels or by_drop or self.wants_ood(method) or self.wants_aopc
+        return self.settings.all_levels or self.is_by_drop(strategy) or self.wants_ood(method) or self.wants_aopc
 
     @property
     def method_seed(self) -> int:
@@ -264,8 +262,6 @@ def evaluation_plan(task: Task, settings: Settings, with_baselines: bool = False
         raise UserError(
             "The placebo steers an editor toward a label, and none of these strategies steers. Add one with --strategy."
         )
-    if ORACLE in settings.controls and not any(map(plan.has_oracle, plan.strategies)):
-        raise UserError("The oracle doesn't run under neutral. Add another strategy with --strategy, or leave it out.")
     if task.shortcut and not (plan.predictor.training or settings.model or settings.adapter):
         raise UserError(
             f"A predictor must be trained to follow the rule of '{task.task}', and the profile "

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import tiny
 import yaml
+from own_suite import BOARD, SUITE, write_suite
 
 from cfbench.config.profile import NEUTRAL
 from cfbench.core.errors import UserError
@@ -28,14 +29,6 @@ from cfbench.results.files import read_result, read_results
 from cfbench.run.recording import write_results
 from cfbench.run.runner import started
 from cfbench.run.search import Selection
-
-SUITE = "--suite own.yaml"
-BOARD = Path("leaderboard/results")
-
-
-def write_suite(*runs, **keys):
-    suite = {"suite": "own", "version": 1, "limit": 6, "unit": "word", "metric": "drop", "strategies": ["erase"]}
-    Path("own.yaml").write_text(json.dumps(suite | {"compact": True, "runs": runs} | keys))
 
 
 def test_a_slow_method_has_fewer_examples_and_shares_the_ranking(cli, profile):

@@ -130,12 +130,13 @@ def test_lime_recovers_a_linear_model():
     assert np.argsort(lime.lime([toy.item("111111")])[0]).tolist() == np.argsort(weights).tolist()
 
 
-def test_lime_is_ridge_regression_under_its_kernel():
+@pytest.mark.parametrize("width", [1, 0.25])
+def test_lime_is_ridge_regression_under_its_kernel(width):
     toy = Toy(entangled)
-    (found,) = lime.lime([toy.item("11111")], samples=2000)
+    (found,) = lime.lime([toy.item("11111")], samples=2000, width=width)
     keeps, values = np.array(toy.asked), np.array([entangled(np.array(row)) for row in toy.asked])
     assert np.abs(np.bincount(keeps.sum(1), minlength=6) / 2000 - [0.2, 0.2, 0.2, 0.2, 0.2, 0]).max() < 0.03
-    weights = np.sqrt(np.exp(-np.square([cosine(keep, np.ones(5)) if keep.any() else 1 for keep in keeps])))
+    weights = np.sqrt(np.exp(-np.square([cosine(keep, np.ones(5)) if keep.any() else 1 for keep in keeps]) / width**2))
     design = np.c_[keeps, np.ones(2000)]
     solved = np.linalg.solve(design.T * weights @ design + np.diag([1] * 5 + [0]), design.T * weights @ values)
     np.testing.assert_allclose(found, solved[:5], atol=1e-9)

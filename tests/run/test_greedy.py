@@ -4,7 +4,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from cfbench.core.selection import DEFAULT_LEVELS, LEVELS
+from cfbench.config.profile import NeutralSpec
+from cfbench.core.selection import DEFAULT_LEVELS, LEVELS, Levels
 from cfbench.run.greedy import aopc_bounds, oracle, run_together
 from cfbench.run.search import Outcome
 
@@ -32,6 +33,15 @@ def test_an_oracle_that_never_flips_fills_every_level(units, sizes):
     walk = sought(oracle(units), lambda gone: 10_000 - sum(gone))
     assert [step.selected for step in walk.steps] == [list(range(units - size, units)) for size in sizes]
     assert walk.flipped_at is None
+
+
+def test_under_drop_the_oracle_goes_past_a_flip_and_tries_each_levels_own_edits():
+    def attempt(selections):  # draw 0 makes unit 0 the most important, draw 1 unit 4, and draw 2 unit 2
+        return [Outcome({}, -1.0 - ([0, 4, 2][one.draw] in one.units), None, True, False, None) for one in selections]
+
+    search = oracle(6, Levels((1, 2, 3), are_counts=True), NeutralSpec(kind="neutral", model="m"), by_drop=True)
+    (walk,) = run_together([(None, "neutral", search)], attempt)
+    assert [(step.selected, step.margin) for step in walk.steps] == [([0], -2), ([0, 4], -2), ([0, 2, 4], -2)]
 
 
 def test_a_missing_outcome_ends_a_search():

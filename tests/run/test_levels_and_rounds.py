@@ -124,9 +124,6 @@ def test_neutral_makes_several_edits_that_all_methods_share(cli, profile):
     again = cli(f"{command} --strategy neutral:edits=2 --method gradnorm2,random --output again")
     assert "Nothing is left to compute" in again.stderr and samples("again") == samples("results")
     assert read("again", "random")[0]["step_seconds"] == {}  # the cache had the edits, so nothing was timed
-    assert (
-        "oracle doesn't run" in cli(f"{command} --strategy neutral --method random --control oracle", status=2).stderr
-    )
     assert "none of these strategies steers" in " ".join(
         cli(f"{command} --strategy neutral --method random --control placebo", status=2).stderr.split()
     )
