@@ -17,6 +17,7 @@ Task:
   generation_kwargs: Settings that ask for sampling or beams are refused.
   gen_prefix: The words with which the answer begins. What follows is explained.
   log: Says that the rows are [chats, or questions with passages](chats.md#task-files). It gives the other keys their defaults.
+  distractors: "[Adds similar passages](chats.md#task-files) of other rows to each row's own."
   statements: Explains each sentence of an answer by itself.
   length_normalised: Divides an option's score by its number of characters, as lm-evaluation-harness's `acc_norm` does.
   doc_to_target: >-
@@ -63,6 +64,10 @@ Log:
   generate: The model writes an answer even where the log has one.
   sources: The roles whose messages are sources. By default, all.
   explain_thoughts: The statements are the sentences of the thoughts.
+Distractors:
+  column: The column with one passage, which `log` names as its `passages`.
+  count: How many others are added.
+  max_words: Rows with a longer passage are not used.
 Chat:
   user: The message. By default `doc_to_text`.
   answer: How the reply begins.
@@ -153,7 +158,9 @@ SuiteFile:
   order: Its position on the site, lowest first.
   seed:
   limit: The number of examples in each run.
-  slow_limit: The number for `slow_methods`.
+  slow_limit: The size of the small sample, for `slow_methods` and [slow entries](leaderboard.md#run-a-suite).
+  most_passes: The most that an entry may cost on a whole run.
+  oracle: The results of `random` also hold [the oracle](protocol.md#controls), which the board shows as a ceiling.
   min_runs: A method with results on fewer runs gets no overall rank.
   unit:
   metric:

@@ -23,7 +23,7 @@ from cfbench.results.cells import (
 )
 from cfbench.results.comparisons import AllPairs
 from cfbench.results.measure import measures
-from cfbench.results.schema import BASELINE, Cost
+from cfbench.results.schema import BASELINE, Summary
 from cfbench.results.scores import cost_unit, level_name
 
 INTERVALS_AND_RANKS = (
@@ -251,7 +251,7 @@ def _leads(entry: RankedMethod) -> bool:
 def costs(board: Board) -> Table:
     """Return each method's mean cost per example, and its failures."""
     rows = [
-        {"method": Cell(run.method), **_cost(run.cost, run.n), "failures": Cell(f"{run.failures} of {run.n}")}
+        {"method": Cell(run.method), **_cost(run), "failures": Cell(f"{run.failures} of {run.n}")}
         for run in sorted(board.summaries, key=lambda run: run.cost is None)
     ]
     notes = [f"{run.method}: {run.about.notice}" for run in board.summaries if run.about.notice]
@@ -264,10 +264,12 @@ def costs(board: Board) -> Table:
     return of_columns("Cost per example", rows, notes=notes)
 
 
-def _cost(cost: Cost | None, examples: int) -> dict[str, Cell]:
-    if cost is None:
+def _cost(summary: Summary) -> dict[str, Cell]:
+    if (cost := summary.cost) is None:
         return {}
+    examples = summary.n
     return {
+        "passes": figure(summary.passes, ",.1f"),
         "tokens forward": figure(cost.forward_tokens / examples, ",.0f"),
         "tokens backward": figure(cost.backward_tokens / examples, ",.0f"),
         "generator tokens": figure(cost.generator_tokens / examples or None, ",.0f"),
