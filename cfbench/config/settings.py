@@ -227,7 +227,7 @@ def strategies_for_labels(settings: Settings, profile: Profile, is_own_data: boo
     """
     if with_unit_and_metric(settings, Defaults(), profile).metric != METRIC:
         return profile.strategies
-    is_asked_for = settings.cues or settings.aopc or settings.naopc or set(settings.controls) - {"reversed"}
+    is_asked_for = settings.cues or settings.aopc or settings.naopc or set(settings.controls) - {"reversed", "oracle"}
     if is_own_data and profile.profile == OWN_DATA_PROFILE and not is_asked_for:
         return [NEUTRAL]
     return [NEUTRAL, *profile.strategies]

@@ -65,6 +65,7 @@ _BUILT_IN_SOURCES = (
     *("0d975943be99035f", "a48d91f2f58f1c70", "2bf4e3496fe4871f", "28b71cbe2b1aa112", "94f5a1df4c095b23"),
     *("beab6e7de243f59f", "a586243b103b8a1e", "5cd5aef79761db0e", "76ca0b0a9e1830e2", "55859e450e161334"),
 )
+_ADDED_OPTIONS: dict[str, Json] = {"kernelshap": {"extra": 32}, "lime": {"removal": "pad", "width": 1.0}}
 
 
 def _summary_3(summary: Json) -> None:
@@ -112,6 +113,8 @@ def _method_3(identity: Json) -> None:
     for method in (identity, identity.get("other_method", {})):
         if method.get("source") in _BUILT_IN_SOURCES:
             del method["source"]
+        if added := _ADDED_OPTIONS.get(method.get("name")):
+            method["options"] = added | method.get("options", {})
     _predictor_3(identity.get("other_model", {}))
     _recipe_3(identity.get("generator", {}).get("trained"))
 

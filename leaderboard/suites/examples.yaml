@@ -1,7 +1,7 @@
 suite: examples
 version: 1
 description: The score of the main suite on the built-in reviews and questions, which are model-written and model-labelled. Its texts and edits can be shown.
-order: 3
+order: 4
 limit: 50
 unit: word
 metric: drop

@@ -1,7 +1,7 @@
 suite: seven
 version: 1
 description: A causal LM under all seven strategies, two of whose editors are trained on the spot.
-order: 5
+order: 6
 limit: 100
 strategies: [prompted, cmlm, causal, erase, unk, mask, att-zero]
 models:

@@ -1,7 +1,7 @@
 suite: submission
 version: 1
 description: The protocol of Kamahi and Yaghoobzadeh 2024, with an editor that needs no training.
-order: 4
+order: 5
 limit: 100
 strategies: [prompted, erase, unk, mask, att-zero]
 models:

@@ -47,7 +47,7 @@ def test_a_slow_method_has_fewer_examples_and_shares_the_ranking(cli, profile):
     assert len({row["setup"] for row in rows}) == 1 and {row["ranked_by"] for row in rows} == {"drop"}
 
     options = f"--task demo --profile {profile} --unit word --top-k 1,2 --strategy erase --output short"
-    cli(f"evaluate {options} --metric drop --limit 3 --method position")
+    cli(f"evaluate {options} --metric drop --limit 4 --method position")
     assert "lacks the example" in cli(f"submit short {SUITE} --tuned-on nothing", status=2).stderr
 
 

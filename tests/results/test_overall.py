@@ -23,7 +23,7 @@ def test_a_method_does_not_look_cheap_for_skipping_the_long_texts():
     results = run("1", cheap=10, costly=10, random=50) + run("2", "other", cheap=10, random=50)
     for result, tokens in zip(results, (10, 160, 0, 1000, 0), strict=True):
         result.summary.cost = Cost(forward_tokens=tokens, backward_tokens=0, seconds=0)
-    costs = {one.method: one.tokens for one in overall(make_boards(results))}
+    costs = {one.method: one.costs.get("tokens") for one in overall(make_boards(results))}
     assert costs == {"cheap": 100, "costly": 1600, "random": 0}
 
 

@@ -46,7 +46,7 @@ def test_no_row_is_held_out_where_no_lexicon_can_be_fitted(saved, file):
     ("options", "has_profile_strategies"),
     [
         ({"controls": ["placebo"]}, True),
-        ({"controls": ["oracle"]}, True),
+        ({"controls": ["oracle"]}, False),
         ({"controls": ["reversed"]}, False),
         ({"aopc": True}, True),
         ({"cues": ["positive=I love it :"]}, True),
