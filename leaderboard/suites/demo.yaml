@@ -1,7 +1,7 @@
 suite: demo
 version: 1
 description: The built-in reviews, which are model-written and model-labelled. Its texts and edits can be shown.
-order: 7
+order: 8
 limit: 100
 strategies: [prompted, erase]
 keeps_texts: true

@@ -1,7 +1,7 @@
 suite: languages
 version: 1
 description: German, Chinese and Slovenian, with small predictors that are trained on the spot.
-order: 6
+order: 7
 limit: 100
 strategies: [prompted, erase, unk, mask, att-zero]
 models:
