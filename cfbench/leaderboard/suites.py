@@ -24,7 +24,8 @@ from cfbench.results.schema import RankingMetric, Setup, Summary, strategy_versi
 BOARD, METHODS = Path("leaderboard/results"), Path("methods")  # relative to a checkout of cfbench
 MAIN_SUITE = "main"
 DEFAULT_SUITE = "submission"  # of `cfbench submit` and `cfbench review`
-REVIEWED_SUITES = (MAIN_SUITE, "lm", DEFAULT_SUITE)  # they train nothing, so a pull request's check can repeat them
+# These train nothing, so a pull request's check can repeat them.
+REVIEWED_SUITES = (MAIN_SUITE, "rag", "lm", DEFAULT_SUITE)
 COMMIT_LENGTH = 40  # of a commit on the hub; a local folder's revision is a shorter hash
 
 

@@ -34,7 +34,10 @@ runs: # a method is skipped where it can't explain the predictor
     profile: quick
     methods: &methods [attention, attnlrp, contextcite, decompx, deeplift, erasure, gim, grad-rollout, gradientshap, gradinp,
       gradnorm1, gradnorm2, ig, position, rollout, smoothgrad, stepwise-lrp, random, lexicon, transfer]
-    slow_methods: [jsd, kernelshap, lime, sig, tracllm, ime, ime-elm, ime-ilm, lime-lm]
+    slow_methods: [jsd, kernelshap, lime, sig, tracllm, ime, ime-elm, ime-ilm, lime-lm,
+      # at larger budgets, up to their authors' defaults
+      "contextcite:samples=256", "ig:steps=50", "kernelshap:extra=2048", "lime:samples=500,removal=erase,width=0.25",
+      "lime:samples=5000,removal=erase,width=0.25", "sig:steps=50", "tracllm:permutations=20"]
   - {task: sst2, profile: small, methods: *methods, slow_methods: &sampling [jsd, kernelshap, lime, tracllm]}
   - {task: snli, profile: quick, methods: *methods, slow_methods: &slow [jsd, kernelshap, lime, sig, tracllm]}
   - {task: imdb, profile: quick, methods: *methods, slow_methods: *sampling}
