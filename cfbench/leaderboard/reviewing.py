@@ -22,6 +22,7 @@ from cfbench.config.task import TWIN
 from cfbench.core.console import note
 from cfbench.core.errors import UserError
 from cfbench.core.selection import Levels
+from cfbench.core.text import example_id
 from cfbench.leaderboard.contents import group_of, leader, make_groups
 from cfbench.leaderboard.rules import (
     ALL_SUITES,
@@ -50,7 +51,7 @@ from cfbench.reports.rendering import markdown_table, markdown_text
 from cfbench.results.boards import deciding_ranking, make_boards
 from cfbench.results.cells import band
 from cfbench.results.files import summaries_in
-from cfbench.results.schema import Record, Result, counted_levels, in_id_order, margin_drops
+from cfbench.results.schema import Record, Result, by_example, counted_levels, example_means, in_id_order, margin_drops
 
 DRAWN_COST_SHARE = 0.01  # how much the cost of a method that samples from a generator may vary between processors
 
@@ -209,7 +210,7 @@ def repeat(
             else:
                 require_alike(claimed, again.records)
                 _require_likely_cost(claimed, again)
-                yield claimed, len(again.records)
+                yield claimed, again.summary.n
 
 
 def repeat_edits(suite: Suite, claimed: Result, count: int | None = None, include_paths: Sequence[Path] = ()) -> int:
@@ -221,7 +222,7 @@ def repeat_edits(suite: Suite, claimed: Result, count: int | None = None, includ
     if not (again := _replayed(suite, claimed, suite.seed, count, include_paths)):
         return 0
     require_alike(claimed, again.records)
-    return len(again.records)
+    return again.summary.n
 
 
 def _replayed(
@@ -267,7 +268,7 @@ def _run_again(
 def _require_likely_cost(claimed: Result, again: Result) -> None:
     """Only the total cost is stored, so that of the repeated examples is scaled up by the number of units."""
     said, found = claimed.summary.cost, again.summary.cost
-    if said and found and len(again.records) >= min(FEWEST_FOR_COST, len(claimed.records)):
+    if said and found and again.summary.n >= min(FEWEST_FOR_COST, claimed.summary.n):
         all_units, units = (sum(len(record.units) for record in one.records) for one in (claimed, again))
         if said.tokens < (expected := found.tokens * all_units / units) / 2:
             raise UserError(
@@ -312,8 +313,8 @@ def require_alike(result: Result, again: Sequence[Record]) -> None:
         if problem := (_other_drops if by_drop else _other_flips)(told, again, strategy, levels):
             differing, example = problem
             raise UserError(
-                f"{name} doesn't repeat on {differing} of {len(again)} examples under {strategy}: {example}. "
-                "Run it again."
+                f"{name} doesn't repeat on {differing} of {len(by_example(again))} examples under {strategy}: "
+                f"{example}. Run it again."
             )
 
 
@@ -334,14 +335,15 @@ def _other_flips(claimed: Sequence[Record], again: Sequence[Record], strategy: s
 def _other_drops(claimed: Sequence[Record], again: Sequence[Record], strategy: str, levels: Levels) -> Problem:
     told, found = (margin_drops(records, strategy, levels) for records in (claimed, again))
     again = in_id_order(again)
-    sizes = np.abs([record.margin for record in again]) + np.abs(found)
+    sizes = np.abs(example_means(again, [record.margin for record in again])) + np.abs(found)
+    ids = sorted({example_id(record.id) for record in again})
     gains = told - found
     differing = np.flatnonzero(~(np.abs(gains) <= DROP_TOLERANCE * (1 + sizes)))
     allowed = sizes.max() + DROP_SHARE * np.abs(found).sum()
-    if not len(differing) or (len(differing) <= DIFFERING_SHARE * len(again) and gains.sum() <= allowed):
+    if not len(differing) or (len(differing) <= DIFFERING_SHARE * len(ids) and gains.sum() <= allowed):
         return None
     worst = differing[np.abs(gains[differing]).argmax()]
-    return len(differing), f"{again[worst].id} has a drop of {found[worst]:.3g}, not {told[worst]:.3g}"
+    return len(differing), f"{ids[worst]} has a drop of {found[worst]:.3g}, not {told[worst]:.3g}"
 
 
 # Checking that an entry's score carries over to edits that it could not have known.

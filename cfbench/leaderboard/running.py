@@ -237,14 +237,14 @@ def _data_misfit(pin: Pin, run: "Run", dry_run: bool) -> str:
     pinned = [one for one in examples if one.id in ids]
     if lacking := ids - {one.id for one in pinned}:
         return f"{copy} gives a sample without {len(lacking)} of its {len(ids)} examples, such as {min(lacking)}"
-    if examples_digest(pinned) != pin.setup.examples:
+    if not pin.setup.by_statement and examples_digest(pinned) != pin.setup.examples:  # statements have no labels
         return f"{copy} has other labels for its examples"
     # The sample is the first examples that the predictor can take, so it must be unable to take any in between.
     end = examples.index(pinned[-1]) if len(ids) >= run.plan.limit else len(examples)
     if (between := [one for one in examples[:end] if one.id not in ids]) and not (
         dry_run or run.models.needs_training(PREDICTOR)
     ):
-        for example, answer in zip(between, run.predictions(between), strict=True):
+        for example, answer in zip(between, run.decisions(between), strict=True):
             if not isinstance(answer, str):
                 return f"{copy} gives a sample with the further example {example.id}"
     return ""

@@ -372,7 +372,9 @@ class CostModel:
 def count_statements(plan: Plan, example: Example) -> int:
     if not plan.task.statements:
         return 1
-    return count_segments(example.content.answer, "sentence") if example.content.answer else REPLY_STATEMENTS
+    if example.content.answer:
+        return count_segments(example.content.answer, "sentence")
+    return max(1, min(REPLY_STATEMENTS, round(plan.task.generation_kwargs.max_gen_toks / STATEMENT_TOKENS)))
 
 
 def expected_steps(plan: Plan, strategy: str, levels: int, all_levels: bool) -> float:

@@ -37,16 +37,31 @@ def by_method(folder):
     return {result.summary.method: result for result in read_results([Path(folder)])}
 
 
-def test_the_baselines_result_holds_the_oracle_which_no_method_passes_at_the_first_level(cli, profile):
-    predictor = {"predictor": {"model": saved_model(), "prompt": "chat"}}
-    Path("mine.yaml").write_text(
-        yaml.safe_dump({"include": "demo_log.yaml", "task": "mine", "profiles": {"tiny": predictor}})
-    )
-    run = {"task": "mine", "profile": profile, "top_k": [1, 2], "methods": ["random", "overlap", "gradnorm2"]}
+def pin_a_log(cli):
+    predictor = {"model": saved_model(), "prompt": "chat"}
+    Path("chat.yaml").write_text(yaml.safe_dump({"profile": "chat", "predictor": predictor, "strategies": ["erase"]}))
+    run = {"task": "demo_log", "profile": "chat.yaml", "top_k": [1, 2], "methods": ["random", "overlap", "gradnorm2"]}
     write_suite(run, limit=2, unit="sentence", strategies=["neutral"], oracle=True)
-    cli(f"evaluate {SUITE} --include-path .")
+    cli(f"evaluate {SUITE}")
     cli(f"submit {SUITE} --tuned-on nothing --pin")
-    cli(f"validate {BOARD} {SUITE}")
+
+
+def test_an_entry_on_statements_is_checked_against_the_pins_repeated_and_reviewed(cli):
+    pin_a_log(cli)
+    assert "gradnorm2 repeats on 2 examples" in cli(f"validate {BOARD} {SUITE} --rerun 2").stdout
+    shutil.copytree(BOARD, "base" / BOARD)
+    shutil.copytree("base", "change")
+    Path("change/methods").mkdir()
+    Path("change/methods/new.py").write_text(COSTLY)
+    cli(f"evaluate {SUITE} --include-path change/methods --method costly:rows=2")
+    cli(f"submit {SUITE} --method costly:rows=2 --tuned-on nothing --board change/{BOARD}")
+    random.seed(0)
+    said = cli(f"review change --base base {SUITE}").stdout
+    assert "repeats its submitted result" in said and "under new ones" in said and "with 2 new examples" in said
+
+
+def test_the_baselines_result_holds_the_oracle_which_no_method_passes_at_the_first_level(cli):
+    pin_a_log(cli)
     results = by_method(BOARD)
     assert [name for name, one in results.items() if one.has_control("neutral", ORACLE)] == ["random"]
     for result in results.values():

@@ -5,7 +5,7 @@ from cfbench.core.text import Span
 from cfbench.results.answer import answer, breakdown
 from cfbench.results.boards import make_boards
 from cfbench.results.findings import find_all
-from cfbench.results.schema import Submission
+from cfbench.results.schema import Submission, setup_versions
 
 SUBMITTED = Submission(suite="suite", version=1, tuned_on="nothing")
 
@@ -80,3 +80,8 @@ def test_planned_rounds_widen_the_bands():
     for result in results:
         result.summary.planned_sizes = [7, 1000]
     assert make_boards(results)[0].rankings[0].entries[0].worst_rank == 2
+
+
+@pytest.mark.parametrize(("family", "version"), [("encoder-decoder", 2), ("causal", 1)])
+def test_results_from_before_unknown_characters_were_read_correctly_are_kept_apart(family, version):
+    assert setup_versions("word", "label", {"family": family})["predictor"] == version

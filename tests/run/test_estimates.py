@@ -75,3 +75,9 @@ def test_downloads_are_named_with_their_size(cli, monkeypatch):
     monkeypatch.setattr(timing, "cached_file", lambda *_: None)
     said = cli("evaluate --task demo --method random --strategy erase --dry-run").stdout
     assert "SmolLM2-135M-Instruct (269.0 MB)" in said  # its model.safetensors has 269,060,552 bytes
+
+
+@pytest.mark.parametrize(("most_tokens", "statements"), [(8, 1), (50, 2), (512, 4)])
+def test_an_answer_that_is_yet_to_be_written_has_no_more_statements_than_fit_its_limit(most_tokens, statements):
+    plan = Mock(**{"task.statements": True, "task.generation_kwargs.max_gen_toks": most_tokens})
+    assert timing.count_statements(plan, Mock(**{"content.answer": None})) == statements
