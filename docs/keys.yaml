@@ -159,7 +159,7 @@ SuiteFile:
   seed:
   limit: The number of examples in each run.
   slow_limit: The size of the small sample, for `slow_methods` and [slow entries](leaderboard.md#run-a-suite).
-  most_passes: The most that an entry may cost on a whole run.
+  most_passes: The most passes that an entry may cost for an example of the whole sample. By default, any number.
   oracle: The results of `random` also hold [the oracle](protocol.md#controls), which the board shows as a ceiling.
   min_runs: A method with results on fewer runs gets no overall rank.
   unit:
@@ -180,4 +180,5 @@ SuiteRun:
   slow_methods: Further methods, which get only `slow_limit` examples.
   limit: In place of the suite's.
   unit: In place of the suite's.
+  most_passes: In place of the suite's.
   top_k: In place of the default levels.

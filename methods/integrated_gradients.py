@@ -23,7 +23,7 @@ Steps = Annotated[int, Field(gt=0, le=2000)]
     needs="gradients",
 )
 def ig(items: list[Item], steps: Steps = 5, baseline: Baseline = "zero") -> list[np.ndarray]:
-    """Integrated gradients, in Kamahi and Yaghoobzadeh's variant: the target's minus the foil's, with few steps.
+    """Kamahi and Yaghoobzadeh's variant of integrated gradients, for the target's minus the foil's log-probability.
 
     Without labels: Integrated gradients of the margin.
     """

@@ -23,7 +23,7 @@ def _passes(units: int, samples: int | None, extra: int) -> Passes:
 
 @method("kernelshap", batched=True, passes=_passes, citation="Kamahi and Yaghoobzadeh 2024")
 def kernelshap(items: list[Item], samples: Samples | None = None, extra: Samples = EXTRA) -> list[np.ndarray]:
-    """A variant of KernelSHAP (Lundberg and Lee 2017): the target's minus the foil's, from 2n + extra samples.
+    """A variant of KernelSHAP (Lundberg and Lee 2017) for the target's minus the foil's log-probability.
 
     Without labels: KernelSHAP (Lundberg and Lee 2017) of the margin, from 2n + extra samples for n units.
     """

@@ -16,7 +16,7 @@ from cfbench.cli import options
 from cfbench.cli.parsing import parse_numbers, read_settings
 from cfbench.config.settings import Settings, parse_names, split_names
 from cfbench.config.specs import MeasureSpec, MethodSpec, SearchSpec
-from cfbench.core.console import duration, note, printable, stdout
+from cfbench.core.console import duration, note, printable, stdout, warn
 from cfbench.core.errors import UserError
 from cfbench.core.files import ensure_writable
 from cfbench.core.memory import importing_torch
@@ -30,8 +30,9 @@ from cfbench.infer.plans import (
     parse_budget,
 )
 from cfbench.leaderboard.contents import group_of, standing_of
+from cfbench.leaderboard.rules import cost_misfit
 from cfbench.leaderboard.running import export_plan, missing_plans, with_board
-from cfbench.leaderboard.suites import BOARD, Suite, load_suite
+from cfbench.leaderboard.suites import BOARD, Suite, load_suite, run_name
 from cfbench.measures.detection import SIZES, Protocol, detection_table
 from cfbench.reports.rendering import print_table
 from cfbench.reports.tables import legend
@@ -151,9 +152,14 @@ def _print_standing(suite: Suite, output: Path, settings: Settings) -> None:
     if not (BOARD / suite.suite).is_dir():
         note(f"There is no {BOARD / suite.suite} here. Run this in a checkout of cfbench to see the standing.")
         return
-    group = group_of(make_boards(with_board(suite, output, methods), strategies=suite.strategies), suite)
+    results = with_board(suite, output, methods)
+    group = group_of(make_boards(results, strategies=suite.strategies), suite)
     for standing in (one for one in group.standings if one.method in methods):
         click.echo("\n" + printable("\n".join(standing_of(standing.method, group))))
+    own = sorted((one.summary for one in results if one.summary.method in methods), key=lambda one: -one.n)
+    for summary in {(one.method, run_name(one)): one for one in own}.values():  # the smallest sample of each
+        if problem := cost_misfit(suite, summary):
+            warn(f"This can't be submitted. {problem}")
 
 
 def _update_report(summary_files: list[Path], recommends_a_method: bool) -> None:

@@ -28,7 +28,9 @@ OVERALL_LEGEND = (
     "example, as a geometric mean over the tasks.{meaning} For a task that a method did not run, its gain and cost are "
     "estimated from how it compares with the others on the tasks that it ran."
 )
-PASS_MEANING = " A pass reads the example once, forward or backward, so a gradient takes two."
+PASS_MEANING = (
+    " A pass reads the example once, forward or backward, so a gradient takes two for each label or statement."
+)
 BUDGETS = {"one gradient (up to 3 passes)": 3.0, "up to 10 passes": 10.0, "any cost": math.inf}
 ESTIMATED = (
     "≈ The method ran only some of that task's examples. Its score is estimated for all of them, from how it compares "
@@ -357,10 +359,12 @@ def _method_cell(one: Standing) -> Cell:
 def by_budget(group: Group) -> Iterator[Table]:
     """Yield a table of the best ranked method within each budget, and without LRP, if the passes are known."""
     ranked = [one for one in group.standings if one.band and one.costs.get(PASSES.name) and not one.is_blind]
-    choices = {name: [one for one in ranked if round(one.costs[PASSES.name]) <= most] for name, most in BUDGETS.items()}
+    choices = {
+        name: [one for one in ranked if round(one.costs[PASSES.name], 1) <= most] for name, most in BUDGETS.items()
+    }
     without_lrp = [one for one in ranked if "LRP" not in one.results[0].summary.about.notice]
     if without_lrp != ranked:
-        choices["any cost, without LRP"] = without_lrp
+        choices["any cost, without the patented LRP"] = without_lrp
     rows = [
         {
             "budget": Cell(name),

@@ -28,17 +28,16 @@ def rescore(suite: Suite, runs: Sequence[SuiteRun], board: Path) -> Iterator[str
     stored = [LazyResult(path) for path in summaries_in(board / suite.suite)]
     for run in runs:
         paths: dict[str, list[Path]] = {}  # by pin
-        for result in (one for one in stored if suite.run_of(one.summary) == run):
-            paths.setdefault(suite.pin_name_of(result.summary), []).append(result.path)
-        if not (paths := {name: own for name, own in paths.items() if suite.pins[name].outdated}):
-            yield f"{run.name} has no outdated result."
+        own_results = [one for one in stored if suite.run_of(one.summary) == run]
+        setups = [one.summary.setup for one in own_results]
+        if changes := {change for one in setups for change in version_changes(one.versions, one.current_versions)}:
+            changed = " and ".join(sorted(changes))
+            yield f"{run.name}'s attributions no longer hold, since cfbench has changed {changed}. {RUN_AGAIN}"
             continue
-        setup = suite.pins[next(iter(paths))].setup
-        if changes := " and ".join(version_changes(setup.versions, setup.current_versions)):
-            yield (
-                f"{run.name} is left as it is. cfbench has changed {changes}, so its attributions no longer hold. "
-                + RUN_AGAIN
-            )
+        for result in (one for one in own_results if _outdated_strategies(one)):
+            paths.setdefault(suite.pin_name_of(result.summary), []).append(result.path)
+        if not paths:
+            yield f"{run.name} has no outdated result."
             continue
         renewed: dict[Path, Result] = {}
         pins = {}
@@ -50,6 +49,10 @@ def rescore(suite: Suite, runs: Sequence[SuiteRun], board: Path) -> Iterator[str
             write_entry(suite, path, entry)
         rewrite(suite.pins_path, partial(_with_pins_replaced, pins))
         yield f"{run.name} has {len(renewed)} results under the new edits."
+
+
+def _outdated_strategies(result: Result) -> list[str]:
+    return [name for name, own in result.summary.strategies.items() if own["version"] != strategy_version(own)]
 
 
 def _with_pins_replaced(pins: dict[str, Pin], text: str) -> str:
@@ -64,27 +67,27 @@ def _rescored(suite: Suite, run: SuiteRun, pin: Pin, results: list[Result]) -> l
     from cfbench.run.runner import started
 
     plan = bare_plan(suite, run)
-    outdated = {name for name, own in pin.strategies.items() if own["version"] != strategy_version(own)}
+    outdated = {name for result in results for name in _outdated_strategies(result)}
     strategies = {name: editor for name, editor in plan.strategies.items() if name in outdated}
     plan = replace(plan, methods=list(map(replaying_result, results)), strategies=strategies, ood_methods=run.ood)
     plan = with_oracle(suite, plan)
     with started([plan]) as (started_run,):
-        _require_same_predictions(results[0], predict(started_run, examples := pinned_examples(pin, plan)).predictions)
+        _require_same_predictions(results, predict(started_run, examples := pinned_examples(pin, plan)).predictions)
         replayed = run_pipeline(started_run, examples=examples)
     return [_merged(suite, old, new) for old, new in zip(results, replayed, strict=True)]
 
 
-def _require_same_predictions(result: Result, predictions: Sequence["Prediction"]) -> None:
+def _require_same_predictions(results: list[Result], predictions: Sequence["Prediction"]) -> None:
     from cfbench.run.records import prediction_record
 
     by_id = {record.id: record for record in map(prediction_record, predictions)}
-    for old in result.records:
+    for summary, old in ((result.summary, record) for result in results for record in result.records):
         new = by_id.get(old.id)
         is_same = new and (new.textless, new.units) == (old.textless, old.units)
         if not (new and is_same) or abs(new.margin - old.margin) > DROP_TOLERANCE * (1 + abs(old.margin)):
             raise UserError(
-                f"On {result.summary.task}, the example {old.id} now gets another prediction, so its attributions no "
-                f"longer hold. {RUN_AGAIN}"
+                f"On {summary.task}, the example {old.id} now gets another prediction than {summary.method} explained, "
+                f"so its attributions no longer hold. {RUN_AGAIN}"
             )
 
 

@@ -222,6 +222,9 @@ def repeat_edits(suite: Suite, claimed: Result, count: int | None = None, includ
     if not (again := _replayed(suite, claimed, suite.seed, count, include_paths)):
         return 0
     require_alike(claimed, again.records)
+    summary = claimed.summary
+    if not count and summary.cost and summary.input_tokens != again.summary.input_tokens:
+        raise UserError(f"{summary.method} on {summary.task} has wrong or no input_tokens. Run it again.")
     return again.summary.n
 
 
@@ -297,6 +300,9 @@ def require_alike(result: Result, again: Sequence[Record]) -> None:
     name = f"{result.summary.method} on {result.summary.task}"
     claimed = {record.id: record for record in result.records}
     excused = int((DIFFERING_SHARE if draws_tokens(result) else REORDERED_SHARE) * len(again))
+    ids = {example_id(record.id) for record in again}
+    if odd := {id_ for id_ in claimed if example_id(id_) in ids} ^ {record.id for record in again}:
+        raise UserError(f"{name} doesn't repeat: the example {example_id(min(odd))} gets another answer. Run it again.")
     for record in again:
         said = claimed[record.id]
         theirs, ours = np.array(said.scores or []), np.array(record.scores or [])

@@ -14,7 +14,7 @@ from typing import Any
 from cfbench.core.digests import digest, labels_digest
 from cfbench.core.errors import UserError, brief
 from cfbench.core.files import rewrite
-from cfbench.leaderboard.suites import Pin, Suite, SuiteRun, load_suite
+from cfbench.leaderboard.suites import Pin, Suite, load_suite, run_name
 from cfbench.results.boards import make_boards
 from cfbench.results.files import audited, summary_files
 from cfbench.results.findings import changed_keys
@@ -67,7 +67,7 @@ def misfit(suite: Suite, result: Result) -> str:
     if not pin:
         return ""
     if summary.setup.examples != pin.setup.examples:
-        return "its examples have other labels than the suite's"
+        return f"its examples have other {'statements' if pin.setup.by_statement else 'labels'} than the suite's"
     strategies = {name: summary.strategies[name] for name in suite.strategies}
     return model_misfit(pin, summary.setup.predictor, strategies, suite.pins_training_rows(summary))
 
@@ -111,25 +111,37 @@ def require_fit(suite: Suite, result: Result, path: Path) -> None:
         )
     if run and (name := suite.pin_name_of(summary)) not in suite.pins:
         raise UserError(f"The suite has not pinned {name} yet. Submit its first result by 'cfbench submit --pin'.")
-    if run and summary.method not in (*run.methods, *run.slow_methods):
-        _require_fitting_cost(suite, run, summary)
 
 
-def _require_fitting_cost(suite: Suite, run: SuiteRun, summary: Summary) -> None:
-    """Refuse an entry that a review could not repeat in time, or that has the small sample without need."""
+def cost_misfit(suite: Suite, summary: Summary) -> str:
+    """Say why an entry is too costly for a review or too cheap for the small sample, or return "" if it is neither."""
+    if not (run := suite.run_of(summary)) or run.lists(summary.method):
+        return ""
     whole, small = suite.limit_of(run), suite.limit_of(run, size=suite.slow_limit)
     name, passes = f"{summary.method} on {run.name}", summary.passes or 0
     if summary.n < whole and passes <= FAST_PASSES:
-        raise UserError(
+        return (
             f"{name} has only the small sample, which is for methods that cost more than {FAST_PASSES} passes. "
             "Run it without --limit."
         )
-    if passes > (most := suite.most_passes * whole / summary.n):
-        fits_small = passes <= suite.most_passes * whole / small
-        raise UserError(
-            f"{name} costs {passes:,.0f} passes, and the suite's limit for {summary.n} examples is {most:,.0f}. "
-            + (f"Run its small sample, with --limit {small}." if fits_small else "Enter it with a smaller budget.")
-        )
+    if not (most := run.most_passes or suite.most_passes) or passes * summary.n <= most * whole:
+        return ""
+    fits_small = passes * small <= most * whole
+    return (
+        f"{name} costs {passes:,.0f} passes, and the suite allows {most * whole / summary.n:,.0f} on {summary.n} "
+        f"examples. {f'Run its small sample, with --limit {small}' if fits_small else 'Enter it with cheaper options'}."
+    )
+
+
+def require_fitting_cost(suite: Suite, summary: Summary) -> None:
+    if problem := cost_misfit(suite, summary):
+        raise UserError(problem)
+
+
+def is_other_sample(first: Summary, second: Summary) -> bool:
+    """Whether these are one method's results on the whole and the small sample of one run."""
+    is_same_entry = (first.method, run_name(first)) == (second.method, run_name(second))
+    return is_same_entry and first.n != second.n and first.setup.model == second.setup.model
 
 
 def why_outdated(suite: Suite, pins: Mapping[str, Pin]) -> str:
@@ -274,6 +286,7 @@ def check_suites(paths: Sequence[Path], name: str) -> Checked:
             suites[submission.suite] = load_suite(submission.suite)
         suite = suites[submission.suite if submission else next(iter(suites))]
         require_fit(suite, result, path)
+        require_fitting_cost(suite, result.summary)
         require_pinned_labels(result, path)
         if submission:
             if submission.version != suite.version:
@@ -287,6 +300,9 @@ def check_suites(paths: Sequence[Path], name: str) -> Checked:
             if result.summary.setup != suite.setup_on_board(result.summary):
                 raise UserError(f"{path} gives its set-up another id than the suite does. Submit it again.")
             require_no_texts(suite, result, path)
+        for other, earlier in groups[suite.suite].items() if submission else ():
+            if is_other_sample(result.summary, earlier.summary):
+                raise UserError(f"{path} and {other} are one method on two samples of a run. Remove the newer one.")
         groups[suite.suite][path] = result
     if not groups:
         raise UserError(f"None of these results is of the suite '{name}'. Give --suite {ALL_SUITES}.")

@@ -19,11 +19,11 @@ from cfbench.core.selection import LEVELS
 from cfbench.core.text import Example
 from cfbench.data.examples import examples_digest
 from cfbench.infer.plans import load_task
-from cfbench.leaderboard.rules import misfit, model_misfit, why_outdated
+from cfbench.leaderboard.rules import cost_misfit, misfit, model_misfit, why_outdated
 from cfbench.leaderboard.suites import BOARD, Pin, Suite, SuiteRun, TwinWords, run_name
 from cfbench.results.files import LazyResult, summaries_in
 from cfbench.results.findings import changed_keys
-from cfbench.results.schema import BASELINE, ORACLE, SAMPLE_ANSWERS, Result, strategy_version
+from cfbench.results.schema import BASELINE, ORACLE, SAMPLE_ANSWERS, Result, Summary, strategy_version
 from cfbench.run.plan import Plan, evaluation_plan
 from cfbench.run.resuming import has_unversioned_model
 
@@ -147,7 +147,7 @@ def missing_plans(suite: Suite, tasks: Sequence[str], given: Settings, output: P
         missing = [
             method
             for method in plan.methods
-            if not any(_is_of(one, method) and one.summary.n >= limits[method.label] for one in done)
+            if not any(_is_of(one, method) and _serves(suite, one.summary, limits[method.label]) for one in done)
         ]
         for limit in sorted({limits[method.label] for method in missing}, reverse=True):
             methods = [method for method in missing if limits[method.label] == limit]
@@ -159,6 +159,11 @@ def missing_plans(suite: Suite, tasks: Sequence[str], given: Settings, output: P
         if not missing:
             note(f"Nothing is missing in {run.name}.")
     return plans
+
+
+def _serves(suite: Suite, summary: Summary, size: int) -> bool:
+    """A result on the whole sample makes one on the small sample needless, unless it is over the limit."""
+    return summary.n == size or (summary.n > size and not cost_misfit(suite, summary))
 
 
 def with_oracle(suite: Suite, plan: Plan) -> Plan:
@@ -237,13 +242,16 @@ def _data_misfit(pin: Pin, run: "Run", dry_run: bool) -> str:
     pinned = [one for one in examples if one.id in ids]
     if lacking := ids - {one.id for one in pinned}:
         return f"{copy} gives a sample without {len(lacking)} of its {len(ids)} examples, such as {min(lacking)}"
-    if not pin.setup.by_statement and examples_digest(pinned) != pin.setup.examples:  # statements have no labels
+    can_predict = not (dry_run or run.models.needs_training(PREDICTOR))
+    if not pin.setup.by_statement and examples_digest(pinned) != pin.setup.examples:
         return f"{copy} has other labels for its examples"
+    if pin.setup.by_statement and can_predict and not pin.outdated:
+        statements = (one.example for own in run.decisions(pinned) if isinstance(own, list) for one in own)
+        if examples_digest(statements) != pin.setup.examples:
+            return "the answers here have other statements"
     # The sample is the first examples that the predictor can take, so it must be unable to take any in between.
     end = examples.index(pinned[-1]) if len(ids) >= run.plan.limit else len(examples)
-    if (between := [one for one in examples[:end] if one.id not in ids]) and not (
-        dry_run or run.models.needs_training(PREDICTOR)
-    ):
+    if (between := [one for one in examples[:end] if one.id not in ids]) and can_predict:
         for example, answer in zip(between, run.decisions(between), strict=True):
             if not isinstance(answer, str):
                 return f"{copy} gives a sample with the further example {example.id}"

@@ -165,7 +165,7 @@ def _method_data(method: str, runs: list[tuple[Group, Board, Summary]], marks: M
         "reference": reference_of(runs[0][2].about.citation),
         "scores": scores.values(),
         "tables": {title: _status_last(title, own) for title, own in rows.items()},
-        "commands": dict.fromkeys(command(summary) for *_, summary in runs),
+        "commands": dict.fromkeys(command(summary, summary.n < board.largest.n) for _, board, summary in runs),
     }
 
 
@@ -174,10 +174,11 @@ def _status_last(title: str, rows: list[dict[str, Cell]]) -> Table:
     return of_columns(title, [{name: row.get(name, Cell(ABSENT)) for name in names} for row in rows])
 
 
-def command(summary: Summary) -> str:
+def command(summary: Summary, is_small_sample: bool = False) -> str:
     """Return the command line that reproduces a result."""
     method = ["--attributions", f"{summary.method}=FILE"] if summary.cost is None else ["--method", summary.method]
     if summary.submission:
+        method += ["--limit", str(summary.n)] * is_small_sample
         return shlex.join(
             ["cfbench", "evaluate", "--suite", summary.submission.suite, "--task", run_name(summary), *method]
         )

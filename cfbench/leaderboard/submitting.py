@@ -7,14 +7,21 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
-from cfbench.attribution.registry import find_methods
 from cfbench.config.settings import Settings
 from cfbench.config.task import TWIN
 from cfbench.core.console import note
 from cfbench.core.digests import digest
 from cfbench.core.errors import UserError
 from cfbench.core.files import ensure_writable, rewrite, write_atomically, written_atomically
-from cfbench.leaderboard.rules import misfit, remove_texts, require_anchors, require_fit
+from cfbench.leaderboard.rules import (
+    cost_misfit,
+    is_other_sample,
+    misfit,
+    remove_texts,
+    require_anchors,
+    require_fit,
+    require_fitting_cost,
+)
 from cfbench.leaderboard.running import plan_of, twin_words
 from cfbench.leaderboard.suites import METHODS, Pin, Suite, SuiteRun, TwinWords, run_name
 from cfbench.results.files import (
@@ -42,15 +49,24 @@ def submit(
     if pin:
         suite = _with_new_pins(suite, fitting)
     new = {board / suite.path_of(result.summary): result for result in _of_pinned_runs(suite, fitting)}
-    for path in [path for path in new if path.exists() and not replaces]:
-        note(f"{new.pop(path).summary.method} is on the board already, as {path}. --replace renews it.")
-    existing = [LazyResult(path) for path in summaries_in(board / suite.suite) if path not in new]
+    existing = [LazyResult(path) for path in summaries_in(board / suite.suite) if not (replaces and path in new)]
+    superseded = []
+    for path, result in list(new.items()):
+        for old in (one for one in existing if one.path == path or is_other_sample(one.summary, result.summary)):
+            if replaces:
+                superseded.append(old.path)
+            elif new.pop(path, None):
+                note(f"{result.summary.method} is on the board already, as {old.path}. --replace renews it.")
+    existing = [one for one in existing if one.path not in superseded]
     packed = {path: for_the_board(audited(result.path), suite, tuned_on) for path, result in new.items()}
     _require_every_run(suite, list(packed.values()), existing)
     require_anchors(suite, [*existing, *packed.values()])
     ensure_writable(board, "Run this in a checkout of cfbench, or give --board.")
     for path, result in packed.items():
         write_entry(suite, path, result)
+    for path in superseded:
+        path.unlink()
+        path.with_suffix(PACKED_SUFFIX).unlink()
     if pin:
         rewrite(suite.pins_path, partial(_with_pins, suite))
     return list(packed)
@@ -77,10 +93,9 @@ def pins_text(pins: Mapping[str, object]) -> str:
 
 def _require_every_run(suite: Suite, new: Sequence[Result], existing: Sequence[Result]) -> None:
     """Refuse an entry that lacks a run which it supports. The suite itself chooses the runs of the methods it lists."""
-    listed = {name for run in suite.runs for name in (*run.methods, *run.slow_methods)}
-    listed |= find_methods().keys() if "all" in listed else set()
+    entries = {one.summary.method: one.summary for one in new}
     done = {(one.summary.method, run_name(one.summary)) for one in (*new, *existing)}
-    for summary in {one.summary.method: one.summary for one in new if one.summary.method not in listed}.values():
+    for summary in (one for method, one in entries.items() if not any(run.lists(method) for run in suite.runs)):
         for run in (run for run in suite.pinned_runs if (summary.method, run.name) not in done):
             if _supports(suite, run, summary):
                 given = "--include-path methods --method " if summary.cost else "--attributions "
@@ -109,9 +124,11 @@ def _fitting_results(suite: Suite, folders: Sequence[Path], methods: Sequence[st
     """Return the results that fit the suite. Refuse, with the reason, if there is none for a requested method."""
     candidates = [result for result in read_lazily(folders) if suite.run_of(result.summary)]
     candidates = [result for result in candidates if not methods or result.summary.method in methods]
-    by_size = sorted((result for result in candidates if not misfit(suite, result)), key=lambda one: one.summary.n)
-    largest = {(one.summary.method, run_name(one.summary)): one.summary.n for one in by_size}
-    fitting = [one for one in by_size if one.summary.n == largest[one.summary.method, run_name(one.summary)]]
+    fitting = [result for result in candidates if not misfit(suite, result)]
+    # Of a method's two samples, the larger counts unless it is over the limit.
+    by_merit = sorted((one.summary for one in fitting), key=lambda one: (not cost_misfit(suite, one), one.n))
+    sizes = {(one.method, run_name(one)): one.n for one in by_merit}
+    fitting = [one for one in fitting if one.summary.n == sizes[one.summary.method, run_name(one.summary)]]
     if (lacking := set(methods) - {result.summary.method for result in fitting}) or not fitting:
         for result in candidates:
             if result.summary.method in lacking or not fitting:
@@ -128,6 +145,7 @@ def _of_pinned_runs(suite: Suite, fitting: list[LazyResult]) -> list[LazyResult]
         note(f"Leaving out {', '.join(sorted(waiting))}, which the suite has not pinned yet.")
     for result in pinned or fitting:
         require_fit(suite, result, result.path)
+        require_fitting_cost(suite, result.summary)
     return pinned
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field, PositiveInt
 
+from cfbench.attribution.registry import find_methods
 from cfbench.config.files import Schema, read_yaml, suite_files, validated
 from cfbench.config.specs import UnitName
 from cfbench.config.task import TWIN
@@ -37,11 +38,16 @@ class SuiteRun(Schema):
     slow_methods: list[str] = []  # further methods, which run only on the suite's first `slow_limit` examples
     limit: PositiveInt | None = None  # in place of the suite's
     unit: UnitName | None = None  # likewise
+    most_passes: PositiveInt | None = None  # likewise
     top_k: list[PositiveInt] = []  # in place of the default levels
 
     @property
     def name(self) -> str:
         return f"{self.task}/{Path(self.profile).stem}"
+
+    def lists(self, method: str) -> bool:
+        """Whether the suite itself asks for the method here. Any other is an entry, to which further rules apply."""
+        return method in (*self.methods, *self.slow_methods) or ("all" in self.methods and method in find_methods())
 
     @property
     def levels(self) -> Levels:
@@ -99,7 +105,7 @@ class SuiteFile(Schema):
     seed: int = 0
     limit: PositiveInt
     slow_limit: PositiveInt = 100
-    most_passes: PositiveInt = 60  # that an entry may cost on a whole run; on the small sample, as many tokens in all
+    most_passes: PositiveInt | None = None  # for an entry on a whole sample; on the small one, as many tokens in all
     oracle: bool = False  # the results of `random` also hold the oracle control, which the board shows as a ceiling
     min_runs: PositiveInt = 1  # a method with results on fewer runs gets no overall rank
     unit: UnitName = "token"

@@ -5,6 +5,7 @@ explains: A language model's answers
 order: 3
 limit: 200
 slow_limit: 50
+most_passes: 60
 unit: word
 metric: drop
 strategies: [neutral, erase]
@@ -43,6 +44,7 @@ runs:
   - task: blimp_distractor_agreement_relational_noun
     profile: quick
     limit: 500
+    most_passes: 600 # it has no small sample, and its texts are short
     top_k: [1]
     methods: [attention, attnlrp, contextcite, deeplift, erasure, gim, grad-rollout, gradientshap, gradinp, gradnorm1,
       gradnorm2, ig, jsd, kernelshap, lime, position, rollout, shapley, smoothgrad, stepwise-lrp, tracllm, random, overlap, transfer]

@@ -6,6 +6,7 @@ order: 1
 limit: 500
 slow_limit: 100
 min_runs: 2
+most_passes: 60
 unit: word
 metric: drop
 strategies: [neutral, erase]

@@ -5,6 +5,7 @@ order: 2
 limit: 100
 slow_limit: 25
 min_runs: 2
+most_passes: 60
 unit: sentence
 metric: drop
 strategies: [neutral]

@@ -3,6 +3,7 @@ version: 1
 description: The protocol of Kamahi and Yaghoobzadeh 2024, with an editor that needs no training.
 order: 5
 limit: 100
+most_passes: 300
 strategies: [prompted, erase, unk, mask, att-zero]
 models:
   HuggingFaceTB/SmolLM2-135M-Instruct:

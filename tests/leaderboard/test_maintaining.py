@@ -26,7 +26,7 @@ COSTLY = """
 import numpy as np
 from cfbench import method
 
-@method("costly")
+@method("costly", version=1)
 def costly(item, rows: int = 12):
     scores = item.scores(item.rng.random((rows, len(item.units))) < 0.5, "mask")
     return np.arange(len(item.units)) * scores.mean()
@@ -96,7 +96,7 @@ def test_the_ceiling_and_the_shares_of_it_by_hand():
 
 def test_the_best_method_for_each_budget():
     noise = np.random.default_rng(0).normal(0, 0.1, (6, 30))
-    entries = [("random", 0, 0), ("cheap", 1, 2), ("lrp", 4, 10.2), ("slow", 3, 50), ("slower", 3, 90)]
+    entries = [("random", 0, 0), ("cheap", 1, 2), ("lrp", 4, 10), ("slow", 3, 50), ("slower", 3, 90)]
     results = [
         with_cost(name, drop + own + 0.01 * (name == "slow") - own.mean(), passes, "It uses LRP." * (name == "lrp"))
         for (name, drop, passes), own in zip(entries, noise, strict=False)
@@ -130,11 +130,14 @@ def test_a_slow_entry_may_take_the_small_sample_within_the_limit(cli, profile):
         said = cli(f"submit {SUITE} --method {label} --tuned-on nothing --board change/{BOARD}", status=status)
         return " ".join(said.stderr.split())
 
-    assert "limit for 8 examples is 11. Run its small sample, with --limit 2" in enter("costly:rows=13", status=2)
-    assert "limit for 2 examples is 44. Enter it with a smaller budget" in enter("costly:rows=45", "--limit 2", 2)
+    assert "allows 11 on 8 examples. Run its small sample, with --limit 2" in enter("costly", status=2)
+    assert "allows 44 on 2 examples. Enter it with cheaper options" in enter("costly:rows=45", "--limit 2", 2)
     assert "methods that cost more than 10 passes" in enter("costly:rows=10", "--limit 2", 2)
     assert "sets 'limit' itself" in cli(f"evaluate {SUITE} --method gradinp --limit 3", status=2).stderr
     enter("costly", "--limit 2")
+    assert "is on the board already" in enter("gradnorm2", "--limit 2")
+    cli(f"leaderboard change/{BOARD}")
+    assert "--method costly --limit 2" in Path("site/methods/costly.html").read_text()
     random.seed(0)
     said = cli(f"review change --base base {SUITE}").stdout
     assert "costly repeats its submitted result" in said and "with 2 new examples" in said
