@@ -113,7 +113,7 @@ def _method_3(identity: Json) -> None:
     for method in (identity, identity.get("other_method", {})):
         if method.get("source") in _BUILT_IN_SOURCES:
             del method["source"]
-        if added := _ADDED_OPTIONS.get(method.get("name")):
+        if added := _ADDED_OPTIONS.get(method.get("name", "")):
             method["options"] = added | method.get("options", {})
     _predictor_3(identity.get("other_model", {}))
     _recipe_3(identity.get("generator", {}).get("trained"))

@@ -29,7 +29,7 @@ OVERALL_LEGEND = (
     "estimated from how it compares with the others on the tasks that it ran."
 )
 PASS_MEANING = (
-    " A pass reads the example once, forward or backward, so a gradient takes two for each label or statement."
+    " A pass reads the example once, forward or backward. A gradient takes two for each statement or prediction."
 )
 BUDGETS = {"one gradient (up to 3 passes)": 3.0, "up to 10 passes": 10.0, "any cost": math.inf}
 ESTIMATED = (
@@ -359,9 +359,8 @@ def _method_cell(one: Standing) -> Cell:
 def by_budget(group: Group) -> Iterator[Table]:
     """Yield a table of the best ranked method within each budget, and without LRP, if the passes are known."""
     ranked = [one for one in group.standings if one.band and one.costs.get(PASSES.name) and not one.is_blind]
-    choices = {
-        name: [one for one in ranked if round(one.costs[PASSES.name], 1) <= most] for name, most in BUDGETS.items()
-    }
+    passes = {one.method: round(one.costs[PASSES.name], 1) for one in ranked}
+    choices = {name: [one for one in ranked if passes[one.method] <= most] for name, most in BUDGETS.items()}
     without_lrp = [one for one in ranked if "LRP" not in one.results[0].summary.about.notice]
     if without_lrp != ranked:
         choices["any cost, without the patented LRP"] = without_lrp
@@ -371,7 +370,7 @@ def by_budget(group: Group) -> Iterator[Table]:
             "method": _method_cell(own[0]),
             "not significantly better than": Cell(_listed(tied) if tied else ABSENT),
             "gain": figure(own[0].gain, group.gain_form),
-            PASSES.name: figure(own[0].costs[PASSES.name], PASSES.form),
+            PASSES.name: figure(passes[own[0].method], PASSES.form),
         }
         for name, own in choices.items()
         if own

@@ -62,8 +62,8 @@ def submit(
     _require_every_run(suite, list(packed.values()), existing)
     require_anchors(suite, [*existing, *packed.values()])
     ensure_writable(board, "Run this in a checkout of cfbench, or give --board.")
-    for path, result in packed.items():
-        write_entry(suite, path, result)
+    for path, entry in packed.items():
+        write_entry(suite, path, entry)
     for path in superseded:
         path.unlink()
         path.with_suffix(PACKED_SUFFIX).unlink()

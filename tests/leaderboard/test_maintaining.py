@@ -112,7 +112,7 @@ def test_the_best_method_for_each_budget():
 
     results[1].summary.input_tokens = None  # as an earlier release stored it
     (group,) = make_groups(results)
-    assert not list(by_budget(group)) and overall_rows(group, {})[0]["tokens"].text == "34"
+    assert not list(by_budget(group)) and overall_rows(group, {})[0]["tokens"].text == "33"  # 1,000 for 30 examples
 
 
 def test_a_slow_entry_may_take_the_small_sample_within_the_limit(cli, profile):
