@@ -31,7 +31,11 @@ OVERALL_LEGEND = (
 PASS_MEANING = (
     " A pass reads the example once, forward or backward. A gradient takes two for each statement or prediction."
 )
-BUDGETS = {"one gradient (up to 3 passes)": 3.0, "up to 10 passes": 10.0, "any cost": math.inf}
+BUDGETS = {"3 passes": 3.0, "10 passes": 10.0, "any": math.inf}
+BUDGET_NOTE = (
+    "Three passes allow one gradient. Ties counts the other methods within the budget that it does not beat "
+    "significantly. Methods that use LRP may be covered by a patent."
+)
 ESTIMATED = (
     "≈ The method ran only some of that task's examples. Its score is estimated for all of them, from how it compares "
     "with the other methods on the ones that it ran."
@@ -345,7 +349,7 @@ def overall_rows(group: Group, marks: Marks) -> list[dict[str, Cell]]:
         rows.append(row | {unit.name: cost, "status": Cell(status(one.results, marks))})
     if ceiling is None:
         return rows
-    oracle = {"rank": Cell(ABSENT, order=-1), "method": Cell(ORACLE, "ceiling", link="scores.html")}
+    oracle = {"rank": Cell("", order=-1), "method": Cell(ORACLE, "ceiling", link="scores.html")}
     for name, board in columns.items():
         assert (losses := deciding_ranking(board).oracle_losses) is not None
         oracle[name] = figure(-float(losses.mean()), board.score.form).highest_first()
@@ -363,21 +367,20 @@ def by_budget(group: Group) -> Iterator[Table]:
     choices = {name: [one for one in ranked if passes[one.method] <= most] for name, most in BUDGETS.items()}
     without_lrp = [one for one in ranked if "LRP" not in one.results[0].summary.about.notice]
     if without_lrp != ranked:
-        choices["any cost, without the patented LRP"] = without_lrp
+        choices["any, without LRP"] = without_lrp
     rows = [
         {
             "budget": Cell(name),
             "method": _method_cell(own[0]),
-            "not significantly better than": Cell(_listed(tied) if tied else ABSENT),
             "gain": figure(own[0].gain, group.gain_form),
             PASSES.name: figure(passes[own[0].method], PASSES.form),
+            "ties": Cell(str(sum(one.method not in own[0].beats for one in own[1:]))),
         }
         for name, own in choices.items()
         if own
-        for tied in [[one for one in own[1:] if one.method not in own[0].beats]]
     ]
     if len(ranked) > 1 and group.cost_unit is PASSES:
-        yield of_columns("The best method for a budget", rows, 3)
+        yield of_columns("The best method for a budget", rows, 2, [BUDGET_NOTE])
 
 
 def _task_cell(score: Score, entry: RankedMethod | None) -> Cell:

@@ -53,7 +53,7 @@ def legend(boards: Sequence[Board]) -> str:
     """Explain the scores, gains and marks in these boards' rankings."""
     rankings = [ranking for board in boards for ranking in board.rankings]
     sentences = []
-    if any(ranking.decision == "answer" for ranking in rankings):
+    if any(ranking.decision == "answer" and not ranking.largest.summary.setup.by_statement for ranking in rankings):
         sentences.append("An answer flips when greedy decoding would no longer write it.")
     for score in dict.fromkeys(ranking.score for ranking in rankings):
         if score.by_similarity:
@@ -200,8 +200,9 @@ def by_task(boards: Sequence[Board]) -> Iterator[Table]:
 
 
 def short_name(predictor: str) -> str:
-    """Return the first word of a model's name, such as "SmolLM2", for a column heading."""
-    return re.split(r"(?!-t5)[-_+]", predictor.rstrip("/").rpartition("/")[2].removeprefix("nli-"))[0] or predictor
+    """Return the first word of a model's name and any size in it, such as "SmolLM2-135M", for a column heading."""
+    first, *others = re.split(r"(?!-t5)[-_+]", predictor.rstrip("/").rpartition("/")[2].removeprefix("nli-"))
+    return "-".join([first, *(word for word in others if re.fullmatch(r"(?i)[\d.]+[mb]", word))]) or predictor
 
 
 def short_title(board: Board) -> str:

@@ -91,7 +91,7 @@ def test_the_ceiling_and_the_shares_of_it_by_hand():
     oracle, half, _ = overall_rows(group, {})
     spread = np.std([1, 1, 1, 1, 2, 4, 3, 3])
     assert (oracle["gain"].text, half["gain"].text) == (f"+{4 / spread:.2f}", f"+{2 / spread:.2f}")
-    assert (oracle["rank"].text, half["passes"].text) == ("–", "2.0")
+    assert (oracle["rank"].text, half["passes"].text) == ("", "2.0")
 
 
 def test_the_best_method_for_each_budget():
@@ -103,11 +103,11 @@ def test_the_best_method_for_each_budget():
     ]
     results.append(with_cost("blind", 2 + noise[5], 1, blind=True))
     (table,) = by_budget(*make_groups(results))
-    assert [[cell.text for cell in row[1:3]] for row in table.rows] == [
-        ["cheap", "–"],
-        ["lrp", "–"],
-        ["lrp", "–"],
-        ["slow", "slower"],
+    assert [(row[1].text, row[-1].text) for row in table.rows] == [
+        ("cheap", "0"),
+        ("lrp", "0"),
+        ("lrp", "0"),
+        ("slow", "1"),
     ]
 
     results[1].summary.input_tokens = None  # as an earlier release stored it

@@ -12,6 +12,7 @@ import pytest
 
 import cfbench.measures
 from cfbench.core.text import Span
+from cfbench.reports.tables import short_name
 from cfbench.results import measure
 from cfbench.results.boards import make_boards
 from cfbench.results.files import joined, read_results, save_result
@@ -201,3 +202,8 @@ def test_a_gain_has_a_star_exactly_where_the_ranks_are_apart(cli, methods, star,
     gains = re.findall(r"\| \+40\.0(\S*) ", cli("report --format md --all-pairs").stdout)
     assert gains == [star] * 2 * len(methods)  # in the ranking, and in the table of pairs
     assert ("+40.0*" in next(Path("site/tasks").iterdir()).read_text()) == bool(star)
+
+
+def test_a_heading_tells_two_sizes_of_a_model_apart():
+    names = ["org/SmolLM2-135M-Instruct+twin", "org/Llama-3.1-8B", "google/flan-t5-small", "distilbert-base-uncased"]
+    assert list(map(short_name, names)) == ["SmolLM2-135M", "Llama-8B", "flan-t5", "distilbert"]
