@@ -108,7 +108,9 @@ def test_a_method_that_patches_the_model_neither_gets_nor_leaves_shared_work():
 
 
 def test_options_come_from_the_command_then_the_profile_then_the_function():
-    assert [m.options for m in choose("kernelshap,kernelshap:samples=9", "paper")] == [{"samples": 25}, {"samples": 9}]
+    assert [m.options for m in choose("kernelshap,kernelshap:samples=9", "paper")] == [
+        {"samples": n, "extra": 32} for n in (25, 9)
+    ]
     assert choose("ig:baseline=pad")[0].options == {"steps": 5, "baseline": "pad"}
 
 

@@ -66,7 +66,7 @@ def test_the_papers_profiles_on_tiny_models_of_their_architectures(name, cli, sa
     cli("evaluate --task task.yaml --profile tiny.yaml --method kernelshap --strategy gptj:decoding=free")
     summary, _ = read("results", "kernelshap")
     assert set(summary["results"]) == {*content["strategies"], "gptj:decoding=free"}
-    assert summary["method_identity"]["options"] == {"samples": 25} and summary["failures"] == 0
+    assert summary["method_identity"]["options"] == {"samples": 25, "extra": 32} and summary["failures"] == 0
     assert summary["results"]["gptj"]["changed_other_text"] == 0
     assert summary["results"]["gptj:decoding=free"]["changed_other_text"] > 0
     assert summary["setup"]["predictor"]["prompt_style"] == ("plain" if name == "paper" else "tuned")
