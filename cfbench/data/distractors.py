@@ -1,4 +1,4 @@
-"""Making a retrieval task of a data set that has one passage in each row: similar passages of other rows join it."""
+"""Adding distractor passages to a data set that has one passage in each row, as a retriever would."""
 
 from collections.abc import Callable, Iterator
 

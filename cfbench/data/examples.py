@@ -313,8 +313,8 @@ def _logged_examples(
         is_split = table and table.test_share < 1 and _assign_split(table, plain_digest(texts.values()), texts, row)
         if (only and example.id not in only) or (is_split or split) != split:
             continue
-        if task.max_words and word_count(texts) > task.max_words:
-            pool.exclude(place, f"over {task.max_words} words")
+        if reason := _reason_to_exclude(task, texts, has_target=True, problem=None):
+            pool.exclude(place, reason)
         else:
             pool.add(example.id, texts, None, None, place, partial(replace, example))
     return _not_empty(task, split, pool.split())

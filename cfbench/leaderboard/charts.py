@@ -55,8 +55,8 @@ def score_against_cost(ranking: Ranking) -> Chart | None:
     if not (costs := costs[:POINTS]):
         return None
     lines = {entry.method: entry.adjusted_mean for entry in _references(ranking)}
-    if ranking.oracle_losses is not None:
-        lines[ORACLE] = -float(ranking.oracle_losses.mean())
+    if ranking.oracle_drop is not None:
+        lines[ORACLE] = ranking.oracle_drop
     scores = [*lines.values(), *(entry.adjusted_mean for entry, _ in costs)]
     is_default = ranking.score.is_percent and ranking.selection == DEFAULT_LEVELS
     step = 5 if is_default else _round_step(max(scores) - min(scores))

@@ -351,8 +351,7 @@ def overall_rows(group: Group, marks: Marks) -> list[dict[str, Cell]]:
         return rows
     oracle = {"rank": Cell("", order=-1), "method": Cell(ORACLE, "ceiling", link="scores.html")}
     for name, board in columns.items():
-        assert (losses := deciding_ranking(board).oracle_losses) is not None
-        oracle[name] = figure(-float(losses.mean()), board.score.form).highest_first()
+        oracle[name] = figure(deciding_ranking(board).oracle_drop, board.score.form).highest_first()
     return [dict.fromkeys(rows[0], Cell("")) | oracle | {"gain": gain_cell(ceiling)}, *rows]
 
 

@@ -60,7 +60,7 @@ def _with_pins_replaced(pins: dict[str, Pin], text: str) -> str:
 
 
 def _rescored(suite: Suite, run: SuiteRun, pin: Pin, results: list[Result]) -> list[Result]:
-    """Return the results with new searches under the outdated strategies. Their scores, costs and others stay."""
+    """Return the results with new searches under the outdated strategies. Attributions and costs are kept."""
     from cfbench.leaderboard.isolation import replaying_result
     from cfbench.run.driver import predict
     from cfbench.run.pipeline import run_pipeline
@@ -83,8 +83,11 @@ def _require_same_predictions(results: list[Result], predictions: Sequence["Pred
     by_id = {record.id: record for record in map(prediction_record, predictions)}
     for summary, old in ((result.summary, record) for result in results for record in result.records):
         new = by_id.get(old.id)
-        is_same = new and (new.textless, new.units) == (old.textless, old.units)
-        if not (new and is_same) or abs(new.margin - old.margin) > DROP_TOLERANCE * (1 + abs(old.margin)):
+        if (
+            not new
+            or (new.textless, new.units) != (old.textless, old.units)
+            or abs(new.margin - old.margin) > DROP_TOLERANCE * (1 + abs(old.margin))
+        ):
             raise UserError(
                 f"On {summary.task}, the example {old.id} now gets another prediction than {summary.method} explained, "
                 f"so its attributions no longer hold. {RUN_AGAIN}"

@@ -6,7 +6,7 @@ from statistics import fmean
 import numpy as np
 
 from cfbench.results.boards import Board, Ranking
-from cfbench.results.cells import EXAMPLES, METHOD, Cell, Column, Table, figure, of_columns, ranged
+from cfbench.results.cells import EXAMPLES, METHOD, STRATEGY, Cell, Column, Table, figure, of_columns, ranged
 from cfbench.results.comparisons import Comparison, compare, comparison_columns
 from cfbench.results.measure import Failure, Measure
 from cfbench.results.schema import BASELINE, ORACLE, PLACEBO, REVERSED, Finding, Result, with_interval
@@ -81,6 +81,20 @@ class Ceiling(Measure):
     """The oracle in a ranking by drop, and how much of its gain each method has."""
 
     name, order = "ceiling", 32
+    title = "Room below the ceiling"
+    columns = (
+        STRATEGY,
+        METHOD,
+        EXAMPLES,
+        Column("drop", "drop", ".2f"),
+        Column(
+            "share %",
+            "share",
+            ".0f",
+            f"Share is a method's gain over {BASELINE}, as a percent of the oracle's on the same examples. The oracle "
+            "picks units greedily by trying the very edits that are scored, so it is a ceiling and is never ranked.",
+        ),
+    )
 
     def rows_under(self, ranking: Ranking) -> Iterator[Finding]:
         if (oracle := ranking.oracle_losses) is None or (baseline := ranking.losses.get(BASELINE)) is None:
@@ -95,18 +109,3 @@ class Ceiling(Measure):
                     "drop": -float(losses[shared].mean()),
                     "share": float(100 * (baseline - losses)[shared].sum() / room),
                 }
-
-    title = "Room below the ceiling"
-    columns = (
-        Column("strategy", "strategy"),
-        METHOD,
-        EXAMPLES,
-        Column("drop", "drop", ".2f"),
-        Column(
-            "share %",
-            "share",
-            ".0f",
-            f"Share is a method's gain over {BASELINE}, as a percent of the oracle's on the same examples. The oracle "
-            "picks units greedily by trying the very edits that are scored, so it is a ceiling and is never ranked.",
-        ),
-    )

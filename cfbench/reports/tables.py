@@ -136,8 +136,8 @@ def details(board: Board, rankings: Sequence[Ranking] = ()) -> Table:
     rows = [_details(entry, shows_n) for ranking in rankings for entry in ranking.entries]
     notes = [*footnotes(rankings), *over_blind(rankings)]
     if doubts := [ranking for ranking in rankings if _is_in_doubt(ranking)]:
-        hint = " --control oracle shows whether any could."
-        notes.append(f"No method beats {BASELINE} under {', '.join(ranking.title for ranking in doubts)}.{hint}")
+        strategies = ", ".join(ranking.title for ranking in doubts)
+        notes.append(f"No method beats {BASELINE} under {strategies}. --control oracle shows whether any could.")
     warnings = [*about_blind(rankings), *about_metric(rankings, board.score.is_drop)]
     return replace(of_columns("Rankings", rows, 2, notes), warnings=warnings)
 

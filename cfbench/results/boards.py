@@ -280,6 +280,10 @@ class Ranking:
         losses = self.aligned(self.oracle_run, -self.oracle_run.drops(self.strategy, ORACLE))
         return losses if np.isfinite(losses).all() else None
 
+    @property
+    def oracle_drop(self) -> float | None:
+        return None if self.oracle_losses is None else -float(self.oracle_losses.mean())
+
     def oracle_against(self, method: str) -> Comparison | None:
         """Compare first-flip levels."""
         if self.oracle_run is None or method not in self.levels or self.without_mask_percent:

@@ -17,7 +17,7 @@ from cfbench.run.search import GetOutcomes, Outcome, Selection
 
 R = TypeVar("R")
 Units = tuple[int, ...]
-GreedySearch = Generator[list[tuple[Units, int]], list[Outcome], R]  # it yields units, with the number of their edit
+GreedySearch = Generator[list[tuple[Units, int]], list[Outcome], R]  # it yields pairs of units and a `draw`
 MOST_ROUNDS = 3  # for a level. Where it adds more units than that, a round takes several at once
 HELD_UNITS = 2**19  # in all the texts that one search asks for at once
 BOUNDS = "bounds"
