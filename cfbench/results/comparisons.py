@@ -313,6 +313,10 @@ def bands_in_order(wins: Wins, order: Sequence[str]) -> Bands:
 # - Giving each example a random sign is exact on any number of examples, but only if the differences are symmetric.
 # - Resampling the examples (the bootstrap-t) allows for skewed differences, but needs more examples.
 # All pairs get the same signs and the same resamples, which keeps the correlation between them.
+#
+# If one method of a pair is clearly ahead, only the resamples that favour it count (Hansen 2005). Otherwise a few very
+# large wins would count against their winner, since the resamples that miss them seem to favour the loser strongly.
+# The p-value is still at least twice the pair's own one-sided p-value, so that the test stays two-sided.
 
 SIGN_DRAWS = 4096  # this covers every assignment of signs to 13 examples or fewer
 RESAMPLES = 2048
@@ -338,19 +342,25 @@ def step_down(samples: Sequence[Sample]) -> PairTests:
     leads = np.concatenate([_scaled(rows, prior).sum(1) for rows in _pair_differences(samples, pairs, n)])
     weakest_first = np.argsort(np.abs(leads), kind="stable")
     thresholds = (np.abs(leads[weakest_first]) - TIE).astype(np.float32)
+    clear_sides = (np.sign(leads) * (np.square(leads) > 2 * math.log(math.log(max(n, 3)))))[weakest_first]
 
-    def shares(statistics: Statistics, draws: Iterator[np.ndarray]) -> np.ndarray:
+    def shares(statistics: Statistics, draws: Iterator[np.ndarray], sides: list[float]) -> np.ndarray:
         """For each pair, the share of the draws in which it or a weaker pair reaches its observed statistic."""
-        exceeded, count = np.zeros(len(pairs)), 0
+        exceeded, own, count = np.zeros(len(pairs)), np.zeros(len(pairs)), 0
         for weights in draws:
             count, done, largest = count + weights.shape[1], 0, np.zeros(weights.shape[1], np.float32)
             for rows in _pair_differences(samples, pairs[weakest_first], n):
-                for drawn in np.abs(statistics(_scaled(rows, prior), weights)):
-                    exceeded[done] += np.count_nonzero(np.maximum(largest, drawn, out=largest) >= thresholds[done])
+                for drawn in statistics(_scaled(rows, prior), weights):
+                    if sides[done]:
+                        own[done] += 2 * np.count_nonzero((sizes := sides[done] * drawn) >= thresholds[done])
+                    else:
+                        sizes = np.abs(drawn)
+                    exceeded[done] += np.count_nonzero(np.maximum(largest, sizes, out=largest) >= thresholds[done])
                     done += 1
-        return exceeded / count
+        return np.maximum(exceeded, own).clip(max=count) / count
 
-    both = np.maximum(shares(_with_signs, _signs(n)), shares(_resampled, _counts(n)))
+    by_signs = shares(_with_signs, _signs(n), [0] * len(pairs))
+    both = np.maximum(by_signs, shares(_resampled, _counts(n), clear_sides.tolist()))
     p_values = np.empty(len(pairs))
     p_values[weakest_first] = np.maximum.accumulate(both[::-1])[::-1]
     return PairTests(leads, p_values)

@@ -36,21 +36,27 @@ def test_max_t_is_the_larger_of_the_textbooks_permutation_and_bootstrap_tests(se
     prior = 4 * np.median([np.mean((losses[one] - losses[other]) ** 2) for one, other in pairs])
 
     def moderated_t(rows):
-        return np.abs(rows.sum(1)) / np.sqrt((rows**2).sum(1) + prior)
+        return rows.sum(1) / np.sqrt((rows**2).sum(1) + prior)
 
-    t, resampled = {}, {}
+    t, resampled, alone = {}, {}, dict.fromkeys(pairs, 0)
     for pair in pairs:
         differences = losses[pair[0]] - losses[pair[1]]
-        t[pair] = moderated_t(signs * differences)
-        resampled[pair] = moderated_t(differences[resamples] - differences.mean())
+        t[pair] = np.abs(moderated_t(signs * differences))
+        resampled[pair] = np.sign(differences.sum()) * moderated_t(differences[resamples] - differences.mean())
+        if t[pair][0] > np.sqrt(2 * np.log(np.log(9))):
+            alone[pair] = 2 * np.mean(resampled[pair] >= t[pair][0])
+        else:
+            resampled[pair] = np.abs(resampled[pair])
     expected, p = {}, 0
     while t:
         strongest = max(t, key=lambda pair: t[pair][0])
         largest = [np.max([null[pair] for pair in t], axis=0) for null in (t, resampled)]
         observed = t.pop(strongest)[0] - 1e-9
-        expected[frozenset(strongest)] = p = max(p, *(np.mean(one >= observed) for one in largest))
+        expected[frozenset(strongest)] = p = max(p, alone[strongest], *(np.mean(one >= observed) for one in largest))
     for pair, p in p_values(losses).items():  # within three standard errors of the resampling
-        assert p == pytest.approx(expected[pair], abs=2 / 512 + 3 * np.sqrt(p * (1 - p) / comparisons.RESAMPLES))
+        assert p == pytest.approx(
+            expected[pair], abs=2 / 512 + 3 * np.sqrt(2 * p * (1 - p / 2) / comparisons.RESAMPLES)
+        )
 
 
 def close_methods(rng):
@@ -64,6 +70,15 @@ def test_one_pairs_outlier_does_not_hide_the_differences_of_other_pairs(seed):
     losses = close_methods(np.random.default_rng(seed))
     losses["b"][0] += 30
     assert AllPairs(losses).bands == {"a": (1, 2), "b": (1, 2), "c": (3, 4), "d": (3, 4)}
+
+
+def test_a_few_very_large_wins_do_not_count_against_their_winner():
+    rng = np.random.default_rng(0)
+    drops = rng.uniform(0, 2, 50) + 15 * (np.arange(50) < 2)
+    losses = {
+        name: -share * drops + rng.normal(0, 0.3, 50) for name, share in (("good", 1), ("fair", 0.9), ("random", 0))
+    }
+    assert AllPairs(losses).bands["random"] == (3, 3)
 
 
 @pytest.mark.parametrize("seed", range(3))
