@@ -10,8 +10,9 @@ import numpy as np
 from scipy.stats import spearmanr
 
 from benchmarks.showing import print_table
-from cfbench.leaderboard.contents import Group, leader, make_groups, overall, scaled_losses
+from cfbench.leaderboard.contents import Group, make_groups
 from cfbench.leaderboard.reviewing import MOST_EXAMPLES, compared, leads
+from cfbench.leaderboard.standings import leader, overall, scaled_losses
 from cfbench.leaderboard.suites import BOARD, MAIN_SUITE, load_suite
 from cfbench.results.boards import deciding_ranking
 from cfbench.results.comparisons import means_over_runs

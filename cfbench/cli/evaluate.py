@@ -32,7 +32,7 @@ from cfbench.infer.plans import (
 from cfbench.leaderboard.contents import group_of, standing_of
 from cfbench.leaderboard.rules import cost_misfit
 from cfbench.leaderboard.running import export_plan, missing_plans, with_board
-from cfbench.leaderboard.suites import BOARD, Suite, load_suite, run_name
+from cfbench.leaderboard.suites import BOARD, Suite, load_suite
 from cfbench.measures.detection import SIZES, Protocol, detection_table
 from cfbench.reports.rendering import print_table
 from cfbench.reports.tables import legend
@@ -156,8 +156,7 @@ def _print_standing(suite: Suite, output: Path, settings: Settings) -> None:
     group = group_of(make_boards(results, strategies=suite.strategies), suite)
     for standing in (one for one in group.standings if one.method in methods):
         click.echo("\n" + printable("\n".join(standing_of(standing.method, group))))
-    own = sorted((one.summary for one in results if one.summary.method in methods), key=lambda one: -one.n)
-    for summary in {(one.method, run_name(one)): one for one in own}.values():  # the smallest sample of each
+    for summary in (one.summary for one in results if one.summary.method in methods):
         if problem := cost_misfit(suite, summary):
             warn(f"This can't be submitted. {problem}")
 

@@ -13,8 +13,8 @@ Rows = Iterator[tuple[str, str, DataRow]]
 DECIMALS = 6  # of a similarity, so that rounding on another processor picks the same passages
 
 
-def with_distractors(spec: Distractors, read: Callable[[], Rows]) -> Rows:
-    """Yield the rows whose passage has a usable length, with a list of passages in its place.
+def with_distractors(spec: Distractors, read: Callable[[], Rows], exclude: Callable[[str, str], None]) -> Rows:
+    """Yield the rows whose passage has a usable length, with a list of passages in its place. Exclude the others.
 
     The lists depend on the split's passages alone, and not on the rows' order or on a seed.
     """
@@ -37,6 +37,8 @@ def with_distractors(spec: Distractors, read: Callable[[], Rows]) -> Rows:
     for source, place, row in read():
         if own := lists.get(passage(row)):
             yield source, place, {**row, spec.column: own}
+        else:
+            exclude("", f"a passage of over {spec.max_words} words" if passage(row) else "no passage")
 
 
 def most_similar(texts: list[str], count: int) -> Iterator[list[str]]:

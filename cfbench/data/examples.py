@@ -257,7 +257,7 @@ def _read_examples(
     splitting = table if table and table.test_share < 1 else None
     targets = None if task.labels else TargetReader(task, cleaned)
     read = partial(read_rows, task, split, data_dir)
-    rows = with_distractors(task.distractors, read) if task.distractors else read()
+    rows = with_distractors(task.distractors, read, pool.exclude) if task.distractors else read()
     if task.log:
         return _logged_examples(task, split, rows, pool, only)
     if targets and task.decision == "choice" and target:

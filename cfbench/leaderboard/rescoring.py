@@ -14,7 +14,7 @@ from cfbench.leaderboard.running import bare_plan, pinned_examples, with_oracle
 from cfbench.leaderboard.submitting import for_the_board, pins_text, write_entry
 from cfbench.leaderboard.suites import Pin, Suite, SuiteRun
 from cfbench.results.files import LazyResult, audited, summaries_in
-from cfbench.results.schema import Result, strategy_version, version_changes
+from cfbench.results.schema import Result, is_current, version_changes
 
 if TYPE_CHECKING:
     from cfbench.predictors.predictions import Prediction
@@ -52,7 +52,7 @@ def rescore(suite: Suite, runs: Sequence[SuiteRun], board: Path) -> Iterator[str
 
 
 def _outdated_strategies(result: Result) -> list[str]:
-    return [name for name, own in result.summary.strategies.items() if own["version"] != strategy_version(own)]
+    return [name for name, own in result.summary.strategies.items() if not is_current(own)]
 
 
 def _with_pins_replaced(pins: dict[str, Pin], text: str) -> str:

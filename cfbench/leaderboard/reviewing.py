@@ -23,7 +23,7 @@ from cfbench.core.console import note
 from cfbench.core.errors import UserError
 from cfbench.core.selection import Levels
 from cfbench.core.text import example_id
-from cfbench.leaderboard.contents import group_of, leader, make_groups
+from cfbench.leaderboard.contents import group_of, make_groups
 from cfbench.leaderboard.rules import (
     ALL_SUITES,
     DIFFERING_SHARE,
@@ -35,6 +35,7 @@ from cfbench.leaderboard.rules import (
 )
 from cfbench.leaderboard.running import Job, bare_plan, pinned_examples, plan_of, run_afresh
 from cfbench.leaderboard.site import write_site
+from cfbench.leaderboard.standings import leader
 from cfbench.leaderboard.suites import (
     BOARD,
     DEFAULT_SUITE,

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import combinations
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from cfbench.core.digests import digest, labels_digest
 from cfbench.core.errors import UserError, brief
@@ -29,6 +29,7 @@ FAST_PASSES = 10  # an entry that costs no more must run the whole sample
 ALL_SUITES = "all"
 MARKS_FILE = "repeated.json"
 Marks = Mapping[str, int]  # the number of examples that were repeated, by `mark_of` each result
+Entry = TypeVar("Entry", bound=Result)
 Checked = list[tuple[Suite, dict[Path, Result]]]
 
 
@@ -136,6 +137,13 @@ def cost_misfit(suite: Suite, summary: Summary) -> str:
 def require_fitting_cost(suite: Suite, summary: Summary) -> None:
     if problem := cost_misfit(suite, summary):
         raise UserError(problem)
+
+
+def counting_samples(suite: Suite, results: Sequence[Entry]) -> list[Entry]:
+    """Keep one sample for each method and run: the whole one, unless its cost is over the limit."""
+    by_merit = sorted((one.summary for one in results), key=lambda one: (not cost_misfit(suite, one), one.n))
+    sizes = {(one.method, run_name(one)): one.n for one in by_merit}
+    return [one for one in results if one.summary.n == sizes[one.summary.method, run_name(one.summary)]]
 
 
 def is_other_sample(first: Summary, second: Summary) -> bool:

@@ -19,11 +19,11 @@ from cfbench.core.selection import LEVELS
 from cfbench.core.text import Example
 from cfbench.data.examples import examples_digest
 from cfbench.infer.plans import load_task
-from cfbench.leaderboard.rules import cost_misfit, misfit, model_misfit, why_outdated
+from cfbench.leaderboard.rules import cost_misfit, counting_samples, misfit, model_misfit, why_outdated
 from cfbench.leaderboard.suites import BOARD, Pin, Suite, SuiteRun, TwinWords, run_name
 from cfbench.results.files import LazyResult, summaries_in
 from cfbench.results.findings import changed_keys
-from cfbench.results.schema import BASELINE, ORACLE, SAMPLE_ANSWERS, Result, Summary, strategy_version
+from cfbench.results.schema import BASELINE, ORACLE, SAMPLE_ANSWERS, Result, Summary, is_current
 from cfbench.run.plan import Plan, evaluation_plan
 from cfbench.run.resuming import has_unversioned_model
 
@@ -177,7 +177,8 @@ def with_board(suite: Suite, output: Path, methods: Collection[str]) -> list[Res
     board = list(_readable(BOARD / suite.suite))
     places = {(one.summary.method, run_name(one.summary)) for one in board}
     own = [one for one in _readable(output) if one.summary.method in methods and not misfit(suite, one)]
-    return [*board, *(one for one in own if (one.summary.method, run_name(one.summary)) not in places)]
+    new = [one for one in own if (one.summary.method, run_name(one.summary)) not in places]
+    return [*board, *counting_samples(suite, new)]
 
 
 def _readable(folder: Path) -> Iterator[Result]:
@@ -190,8 +191,8 @@ def _readable(folder: Path) -> Iterator[Result]:
 def _is_of(result: Result, method: ChosenMethod) -> bool:
     """What is on the board stands. A user's own result must be of the method as it is now, and reusable."""
     summary = result.summary
-    is_current = method.is_reusable and method.identity.items() <= summary.method_identity.items()
-    return summary.method == method.label and bool(summary.submission or is_current)
+    is_same = method.is_reusable and method.identity.items() <= summary.method_identity.items()
+    return summary.method == method.label and bool(summary.submission or is_same)
 
 
 def pinned_examples(pin: Pin, plan: Plan, count: int | None = None) -> list[Example]:
@@ -282,7 +283,7 @@ def _models_misfit(pin: Pin, run: "Run") -> str:
     if pin.setup.versions["predictor"] == pin.setup.current_versions["predictor"]:
         on_sample = {key: value for key, value in predictor.items() if key == SAMPLE_ANSWERS}
         predictor = identity(PREDICTOR, predictor) | on_sample
-    current = {label: one for label, one in pin.strategies.items() if one["version"] == strategy_version(one)}
+    current = {label: one for label, one in pin.strategies.items() if is_current(one)}
     # A token strategy's identity follows from the predictor's.
     editors = {label: identity(label, one) for label, one in current.items() if run.plan.strategies.get(label)}
     return model_misfit(pin, predictor, editors, any_rows=bool(run.plan.training_rows))

@@ -27,13 +27,13 @@ from cfbench.leaderboard.contents import (
     by_budget,
     failure,
     finding,
-    leader,
     method_page,
     notices,
     overall_rows,
     status,
 )
 from cfbench.leaderboard.rules import FAST_PASSES, Marks
+from cfbench.leaderboard.standings import leader
 from cfbench.leaderboard.suites import REVIEWED_SUITES, load_suite, run_name
 from cfbench.reports import marking, tables
 from cfbench.reports.html import environment, example_title, gold_note, step_figure

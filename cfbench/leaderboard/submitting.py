@@ -14,7 +14,7 @@ from cfbench.core.digests import digest
 from cfbench.core.errors import UserError
 from cfbench.core.files import ensure_writable, rewrite, write_atomically, written_atomically
 from cfbench.leaderboard.rules import (
-    cost_misfit,
+    counting_samples,
     is_other_sample,
     misfit,
     remove_texts,
@@ -124,11 +124,7 @@ def _fitting_results(suite: Suite, folders: Sequence[Path], methods: Sequence[st
     """Return the results that fit the suite. Refuse, with the reason, if there is none for a requested method."""
     candidates = [result for result in read_lazily(folders) if suite.run_of(result.summary)]
     candidates = [result for result in candidates if not methods or result.summary.method in methods]
-    fitting = [result for result in candidates if not misfit(suite, result)]
-    # Of a method's two samples, the larger counts unless it is over the limit.
-    by_merit = sorted((one.summary for one in fitting), key=lambda one: (not cost_misfit(suite, one), one.n))
-    sizes = {(one.method, run_name(one)): one.n for one in by_merit}
-    fitting = [one for one in fitting if one.summary.n == sizes[one.summary.method, run_name(one.summary)]]
+    fitting = counting_samples(suite, [result for result in candidates if not misfit(suite, result)])
     if (lacking := set(methods) - {result.summary.method for result in fitting}) or not fitting:
         for result in candidates:
             if result.summary.method in lacking or not fitting:

@@ -425,6 +425,11 @@ def strategy_version(identity: Mapping[str, Any]) -> int:
     return SENTENCE_SWAPS_VERSION if "donors" in identity else STRATEGY_VERSIONS.get(identity.get("kind", ""), 1)
 
 
+def is_current(strategy: Mapping[str, Any]) -> bool:
+    """Whether this release edits as the strategy with this identity did."""
+    return bool(strategy["version"] == strategy_version(strategy))
+
+
 def version_changes(first: Mapping[str, int], second: Mapping[str, int]) -> Iterator[str]:
     """Name what has another version in two set-ups."""
     names = {"unit": "the splitting of texts into units", "predictor": "the reading of prompts and answers"}

@@ -25,7 +25,8 @@ def examples(folder, passages, **keys):
 
 def test_each_passage_gets_the_most_similar_others_whatever_the_order_of_the_rows(tmp_path):
     passages = [FERRY, BOAT, SHIP, BREAD, CAKE, BUNS]
-    found, _ = examples(tmp_path, [*passages, LONG, FERRY, ""])
+    found, excluded = examples(tmp_path, [*passages, LONG, FERRY, ""])
+    assert excluded == {"a passage of over 10 words": 1, "no passage": 1, "repeated text": 1}
     assert list(found) == [f"What of {text!r}?" for text in passages]
     assert list(map(set, found.values())) == [{FERRY, BOAT, SHIP}] * 3 + [{BREAD, CAKE, BUNS}] * 3
     assert len({own.index(text) for text, own in zip(passages, found.values(), strict=True)}) > 1

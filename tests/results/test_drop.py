@@ -8,7 +8,7 @@ from made_up import with_margins
 from scipy import stats
 
 from cfbench.core.errors import UserError
-from cfbench.leaderboard.contents import overall
+from cfbench.leaderboard.standings import overall
 from cfbench.results.answer import answer
 from cfbench.results.boards import make_boards
 from cfbench.results.files import LazyResult, audited, read_result, save_result, summary_path

@@ -2,7 +2,7 @@ import made_up
 import numpy as np
 import pytest
 
-from cfbench.leaderboard.contents import overall
+from cfbench.leaderboard.standings import overall
 from cfbench.results.boards import make_boards
 from cfbench.results.comparisons import AllPairs, bands_of, wins_over_runs
 from cfbench.results.schema import Cost
