@@ -1,6 +1,6 @@
 """Results with chosen outcomes, for tests that need no model."""
 
-from cfbench.results.schema import Cost, GradedAnswer, Record, Result, Search, Setup, Step, Summary
+from cfbench.results.schema import ORACLE, Cost, GradedAnswer, Record, Result, Search, Setup, Step, Summary, Trajectory
 from cfbench.results.scores import summary_figures
 
 
@@ -80,3 +80,15 @@ def recomputed(made):
     """The result with the figures that follow from its records, after a test has changed them."""
     made.summary = made.summary.model_copy(update=summary_figures(made.records, made.summary.setup))
     return made
+
+
+def with_cost(method, drops, passes, notice="", **options):
+    made = with_margins(method, [[1 - drop] for drop in drops], levels=(1,), **options)
+    made.summary.cost = Cost(forward_tokens=round(100 * passes), backward_tokens=0, seconds=0)
+    made.summary.input_tokens, made.summary.about.notice = 100, notice
+    return made
+
+
+def add_oracle(made, drops):
+    for record, drop in zip(made.records, drops, strict=True):
+        record.strategies["erase"].controls[ORACLE] = Trajectory(steps=[Step(percent=1, selected=[], margin=1 - drop)])

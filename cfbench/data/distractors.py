@@ -1,5 +1,6 @@
 """Adding distractor passages to a data set that has one passage in each row, as a retriever would."""
 
+import unicodedata
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -20,9 +21,9 @@ def with_distractors(spec: Distractors, read: Callable[[], Rows], exclude: Calla
     """
 
     def passage(row: DataRow) -> str:
-        if not isinstance(text := row.get(spec.column), str):
+        if not isinstance(text := row.get(spec.column) or "", str):
             raise UserError(f"'distractors' needs a text in the column '{spec.column}' of every row. Correct the task.")
-        return " ".join(text.split())
+        return " ".join(unicodedata.normalize("NFC", text).split())
 
     texts = sorted({text for _, _, row in read() if 0 < len((text := passage(row)).split()) <= spec.max_words})
     if len(texts) <= spec.count:

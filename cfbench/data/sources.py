@@ -62,6 +62,8 @@ def _layout(task: Task, split: str) -> Path:
 
 def _local_file(task: Task, split: str, data_dir: Path | None) -> Path | None:
     if (source := Path(task.dataset_path)).is_absolute():
+        if source.is_file():
+            raise UserError(f"The task '{task.task}' reads the single file {source}. Add 'table: {{test_share: 1}}'.")
         wanted = source.parent / _layout(task, split)
         if not (path := _plain_or_gzipped(wanted)):
             raise UserError(f"The task '{task.task}' needs {wanted}[.gz], which doesn't exist.")

@@ -1,5 +1,6 @@
 import json
 import random
+import unicodedata
 
 import pytest
 
@@ -25,13 +26,19 @@ def examples(folder, passages, **keys):
 
 def test_each_passage_gets_the_most_similar_others_whatever_the_order_of_the_rows(tmp_path):
     passages = [FERRY, BOAT, SHIP, BREAD, CAKE, BUNS]
-    found, excluded = examples(tmp_path, [*passages, LONG, FERRY, ""])
-    assert excluded == {"a passage of over 10 words": 1, "no passage": 1, "repeated text": 1}
+    found, excluded = examples(tmp_path, [*passages, LONG, FERRY, "", None])
+    assert excluded == {"a passage of over 10 words": 1, "no passage": 2, "repeated text": 1}
     assert list(found) == [f"What of {text!r}?" for text in passages]
     assert list(map(set, found.values())) == [{FERRY, BOAT, SHIP}] * 3 + [{BREAD, CAKE, BUNS}] * 3
     assert len({own.index(text) for text, own in zip(passages, found.values(), strict=True)}) > 1
     for seed in range(3):
         assert examples(tmp_path, random.Random(seed).sample(passages, 6))[0] == found
+
+
+def test_decomposed_accents_give_the_same_lists(tmp_path):
+    passages = [f"{FERRY} Café.", BOAT, SHIP, f"{BREAD} Café.", CAKE, BUNS]
+    decomposed = [unicodedata.normalize("NFD", text) for text in passages]
+    assert [*examples(tmp_path, decomposed)[0].values()] == [*examples(tmp_path, passages)[0].values()]
 
 
 def test_a_logs_rows_keep_to_the_tasks_word_limit(tmp_path):
@@ -45,6 +52,7 @@ def test_a_logs_rows_keep_to_the_tasks_word_limit(tmp_path):
         ([FERRY, FERRY, BOAT, LONG], {}, "needs 3 different passages of up to 10 words, and the split has 2"),
         ([FERRY, [BOAT]], {}, "needs a text in the column 'context'"),
         (["!", "?", "a"], {}, "no word of two or more letters"),
+        ([FERRY], {"dataset_path": __file__}, "reads the single file .* Add 'table: {test_share: 1}'"),
         ([FERRY], {"distractors": {"column": "question"}}, "'log' must name its column"),
     ],
 )

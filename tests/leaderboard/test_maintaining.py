@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import yaml
 from logs import saved_model
+from made_up import with_cost
 from own_suite import BOARD, SUITE, write_suite
 
 from cfbench.editors import replacements
@@ -19,7 +20,7 @@ from cfbench.leaderboard.suites import load_suite
 from cfbench.results import schema
 from cfbench.results.files import read_results
 from cfbench.results.findings import find_all
-from cfbench.results.schema import ORACLE, Cost, Step, Trajectory
+from cfbench.results.schema import ORACLE
 from cfbench.run import runner
 
 COSTLY = """
@@ -74,17 +75,9 @@ def test_the_baselines_result_holds_the_oracle_which_no_method_passes_at_the_fir
     assert '>oracle</a> <span class="faint">ceiling' in Path("site/index.html").read_text()
 
 
-def with_cost(method, drops, passes, notice="", **options):
-    made = made_up.with_margins(method, [[1 - drop] for drop in drops], levels=(1,), **options)
-    made.summary.cost = Cost(forward_tokens=round(100 * passes), backward_tokens=0, seconds=0)
-    made.summary.input_tokens, made.summary.about.notice = 100, notice
-    return made
-
-
 def test_the_ceiling_and_the_shares_of_it_by_hand():
     results = [with_cost("random", [1, 1, 1, 1], 0), with_cost("half", [2, 4, 3, 3], 2)]
-    for record, drop in zip(results[0].records, [4, 6, 5, 5], strict=True):
-        record.strategies["erase"].controls[ORACLE] = Trajectory(steps=[Step(percent=1, selected=[], margin=1 - drop)])
+    made_up.add_oracle(results[0], [4, 6, 5, 5])
     (group,) = make_groups(results)
     shares = [(row["method"], row["drop"], row["share"]) for row in find_all(group.boards)["ceiling"]]
     assert shares == [(ORACLE, 5, 100), ("half", 3, 50)]

@@ -214,6 +214,21 @@ def test_the_visitors_choice_shows_one_suite_with_its_finding(page, show):
     assert f"url = {{{REPOSITORY}}}," in page.locator("pre", has_text="@software").inner_text()
 
 
+def test_the_ceiling_heads_the_table_and_each_budget_leads_to_its_best_method(page, show):
+    entries = {"costly": (3, 50, "It uses LRP."), "cheap": (2, 2), "random": (1, 0)}
+    results = [made_up.with_cost(name, [drop] * 12, *rest) for name, (drop, *rest) in entries.items()]
+    made_up.add_oracle(results[-1], [5] * 12)
+    show(results)
+    assert methods(page) == ["oracle ceiling", "costly §", "cheap", "random"]
+    budgets = page.locator("table", has_text="any, without LRP")
+    assert budgets.get_by_role("link").all_inner_texts() == ["cheap", "cheap", "costly", "cheap"]
+    follow(page, budgets.get_by_role("link", name="costly"))
+    assert page.inner_text("h1") == "costly"
+    page.go_back()
+    follow(page, page.get_by_role("link", name="oracle"))
+    assert "oracle" in page.inner_text("main")
+
+
 def test_a_methods_page_compares_that_method(page):
     for method, verdict in (("random", "worse than best"), ("best", "better than middle")):
         follow(page, page.get_by_role("link", name=method, exact=True))
