@@ -22,7 +22,8 @@ LANGUAGE_MODELS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct
 
 
 def test_gradnorm_beats_random_on_the_demo(cli):
-    cli("evaluate --task demo --profile quick --method gradnorm2,random --strategy prompted --limit 12")
+    options = "--strategy prompted --metric mask_percent --no-fitness --limit 12"
+    cli(f"evaluate --task demo --profile quick --method gradnorm2,random {options}")
     found = {path.stem: json.loads(path.read_text()) for path in Path("results").rglob("*.json")}
     gradnorm, random = (found[name]["results"]["prompted"] for name in ("gradnorm2", "random"))
     assert found["random"]["accuracy"] > 0.8

@@ -26,10 +26,9 @@ def plain(predictor, row):
     return tiny.plain_scores(predictor, input_ids=ids, attention_mask=attention)[0].numpy()
 
 
-@pytest.mark.parametrize("batch_size", [None, 1, 4])
 @pytest.mark.parametrize(("architecture", "family"), MODELS)
-def test_logits_equal_the_plain_models_whatever_the_batch(architecture, family, batch_size):
-    predictor = tiny.predictor(architecture, family, batch_size=batch_size)
+def test_logits_equal_the_plain_models_whatever_the_batch(architecture, family):
+    predictor = tiny.predictor(architecture, family)
     rng = np.random.default_rng(0)
     rows, expected = [], []
     for text in TEXTS:
@@ -45,7 +44,8 @@ def test_logits_equal_the_plain_models_whatever_the_batch(architecture, family, 
                 rows.append(predictor.variant(encoded, keep, strategy))
                 expected.append(plain(predictor, rows[-1]))
     assert np.ptp(expected, axis=0).min() > 0.05
-    np.testing.assert_allclose(predictor.scores(rows), expected, atol=1e-4, rtol=0)
+    for one in (predictor, *(tiny.predictor(architecture, family, batch_size=size) for size in (1, 4))):
+        np.testing.assert_allclose(one.scores(rows), expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("architecture", tiny.CAUSAL)
