@@ -1,7 +1,6 @@
 suite: lm
 version: 1
 description: A language model's answers and choices. It trains nothing.
-explains: A language model's answers
 order: 3
 limit: 200
 slow_limit: 50

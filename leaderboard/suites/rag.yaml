@@ -1,6 +1,8 @@
 suite: rag
 version: 1
 description: A chat model's answers from several passages, explained by statement and sentence. It trains nothing.
+  Its costlier methods, such as contextcite, have not run yet.
+explains: A language model's answers
 order: 2
 limit: 100
 slow_limit: 25

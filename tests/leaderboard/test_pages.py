@@ -196,7 +196,7 @@ def test_pages_of_the_same_run_name_their_suites(page, show):
 
 def test_the_visitors_choice_shows_one_suite_with_its_finding(page, show):
     results = []
-    for suite, names in {"main": ("stepwise-lrp", "other"), "lm": ("other", "stepwise-lrp"), "seven": "ab"}.items():
+    for suite, names in {"main": ("stepwise-lrp", "other"), "rag": ("other", "stepwise-lrp"), "seven": "ab"}.items():
         for name, flip in zip([*names, "random"], (10, 20, 40), strict=True):
             results.append(made_up.result(name, [flip] * 12))
             results[-1].summary.submission = Submission(suite=suite, version=1, tuned_on="nothing")
@@ -205,10 +205,10 @@ def test_the_visitors_choice_shows_one_suite_with_its_finding(page, show):
     assert finding.inner_text().startswith("In the main suite, stepwise-lrp, cfbench's own method, leads.")
     page.get_by_role("group", name="What do you explain?").get_by_text("A language model's answers").click()
     reopen(page)
-    assert finding.inner_text().startswith("In the lm suite, other leads.") and methods(page)[0] == "other"
+    assert finding.inner_text().startswith("In the rag suite, other leads.") and methods(page)[0] == "other"
     follow(page, page.locator(".tiles li:visible a"))
     follow(page, page.get_by_role("link", name="Tasks"))
-    assert "lm suite" in finding.inner_text()
+    assert "rag suite" in finding.inner_text()
     page.get_by_role("group", name="Other suites").get_by_text("seven").click()
     assert methods(page) == ["a", "b", "random"]
     assert f"url = {{{REPOSITORY}}}," in page.locator("pre", has_text="@software").inner_text()
