@@ -46,6 +46,11 @@ def replace_methods(run):
     return run.model_copy(update={"methods": ["random"], "slow_methods": []})
 
 
+def test_every_small_sample_is_pinned_so_that_a_slow_entry_can_be_submitted():
+    for suite, run in RUNS:
+        assert set(suite.pins[suite.pin_name(run, size=suite.slow_limit)].ids) <= set(suite.pins[run.name].ids)
+
+
 def test_pinned_rows_keep_their_labels_where_a_fuller_copy_repeats_a_text_with_another():
     examples = training_examples(tiny.DEMO)
     pinned = examples[::3]
