@@ -7,7 +7,7 @@ BIN := .venv/bin
 TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 define install_cpu_torch
 if [ -n "$(TORCH_INDEX)" ] && [ "$$(uname -s)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1 \
-	&& ! $(1)/pip config list | grep -Eq '\.(index-url|extra-index-url|find-links|no-index)='; then \
+	&& ! $(1)/pip config list | grep -E '\.(index-url|extra-index-url|find-links|no-index)=' >/dev/null; then \
 	$(1)/pip install --quiet --no-deps --retries 0 --timeout 15 --index-url "$(TORCH_INDEX)" --constraint constraints.txt torch \
 		|| echo "The CPU build of torch could not be installed. Installing the usual, larger build instead."; \
 fi
