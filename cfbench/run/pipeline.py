@@ -29,7 +29,7 @@ from cfbench.run.driver import HOW_TO_GET_ANSWERS, Sample, announce, explain, re
 from cfbench.run.recording import SearchStore, lds_selections, make_result, write_results
 from cfbench.run.records import prediction_record
 from cfbench.run.runner import Advance, Run
-from cfbench.run.search import Attributions, plan_trials, search_flips
+from cfbench.run.search import Attributions, Outcome, Selection, plan_trials, search_flips
 
 MOST_UNSCORED = 0.02  # of a method's edits through a chat API
 
@@ -165,12 +165,16 @@ def search(
 
 def _search_greedily(run: Run, predictions: Sequence[Prediction], kind: str, strategy: str, store: SearchStore) -> None:
     """Run a search that asks the predictor which units to take. It is the same for all methods."""
+    expected = sum(greedy.expected_tries(run.plan, kind, strategy, len(one.encoded.units)) for one in predictions)
     with progress(f"Searching for the {kind} under {strategy}") as advance:
+
+        def outcomes(selections: Sequence[Selection]) -> list[Outcome | None]:
+            return run.outcomes(selections, partial(_scaled, advance, len(selections) / max(expected, 1)))
+
         for part in chunked(predictions, lambda one: len(one.encoded.units) ** 2, run.job_tokens // 4):
-            answers = greedy.run_searches(run.plan, kind, strategy, part, run.outcomes)
+            answers = greedy.run_searches(run.plan, kind, strategy, part, outcomes)
             for prediction, answer in zip(part, answers, strict=True):
                 store.greedy[kind, strategy, prediction.example.id] = answer
-            advance(len(part) / len(predictions))
 
 
 def delete_at_random(run: Run, predictions: Sequence[Prediction]) -> dict[str, Deletions]:

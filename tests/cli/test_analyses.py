@@ -1,10 +1,14 @@
 """The controls and extra metrics of `cfbench evaluate`, and what `cfbench report` makes of them."""
 
 import json
+from collections import defaultdict
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import reading
+
+from cfbench.run import pipeline
 
 
 def report(cli):
@@ -80,3 +84,11 @@ def test_two_profiles_give_the_difference_between_their_predictors(cli, profile,
 def test_an_analysis_that_cant_run_is_refused(cli, saved, line, words):
     line = f"evaluate --task demo --method random --strategy erase {line} --model"
     assert words in cli(line, saved("bert"), status=2).stderr
+
+
+def test_the_oracle_reports_progress_within_a_batch_of_examples(cli, profile, monkeypatch):
+    shares, options = defaultdict(list), "--limit 3 --metric drop --control oracle"
+    monkeypatch.setattr(pipeline, "progress", lambda description: nullcontext(shares[description].append))
+    cli(f"evaluate --task demo --profile {profile} --method random --strategy erase --top-k 1,2,3 {options}")
+    own = shares["Searching for the oracle under erase"]
+    assert max(own) < 0.5 and sum(own) == pytest.approx(1, abs=0.15)
