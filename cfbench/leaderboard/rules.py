@@ -29,7 +29,7 @@ FAST_PASSES = 10  # an entry that costs no more must run the whole sample
 ALL_SUITES = "all"
 MARKS_FILE = "repeated.json"
 Marks = Mapping[str, int]  # the number of examples that were repeated, by `mark_of` each result
-Entry = TypeVar("Entry", bound=Result)
+AnyResult = TypeVar("AnyResult", bound=Result)
 Checked = list[tuple[Suite, dict[Path, Result]]]
 
 
@@ -139,7 +139,7 @@ def require_fitting_cost(suite: Suite, summary: Summary) -> None:
         raise UserError(problem)
 
 
-def counting_samples(suite: Suite, results: Sequence[Entry]) -> list[Entry]:
+def one_sample_each(suite: Suite, results: Sequence[AnyResult]) -> list[AnyResult]:
     """Keep one sample for each method and run: the whole one, unless its cost is over the limit."""
     by_merit = sorted((one.summary for one in results), key=lambda one: (not cost_misfit(suite, one), one.n))
     sizes = {(one.method, run_name(one)): one.n for one in by_merit}

@@ -19,7 +19,7 @@ from cfbench.core.selection import LEVELS
 from cfbench.core.text import Example
 from cfbench.data.examples import examples_digest
 from cfbench.infer.plans import load_task
-from cfbench.leaderboard.rules import cost_misfit, counting_samples, misfit, model_misfit, why_outdated
+from cfbench.leaderboard.rules import cost_misfit, misfit, model_misfit, one_sample_each, why_outdated
 from cfbench.leaderboard.suites import BOARD, Pin, Suite, SuiteRun, TwinWords, run_name
 from cfbench.results.files import LazyResult, summaries_in
 from cfbench.results.findings import changed_keys
@@ -178,7 +178,7 @@ def with_board(suite: Suite, output: Path, methods: Collection[str]) -> list[Res
     places = {(one.summary.method, run_name(one.summary)) for one in board}
     own = [one for one in _readable(output) if one.summary.method in methods and not misfit(suite, one)]
     new = [one for one in own if (one.summary.method, run_name(one.summary)) not in places]
-    return [*board, *counting_samples(suite, new)]
+    return [*board, *one_sample_each(suite, new)]
 
 
 def _readable(folder: Path) -> Iterator[Result]:

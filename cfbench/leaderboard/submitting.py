@@ -14,9 +14,9 @@ from cfbench.core.digests import digest
 from cfbench.core.errors import UserError
 from cfbench.core.files import ensure_writable, rewrite, write_atomically, written_atomically
 from cfbench.leaderboard.rules import (
-    counting_samples,
     is_other_sample,
     misfit,
+    one_sample_each,
     remove_texts,
     require_anchors,
     require_fit,
@@ -124,7 +124,7 @@ def _fitting_results(suite: Suite, folders: Sequence[Path], methods: Sequence[st
     """Return the results that fit the suite. Refuse, with the reason, if there is none for a requested method."""
     candidates = [result for result in read_lazily(folders) if suite.run_of(result.summary)]
     candidates = [result for result in candidates if not methods or result.summary.method in methods]
-    fitting = counting_samples(suite, [result for result in candidates if not misfit(suite, result)])
+    fitting = one_sample_each(suite, [result for result in candidates if not misfit(suite, result)])
     if (lacking := set(methods) - {result.summary.method for result in fitting}) or not fitting:
         for result in candidates:
             if result.summary.method in lacking or not fitting:

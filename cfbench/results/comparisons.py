@@ -342,6 +342,7 @@ def step_down(samples: Sequence[Sample]) -> PairTests:
     leads = np.concatenate([_scaled(rows, prior).sum(1) for rows in _pair_differences(samples, pairs, n)])
     weakest_first = np.argsort(np.abs(leads), kind="stable")
     thresholds = (np.abs(leads[weakest_first]) - TIE).astype(np.float32)
+    # For each pair, the sign of a clear lead, or else 0. The bound is Hansen's.
     clear_sides = (np.sign(leads) * (np.square(leads) > 2 * math.log(math.log(max(n, 3)))))[weakest_first]
 
     def shares(statistics: Statistics, draws: Iterator[np.ndarray], sides: list[float]) -> np.ndarray:

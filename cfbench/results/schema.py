@@ -426,7 +426,7 @@ def strategy_version(identity: Mapping[str, Any]) -> int:
 
 
 def is_current(strategy: Mapping[str, Any]) -> bool:
-    """Whether this release edits as the strategy with this identity did."""
+    """Whether a stored strategy has the version that this release computes."""
     return bool(strategy["version"] == strategy_version(strategy))
 
 
