@@ -15,10 +15,14 @@ MOST_DENSE_UNITS = 1024  # above this, the matrix of all coalitions would take t
 ORDERS, PAIRS_AT_ONCE, MOST_ITERATIONS = 16, 128, 300  # for such texts. More iterations mostly fit the noise
 
 
+def _sample_count(units: int, samples: int | None, extra: int) -> int:
+    return samples or 2 * units + extra
+
+
 def _passes(units: int, samples: int | None, extra: int) -> Passes:
     # Many coalitions hold just one unit or lack just one, so they share long prefixes. A long text has fewer of those,
     # and its other coalitions differ within a few tokens.
-    return Passes(scores=min(2**units, 2 + (samples or 2 * units + extra)), alike=1.5 / (4 + units**0.5 / 4))
+    return Passes(scores=min(2**units, 2 + _sample_count(units, samples, extra)), alike=1.5 / (4 + units**0.5 / 4))
 
 
 @method("kernelshap", batched=True, passes=_passes, citation="Kamahi and Yaghoobzadeh 2024")
@@ -37,7 +41,7 @@ def shapley_values(items: list[Item], samples: int | None = None, extra: int = E
     For a choice or an answer they are those of the margin (1, units).
     """
     short = [item for item in items if len(item.units) <= MOST_DENSE_UNITS]
-    designs = [design(len(item.units), samples or 2 * len(item.units) + extra, item.rng) for item in short]
+    designs = [design(len(item.units), _sample_count(len(item.units), samples, extra), item.rng) for item in short]
     keeps = [np.vstack([np.zeros(kept.shape[1], bool), np.ones(kept.shape[1], bool), kept]) for kept, _ in designs]
     found = []
     for item, (kept, weights), scores in zip(
@@ -48,7 +52,7 @@ def shapley_values(items: list[Item], samples: int | None = None, extra: int = E
     return [
         found.pop(0)
         if len(item.units) <= MOST_DENSE_UNITS
-        else _of_a_long_text(item, samples or 2 * len(item.units) + extra)
+        else _of_a_long_text(item, _sample_count(len(item.units), samples, extra))
         for item in items
     ]
 

@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from itertools import combinations
+from itertools import chain, combinations
 from typing import NamedTuple
 
 import numpy as np
@@ -349,15 +349,13 @@ def step_down(samples: Sequence[Sample]) -> PairTests:
         """For each pair, the share of the draws in which it or a weaker pair reaches its observed statistic."""
         exceeded, own, count = np.zeros(len(pairs)), np.zeros(len(pairs)), 0
         for weights in draws:
-            count, done, largest = count + weights.shape[1], 0, np.zeros(weights.shape[1], np.float32)
-            for rows in _pair_differences(samples, pairs[weakest_first], n):
-                for drawn in statistics(_scaled(rows, prior), weights):
-                    if sides[done]:
-                        own[done] += 2 * np.count_nonzero((sizes := sides[done] * drawn) >= thresholds[done])
-                    else:
-                        sizes = np.abs(drawn)
-                    exceeded[done] += np.count_nonzero(np.maximum(largest, sizes, out=largest) >= thresholds[done])
-                    done += 1
+            count, largest = count + weights.shape[1], np.zeros(weights.shape[1], np.float32)
+            parts = _pair_differences(samples, pairs[weakest_first], n)
+            by_pair = chain.from_iterable(statistics(_scaled(rows, prior), weights) for rows in parts)
+            for pair, (drawn, side, threshold) in enumerate(zip(by_pair, sides, thresholds, strict=True)):
+                sizes = side * drawn if side else np.abs(drawn)
+                own[pair] += 2 * np.count_nonzero(sizes >= threshold) if side else 0
+                exceeded[pair] += np.count_nonzero(np.maximum(largest, sizes, out=largest) >= threshold)
         return np.maximum(exceeded, own).clip(max=count) / count
 
     by_signs = shares(_with_signs, _signs(n), [0] * len(pairs))
