@@ -9,10 +9,11 @@ from cfbench.results.boards import RankedMethod, Ranking
 from cfbench.results.schema import BASELINE, ORACLE
 from cfbench.results.scores import cost_unit
 
-WIDTH, HEIGHT = 440, 290
-LEFT, RIGHT, TOP, BOTTOM = 44, 420, 12, 250
+WIDTH, HEIGHT = 440, 380
+LEFT, RIGHT, TOP, BOTTOM = 44, 420, 12, 340
 CURVES, POINTS = 6, 24  # the most methods that each chart shows
 LETTER, LINE = 6.8, 12  # the width of a label's letter, and the height of its line
+LONGEST_LABEL = 24  # enough for a name with its budget, such as contextcite:samples=256
 Chart = dict[str, Any]
 Box = tuple[float, float, float, float]  # left, top, right, bottom
 # Where a label may begin or end, relative to its point, nearest first.
@@ -77,10 +78,15 @@ def score_against_cost(ranking: Ranking) -> Chart | None:
     ]
     xs = [(_power_of_ten(power), x_of(power)) for power in range(first, last + 1)]
     ys = [(f"{step * tick:g}", y_of(step * tick)) for tick in ticks]
-    references = [(name, y_of(score)) for name, score in lines.items()]
-    _place_labels(points, [(RIGHT - LETTER * len(name[:20]), y - 3 - LINE, RIGHT, y) for name, y in references])
+    references = [(_shortened(name), y_of(score)) for name, score in lines.items()]
+    names = [(RIGHT - LETTER * len(name), y - 3 - LINE, RIGHT, y) for name, y in references]
+    _place_labels(points, [*names, *((LEFT, y - 1, RIGHT, y + 1) for _, y in references)])
     contents = {"points": points, "references": references, "is_adjusted": ranking.has_unequal_samples}
     return _frame(xs, ys) | contents | {"unit": unit.name}
+
+
+def _shortened(name: str) -> str:
+    return name if len(name) <= LONGEST_LABEL else name[: LONGEST_LABEL - 1] + "…"
 
 
 def _power_of_ten(power: int) -> str:
@@ -94,10 +100,11 @@ def _round_step(span: float) -> float:
 
 
 def _place_labels(points: list[dict[str, Any]], taken: list[Box]) -> None:
-    """Put each label in the nearest spot that covers no point or other label, or else the fewest of them."""
+    """Put each label in the nearest spot that covers no point, line or other label, or else the fewest of them."""
     taken = [*taken, *((point["x"] - 4, point["y"] - 4, point["x"] + 4, point["y"] + 4) for point in points)]
     for point in points:
-        width, best = LETTER * len(point["method"][:20]), None
+        point["name"] = _shortened(point["method"])
+        width, best = LETTER * len(point["name"]), None
         for across, rise in _OFFSETS:
             x, y = point["x"] + across, point["y"] + rise
             box = (x if across > 0 else x - width, y - LINE / 2, x + width if across > 0 else x, y + LINE / 2)

@@ -145,6 +145,22 @@ def test_a_chart_labels_every_dot_and_clips_no_text(page, tmp_path):
     crowded.close()
 
 
+def test_a_charts_labels_show_a_budget_and_keep_off_the_baselines(page, tmp_path):
+    names = ["contextcite:samples=256", "lime:samples=5000,removal=erase"]
+    results = [made_up.result(name, [40] * 12) for name in [*names, "random"]]
+    for made, tokens in zip(results, (1200, 120_000, 0), strict=True):
+        made.summary.cost.forward_tokens = tokens
+    write_site(make_groups(results), {}, tmp_path / "level")
+    level = page.context.browser.new_page()
+    level.goto(next((tmp_path / "level/tasks").iterdir()).as_uri())
+    chart = level.get_by_role("img", name="Score against cost")
+    assert sorted(chart.locator(".label").all_text_contents()) == [names[0], "lime:samples=5000,remov…"]
+    line = chart.locator(".baseline").evaluate("one => one.getBBox().y")
+    spans = chart.locator(".label").evaluate_all("all => all.map(one => one.getBBox()).map(b => [b.y, b.y + b.height])")
+    assert not any(top < line < bottom for top, bottom in spans)
+    level.close()
+
+
 def test_the_strategy_switches_and_stays(page):
     follow(page, page.locator(".tiles a").first)
     assert methods(page) == list(FLIPS)
