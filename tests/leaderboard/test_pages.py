@@ -316,6 +316,15 @@ def test_a_wide_table_scrolls_under_its_methods_and_shows_that_it_does(page, sho
     assert all(0 <= one.bounding_box()["x"] < 375 for one in (cost, page.get_by_role("link", name="best")))
 
 
+def test_a_long_name_is_shown_whole_and_leaves_room_for_its_rank(page, show):
+    name = "tracllm:permutations=20,and_a_much_longer_option=1"
+    show([made_up.result(one, [10] * 12) for one in (name, "random")])
+    cell = page.get_by_role("rowheader", name=name)
+    assert cell.evaluate("one => one.scrollWidth <= one.clientWidth")
+    rank = page.get_by_role("button", name="rank").bounding_box()
+    assert rank["x"] + rank["width"] < 375
+
+
 def luminance(colour):
     """As the Web Content Accessibility Guidelines define it."""
     parts = [float(part) / 255 for part in re.fullmatch(r"rgb\((\d+), (\d+), (\d+)\)", colour).groups()]
