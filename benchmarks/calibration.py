@@ -22,7 +22,7 @@ from cfbench.results.comparisons import (
     unsettled,
 )
 from cfbench.results.files import read_results
-from cfbench.results.statistics import continuous_estimate, estimate, share
+from cfbench.results.statistics import continuous_estimate, difference_estimate, estimate, share
 
 # How often a method first flips at each level.
 STRONG, MIDDLING, WEAK = [0.6, 0.2, 0.1, 0.05, 0.05], [0.3, 0.2, 0.15, 0.1, 0.25], [0.1, 0.1, 0.1, 0.1, 0.6]
@@ -106,8 +106,9 @@ def drop_coverage(n: int, runs: int) -> dict[str, float]:
     covered: Counter[str] = Counter()
     for _ in range(runs):
         first, *_, last = simulated_drops(rng, n, np.array([0, 0, 0, 0.5]))
-        for name, values, true in (("drop", -first, 2), ("gain", last - first, 0.5)):
-            for suffix, estimator in (("", continuous_estimate), (" by percentiles", estimate)):
+        cases = (("drop", continuous_estimate, -first, 2), ("gain", difference_estimate, last - first, 0.5))
+        for name, used, values, true in cases:
+            for suffix, estimator in (("", used), (" by percentiles", estimate)):
                 low, high = estimator(values).interval
                 covered[name + suffix] += int(low <= true <= high)
     return {name: 100 * count / runs for name, count in covered.items()}

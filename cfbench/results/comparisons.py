@@ -22,7 +22,7 @@ from cfbench.results.schema import Finding, with_interval
 from cfbench.results.statistics import (
     ALPHA,
     Estimate,
-    continuous_estimate,
+    difference_estimate,
     estimate,
     examples_needed,
     holm,
@@ -57,7 +57,7 @@ class Comparison:
 
     @cached_property
     def gain(self) -> Estimate:
-        return (estimate if is_discrete(self.differences) else continuous_estimate)(self.differences)
+        return (estimate if is_discrete(self.differences) else difference_estimate)(self.differences)
 
     @cached_property
     def p_uncorrected(self) -> float:

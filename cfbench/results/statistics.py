@@ -49,16 +49,34 @@ def continuous_estimate(values: Sequence[float] | np.ndarray) -> Estimate:
 
     It is for unbounded values such as drops, whose skew and outliers make the percentile interval too narrow.
     """
-    n = len(values)
-    mean = math.fsum(values) / n
-    centered = np.sort(values) - mean
+    mean = math.fsum(values) / len(values)
+    margin = float(np.quantile(np.abs(_bootstrap_t_errors(values, mean)), 1 - ALPHA))
+    return Estimate(mean, (mean - margin, mean + margin))
+
+
+def difference_estimate(differences: np.ndarray) -> Estimate:
+    """Return the mean of paired differences with a 95% interval, whose two sides may differ in length.
+
+    One large win would stretch a symmetric interval across zero, however significant the test. The equal-tailed
+    bootstrap-t interval alone covers too seldom, so neither side is shorter than in Student's interval.
+    """
+    from scipy.special import stdtrit
+
+    n = len(differences)
+    mean = math.fsum(differences) / n
+    least = stdtrit(n - 1, 1 - ALPHA / 2) * np.sort(differences).std(ddof=1) / math.sqrt(n) if n > 1 else 0
+    under, over = np.quantile(_bootstrap_t_errors(differences, mean), [ALPHA / 2, 1 - ALPHA / 2])
+    return Estimate(mean, (mean - float(max(over, least)), mean + float(max(-under, least))))
+
+
+def _bootstrap_t_errors(values: Sequence[float] | np.ndarray, mean: float) -> np.ndarray:
+    """Return each resample's t statistic, times the sample's standard error."""
+    n, centered = len(values), np.sort(values) - mean
     if not (variance := float(np.mean(centered**2))):
-        return Estimate(mean, (mean, mean))
+        return np.zeros(1)
     shifts, squares = (resamples(n) @ np.column_stack([centered, centered**2]) / n).T
     # A resample of tied values has no variance, so every variance is raised by a little of the sample's.
-    t_values = np.abs(shifts) / np.sqrt(squares - shifts**2 + variance / n)
-    margin = float(np.quantile(t_values, 1 - ALPHA)) * math.sqrt(variance + variance / n)
-    return Estimate(mean, (mean - margin, mean + margin))
+    return shifts / np.sqrt(squares - shifts**2 + variance / n) * math.sqrt(variance + variance / n)
 
 
 @lru_cache(maxsize=8)  # drawing takes far longer than the rest of an estimate

@@ -8,8 +8,10 @@ from scipy import stats
 
 from benchmarks.calibration import MIDDLING, coverage, drop_coverage, false_findings, simulated
 from cfbench.core.selection import LEVELS
+from cfbench.results.comparisons import AllPairs
 from cfbench.results.statistics import (
     continuous_estimate,
+    difference_estimate,
     estimate,
     examples_needed,
     holm,
@@ -93,14 +95,26 @@ def test_the_approximation_is_close_to_counting_all_signs_even_with_outliers(shi
     assert approximate == pytest.approx(exact, rel=0.02, abs=1e-4)
 
 
-def test_the_interval_of_continuous_values():
+@pytest.mark.parametrize("estimator", [continuous_estimate, difference_estimate])
+def test_the_interval_of_continuous_values(estimator):
     values = np.random.default_rng(0).normal(3, 2, 200)
-    assert continuous_estimate(values).interval == pytest.approx(
-        stats.ttest_1samp(values, 0).confidence_interval(), abs=0.02
-    )
-    assert continuous_estimate(values) == continuous_estimate(values[::-1])
-    assert continuous_estimate([0.5] * 3) == continuous_estimate([0.5]) == (0.5, (0.5, 0.5))
-    assert np.isfinite(continuous_estimate([0] * 19 + [0.3]).interval).all()
+    assert estimator(values).interval == pytest.approx(stats.ttest_1samp(values, 0).confidence_interval(), abs=0.02)
+    assert estimator(values) == estimator(values[::-1])
+    assert estimator([0.5] * 3) == estimator([0.5]) == (0.5, (0.5, 0.5))
+    assert np.isfinite(estimator([0] * 19 + [0.3]).interval).all()
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_one_large_win_does_not_stretch_a_significant_gains_interval_across_zero(sign):
+    differences = sign * np.append(np.random.default_rng(0).normal(0.3, 0.6, 99), 25)
+    test = AllPairs({"a": np.zeros(100), "b": differences}).pair("a", "b")
+    near, far = sorted(sign * end for end in test.gain.interval)
+    student = sorted(sign * end for end in stats.ttest_1samp(differences, 0).confidence_interval())
+    assert test.p_value < 0.001
+    assert 0 < near == pytest.approx(student[0]) and far > student[1]
+
+
+def test_intervals_of_drops_and_gains_cover_the_truth():
     covered = drop_coverage(50, 1000)
     assert 93 <= covered["drop"] <= 97 and 93 <= covered["gain"] <= 97
 
