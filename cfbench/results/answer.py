@@ -15,7 +15,7 @@ from cfbench.results.boards import Board, Ranking, deciding_ranking
 from cfbench.results.comparisons import AllPairs, Comparison, Losses
 from cfbench.results.schema import BASELINE, Finding, Summary, with_interval
 from cfbench.results.scores import TOO_LONG, margin_name, near_chance
-from cfbench.results.statistics import ALPHA, NORMAL, POWER, estimate, examples_needed
+from cfbench.results.statistics import ALPHA, NORMAL, POWER, difference_estimate, examples_needed
 
 TOO_LITTLE = "Not enough evidence."
 UNCOUNTED_SECONDS = 0.002  # per example; a slower method that used no tokens must be calling a model directly
@@ -241,7 +241,7 @@ def breakdown(board: Board) -> Iterator[Finding]:
                 "examples": int(own.sum()),
                 "method": entry.method,
                 "mask_percent": float(levels.mean()) if len(levels) else None,
-                **with_interval("gain", estimate(gains) if len(gains) >= FEWEST_IN_A_GROUP else None),
+                **with_interval("gain", difference_estimate(gains) if len(gains) >= FEWEST_IN_A_GROUP else None),
                 "drop": -float(losses[entry.method][own].mean()) if ranking.score.is_drop else None,
                 **ranking.score.columns,
             }

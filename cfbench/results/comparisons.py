@@ -23,7 +23,6 @@ from cfbench.results.statistics import (
     ALPHA,
     Estimate,
     difference_estimate,
-    estimate,
     examples_needed,
     holm,
     is_discrete,
@@ -57,7 +56,7 @@ class Comparison:
 
     @cached_property
     def gain(self) -> Estimate:
-        return (estimate if is_discrete(self.differences) else difference_estimate)(self.differences)
+        return difference_estimate(self.differences)
 
     @cached_property
     def p_uncorrected(self) -> float:

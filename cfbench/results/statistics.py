@@ -59,7 +59,10 @@ def difference_estimate(differences: np.ndarray) -> Estimate:
 
     One large win would stretch a symmetric interval across zero, however significant the test. The equal-tailed
     bootstrap-t interval alone covers too seldom, so neither side is shorter than in Student's interval.
+    Differences of levels are bounded, and get the percentile interval.
     """
+    if is_discrete(differences):
+        return estimate(differences)
     from scipy.special import stdtrit
 
     n = len(differences)

@@ -97,6 +97,13 @@ def test_the_breakdown_by_hand():
     assert (rows["class", "yes"]["gain"], rows["prediction", "wrong"]["gain"]) == (30, None)
 
 
+def test_a_group_of_all_examples_has_the_rankings_own_interval_of_a_gain_in_drop():
+    margins = -np.random.default_rng(0).lognormal(size=(40, 2))
+    (own,) = make_boards([made_up.with_margins("a", margins.tolist()), made_up.with_margins("random", [[1, 1]] * 40)])
+    (row,) = (row for row in breakdown(own) if (row["by"], row["method"]) == ("class", "a"))
+    assert (row["gain_low"], row["gain_high"]) == pytest.approx(own.rankings[0].tests.pair("a", "random").gain.interval)
+
+
 @pytest.mark.parametrize(
     ("available", "advice"),
     [(10, "only 10 can be evaluated."), (60, "To use all of those, give --limit 60."), (101, "try --limit 101.")],

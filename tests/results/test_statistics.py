@@ -100,8 +100,8 @@ def test_the_interval_of_continuous_values(estimator):
     values = np.random.default_rng(0).normal(3, 2, 200)
     assert estimator(values).interval == pytest.approx(stats.ttest_1samp(values, 0).confidence_interval(), abs=0.02)
     assert estimator(values) == estimator(values[::-1])
-    assert estimator([0.5] * 3) == estimator([0.5]) == (0.5, (0.5, 0.5))
-    assert np.isfinite(estimator([0] * 19 + [0.3]).interval).all()
+    assert estimator(np.full(4, np.pi)) == estimator(np.full(1, np.pi)) == (np.pi, (np.pi, np.pi))
+    assert np.isfinite(estimator(np.array([0] * 19 + [np.pi])).interval).all()
 
 
 @pytest.mark.parametrize("sign", [1, -1])
