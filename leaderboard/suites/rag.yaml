@@ -1,7 +1,7 @@
 suite: rag
 version: 1
 description: A chat model's answers from several passages, explained by statement and sentence. It trains nothing.
-  Its costlier methods, such as contextcite, have not run yet.
+  It does not yet rank tracllm, kernelshap or lime.
 explains: A language model's answers
 order: 2
 limit: 100
