@@ -13,7 +13,7 @@ from cfbench.attribution.choosing import ChosenMethod
 from cfbench.config.profile import ModelSpec, PredictorSpec
 from cfbench.config.settings import Settings
 from cfbench.core.cache import Cache
-from cfbench.core.console import note, warn
+from cfbench.core.console import counted, note, warn
 from cfbench.core.errors import UserError
 from cfbench.core.selection import LEVELS
 from cfbench.core.text import Example
@@ -247,6 +247,7 @@ def _data_misfit(pin: Pin, run: "Run", dry_run: bool) -> str:
     if not pin.setup.by_statement and examples_digest(pinned) != pin.setup.examples:
         return f"{copy} has other labels for its examples"
     if pin.setup.by_statement and can_predict and not pin.outdated:
+        note(f"Checking the model's {counted(len(pinned), 'answer')} against the suite's. The first time takes longer.")
         statements = (one.example for own in run.decisions(pinned) if isinstance(own, list) for one in own)
         if examples_digest(statements) != pin.setup.examples:
             return "the answers here have other statements"

@@ -274,7 +274,8 @@ def _cost(summary: Summary) -> dict[str, Cell]:
         "tokens forward": figure(cost.forward_tokens / examples, ",.0f"),
         "tokens backward": figure(cost.backward_tokens / examples, ",.0f"),
         "generator tokens": figure(cost.generator_tokens / examples or None, ",.0f"),
-        "seconds": figure(cost.seconds / examples, ".2f"),
+        # Entries come from different machines, so their times can't be compared.
+        "seconds": figure(None if summary.submission else cost.seconds / examples, ".2f"),
     }
 
 

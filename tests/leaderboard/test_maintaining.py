@@ -54,11 +54,20 @@ def test_an_entry_on_statements_is_checked_against_the_pins_repeated_and_reviewe
     shutil.copytree("base", "change")
     Path("change/methods").mkdir()
     Path("change/methods/new.py").write_text(COSTLY)
-    cli(f"evaluate {SUITE} --include-path change/methods --method costly:rows=2")
+    said = cli(f"evaluate {SUITE} --include-path change/methods --method costly:rows=2").stderr
+    assert said.index("answers against the suite's") < said.index("Predictor:")
     cli(f"submit {SUITE} --method costly:rows=2 --tuned-on nothing --board change/{BOARD}")
     random.seed(0)
     said = cli(f"review change --base base {SUITE}").stdout
     assert "repeats its submitted result" in said and "under new ones" in said and "with 2 new examples" in said
+
+
+def test_seconds_are_shown_for_own_results_but_not_for_entries(cli):
+    pin_a_log(cli)
+    for folder, has_seconds in (("results", True), (BOARD, False)):
+        cli(f"leaderboard {folder}")
+        tables = Path("site/README.md").read_text()
+        assert "| tokens forward |" in tables and ("| seconds |" in tables) == has_seconds
 
 
 def test_the_baselines_result_holds_the_oracle_which_no_method_passes_at_the_first_level(cli):
